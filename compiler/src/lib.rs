@@ -1,0 +1,61 @@
+//! Turns a [`Trace`] into a [`Schedule`].
+//!
+//! The compiler keeps the route that the author gave each chunk from rank to rank, and decides
+//! everything else. It does not know whether the program is right: the verifier judges its output.
+
+mod agreement;
+mod aliasing;
+mod fusion;
+mod graph;
+mod graphviz;
+mod options;
+mod ordering;
+mod placement;
+mod scratch;
+mod steps;
+mod tasks;
+
+use hocket_plan::{Links, SCHEDULE_VERSION, Schedule, Scratch, Trace};
+
+pub use options::{Direction, Options, Protocol};
+
+use graph::Graph;
+use steps::Steps;
+
+/// Compiles a trace.
+pub fn compile(trace: &Trace, options: &Options) -> Schedule {
+    let _span = tracing::debug_span!("compile", algorithm = trace.name).entered();
+    let mut tasks = placement::place(&dataflow(trace), trace, options);
+    if options.in_place {
+        aliasing::protect_inputs(&mut tasks, trace);
+    }
+    let slots = scratch::allocate(&mut tasks);
+    let steps = Steps::group(&tasks, trace.collective.ranks);
+    let ordering = ordering::order(&tasks, &steps);
+    let mut ranks = steps.write_lanes(&tasks, &ordering);
+    agreement::add(&mut ranks, &tasks, &steps);
+    Schedule {
+        version: SCHEDULE_VERSION,
+        name: trace.name.clone(),
+        collective: trace.collective.clone(),
+        links: Links::All,
+        pieces: trace.pieces,
+        registered: options.registered,
+        in_place: options.in_place,
+        scratch: Scratch { slots, depth: ordering.depth },
+        origins: trace.origins.clone(),
+        ranks,
+    }
+}
+
+/// The trace's dataflow graph after fusion, in Graphviz's language.
+pub fn graphviz(trace: &Trace) -> String {
+    graphviz::write(&dataflow(trace), trace)
+}
+
+fn dataflow(trace: &Trace) -> Graph {
+    let mut graph = Graph::build(trace);
+    graph.remove_dead_values();
+    fusion::fuse_reductions(&mut graph);
+    graph
+}

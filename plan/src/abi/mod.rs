@@ -1,0 +1,20 @@
+//! The interface between the runtime and its kernels.
+//!
+//! A kernel is compiled from a [`KernelShape`] alone. Everything that differs from rank to rank is in
+//! a [`RankProgram`]'s table, and everything that differs from call to call is in a [`Work`].
+
+mod entry;
+mod program;
+mod shape;
+mod slicing;
+mod work;
+mod workspace;
+
+pub use entry::{Entry, EntryKind, PAGE_ENTRIES, flags};
+pub use program::{RankProgram, TooWide};
+pub use shape::{Fan, Format, KernelShape, MoveShape, Stage, Unrolled, Walk};
+pub use slicing::{Slicing, VECTOR_BYTES};
+pub use work::{
+    BlockState, Failure, Frame, KernelSpec, MAX_THREADS, Staging, Status, Work, entry_point,
+};
+pub use workspace::Workspace;

@@ -1,0 +1,100 @@
+//! How a call's elements are divided among chunks, tiles and blocks.
+//!
+//! ```text
+//! part   |<------------------------- count elements ------------------------>|
+//! chunks |<-------- piece 0 -------->|<-------- piece 1 -------->|<- piece 2 >| clipped
+//! tiles  |<- tile 0 -->|<- tile 1 -->|
+//! slices | b0 | b1 | b2| b0 | b1 | b2|
+//! ```
+//!
+//! An element's tile and block depend only on its offset in its chunk, and on values that all ranks
+//! share. That is why block `b` of a lane never waits for any block but `b` of another.
+
+use super::{Format, RankProgram, Workspace};
+use crate::Area;
+
+/// The width of a thread's accesses. Chunks and slices are multiples of it.
+pub const VECTOR_BYTES: u64 = 16;
+
+/// Kernels index a slice with 32 bits.
+const MAX_SLICE_BYTES: u64 = 1 << 29;
+
+/// Slots start on a cache line, as flags must keep their position in one.
+const SLOT_ALIGNMENT: u64 = 128;
+
+/// The division of one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slicing {
+    /// The length of a part.
+    pub part_bytes: u64,
+    /// The nominal length of a chunk.
+    pub chunk_bytes: u64,
+    /// The nominal length of one block's share of one tile of a chunk.
+    pub slice_bytes: u32,
+    /// The number of blocks that share each lane.
+    pub slices: u32,
+    /// The number of tiles.
+    pub tiles: u32,
+}
+
+impl Slicing {
+    /// Divides a call among at most `slices` blocks a lane, with slices as near `slice_bytes` as
+    /// the scratch allows. `None` if even one vector a chunk does not fit, or the call is so large
+    /// that its flags would repeat.
+    pub fn new(
+        program: &RankProgram,
+        workspace: &Workspace,
+        part_bytes: u64,
+        slices: u32,
+        slice_bytes: u64,
+    ) -> Option<Self> {
+        // Whole cache lines keep blocks from sharing one, where there is enough data to matter.
+        let round = |bytes: u64| {
+            bytes.max(1).next_multiple_of(if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES })
+        };
+        let chunk_bytes = round(part_bytes.div_ceil(program.pieces.into()));
+        let mut slices = u64::from(slices).clamp(1, chunk_bytes / VECTOR_BYTES);
+        let room = loop {
+            match largest_slice(program, workspace, slices) {
+                0 if slices == 1 => return None,
+                0 => slices /= 2,
+                room => break room,
+            }
+        };
+        let limit = room.min(round(slice_bytes.min(MAX_SLICE_BYTES)));
+        let tiles = chunk_bytes.div_ceil(slices * limit);
+        let slice_bytes = round(chunk_bytes.div_ceil(tiles * slices)).min(limit);
+        let tiles = chunk_bytes.div_ceil(slices * slice_bytes);
+
+        let has_flags = program.scratch.slots[1..] != [0, 0];
+        let most_ticks = if has_flags { Workspace::ERA_TICKS } else { u64::MAX };
+        (tiles * u64::from(program.steps) <= most_ticks).then_some(())?;
+        Some(Self {
+            part_bytes,
+            chunk_bytes,
+            slice_bytes: slice_bytes as u32,
+            slices: slices as u32,
+            tiles: tiles.try_into().ok()?,
+        })
+    }
+
+    /// The distance between consecutive slots of `area`.
+    pub fn slot_bytes(&self, area: Area) -> u64 {
+        let (data, stored) = Format::of(area).unit_bytes();
+        (u64::from(self.slice_bytes).div_ceil(data) * stored).next_multiple_of(SLOT_ALIGNMENT)
+    }
+}
+
+/// The longest slice that lets every staging area hold all its slots.
+fn largest_slice(program: &RankProgram, workspace: &Workspace, slices: u64) -> u64 {
+    let room = |(area, slots): (Area, u32)| {
+        let copies = u64::from(slots) * slices * u64::from(program.scratch.depth);
+        let slot_bytes = workspace.area_bytes(area).checked_div(copies)?;
+        let (data, stored) = Format::of(area).unit_bytes();
+        Some(slot_bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT / stored * data)
+    };
+    let areas = Area::STAGING.into_iter().zip(program.scratch.slots);
+    let bytes = areas.filter_map(room).fold(MAX_SLICE_BYTES, u64::min);
+    let unit = if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES };
+    bytes / unit * unit
+}

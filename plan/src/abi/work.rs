@@ -1,0 +1,153 @@
+//! The structures that kernels read and write.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{KernelShape, PAGE_ENTRIES};
+use crate::{DataType, Operator};
+
+/// The most threads in a block. It leaves each of them 128 registers.
+pub const MAX_THREADS: u32 = 512;
+
+/// Everything that a kernel is compiled from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KernelSpec {
+    /// The shape of its lanes.
+    pub shape: KernelShape,
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// How they are reduced.
+    pub operator: Operator,
+    /// The length of the list of [`Work`] that a launch takes.
+    pub works: u32,
+}
+
+/// The name of a kernel in its GPU module. The aligned one is leaner, but needs buffers and parts
+/// that are multiples of [`super::VECTOR_BYTES`]. Each rank chooses for itself.
+pub fn entry_point(is_aligned: bool) -> &'static str {
+    if is_aligned { "hocket_aligned" } else { "hocket" }
+}
+
+/// One staging area in one call.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Staging {
+    /// Where it starts in the workspace's first half.
+    pub offset: u32,
+    /// The distance between slots.
+    pub slot_bytes: u32,
+    /// The bytes of all slots of one block in one tile.
+    pub tile_bytes: u32,
+}
+
+/// One rank program with its arguments. A launch is a list of these; a collective needs one.
+///
+/// An address is this rank's, and its stride leads to the same byte of the next rank.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+#[allow(missing_docs, reason = "addresses, strides and the fields of `Slicing`")]
+pub struct Work {
+    pub table: u64,
+    pub workspace: u64,
+    pub workspace_stride: u64,
+    pub input: u64,
+    pub input_stride: u64,
+    pub output: u64,
+    pub output_stride: u64,
+    pub part_bytes: u64,
+    pub chunk_bytes: u64,
+    pub slice_bytes: u32,
+    pub slices: u32,
+    pub tiles: u32,
+    /// How far a tile advances the clock.
+    pub steps: u32,
+    pub depth: u32,
+    /// A hash of everything that the ranks must agree on.
+    pub fingerprint: u32,
+    /// The first of the launch's blocks that runs this work.
+    pub first_block: u32,
+    /// The number of blocks that run it.
+    pub blocks: u32,
+    /// The number of [`BlockState`]s in the workspace.
+    pub states: u32,
+    /// The number of ranks, which an average divides by.
+    pub ranks: u32,
+    pub row_bytes: u32,
+    pub half_bytes: u32,
+    /// The bytes at the start of a half that are cleared before flags repeat.
+    pub flagged_bytes: u32,
+    pub staging: [Staging; 3],
+    /// The address of the rank's [`Status`].
+    pub status: u64,
+    /// How long one wait may last.
+    pub timeout_ns: u64,
+    /// The bits of the element that a pre-multiplied sum multiplies this rank's input by.
+    pub factor: u64,
+}
+
+/// What a block remembers from call to call. Every block has a copy, so none needs an atomic, and
+/// the host never touches it, so replaying a graph is safe.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct BlockState {
+    /// The number of calls finished.
+    pub calls: u64,
+    /// The steps of all tiles of those calls. Counters and flags count on from it.
+    pub clock: u64,
+    /// The clock before the last call.
+    pub previous_clock: u64,
+    /// Pads to a power of two.
+    pub unused: u64,
+}
+
+/// Why a kernel gave up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u64)]
+pub enum Failure {
+    /// The host asked it to.
+    Aborted = 1,
+    /// A wait lasted too long.
+    TimedOut,
+    /// [`Status::peer`] made another call.
+    Mismatch,
+    /// [`Status::peer`] gave up first.
+    PeerFailed,
+}
+
+/// Host memory in which a kernel says why it gave up.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Status {
+    /// Set by the host to make every wait give up.
+    pub abort: u64,
+    /// A [`Failure`], or zero. It is written after the other fields.
+    pub failure: u64,
+    /// The rank that the failure names, if it names one.
+    pub peer: u64,
+    /// The address of the table that was running.
+    pub table: u64,
+    /// The entry of the table that was waiting.
+    pub entry: u64,
+    /// The number of the call.
+    pub call: u64,
+}
+
+/// A lane's state on the host, where an unmet wait returns instead of spinning.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Frame {
+    /// Where to go on: [`Frame::START`], [`Frame::FINISHED`], or a wait's number.
+    pub resume: u32,
+    /// The loop counters that outlive a wait.
+    pub position: [u32; 3],
+    /// Set by the host when the lane has been at this position for too long.
+    pub expired: u64,
+    /// The current page, as addresses and values.
+    pub page: [[u64; 2]; PAGE_ENTRIES],
+}
+
+impl Frame {
+    /// The lane has not begun.
+    pub const START: u32 = 0;
+    /// The lane has ended, or has given up.
+    pub const FINISHED: u32 = u32::MAX;
+}

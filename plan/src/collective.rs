@@ -1,0 +1,194 @@
+//! What a collective must compute.
+//!
+//! A rank's input and output each consist of *parts* of `count` elements. A definition says, for
+//! every output part, which ranks' input parts are reduced into it.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantArray, VariantNames};
+
+use crate::{Rank, Sum};
+
+/// The standard collectives.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantArray,
+    VariantNames,
+)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kind {
+    /// Every rank gets the reduction of all inputs.
+    AllReduce,
+    /// Every rank gets all inputs, in rank order.
+    AllGather,
+    /// Rank `r` gets the reduction of every rank's part `r`.
+    #[strum(serialize = "reduce_scatter")]
+    ReduceScatter,
+    /// Rank `r` gets every rank's part `r`, in rank order.
+    AllToAll,
+    /// Every rank gets the root's input.
+    Broadcast,
+    /// The root gets the reduction of all inputs.
+    Reduce,
+    /// The root gets all inputs, in rank order.
+    Gather,
+    /// Rank `r` gets the root's part `r`.
+    Scatter,
+    /// No rank finishes before all have started. It is defined as an allreduce of a token.
+    Barrier,
+}
+
+impl Kind {
+    /// Whether one rank plays a special role.
+    pub fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether every output is a reduction over all ranks.
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce | Self::Barrier)
+    }
+}
+
+/// A collective that a user defined.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Custom {
+    /// Its name in the program.
+    pub name: String,
+    /// The number of parts in each rank's input.
+    pub input_parts: u32,
+    /// The number of parts in each rank's output.
+    pub output_parts: u32,
+    /// What each output part holds, rank after rank. An empty sum leaves the part untouched.
+    pub outputs: Vec<Sum>,
+}
+
+/// Which collective.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Definition {
+    /// A standard one.
+    Standard {
+        /// Which.
+        kind: Kind,
+        /// Its root, or rank 0 if it has none.
+        root: Rank,
+    },
+    /// A user's own.
+    Custom(Custom),
+}
+
+/// A collective among a given number of ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Collective {
+    /// The number of ranks.
+    pub ranks: u32,
+    /// What they compute.
+    pub definition: Definition,
+}
+
+impl Collective {
+    /// A standard collective. `root` is ignored by those that have none.
+    pub fn standard(kind: Kind, ranks: u32, root: Rank) -> Self {
+        let root = if kind.has_root() { root } else { Rank(0) };
+        Self { ranks, definition: Definition::Standard { kind, root } }
+    }
+
+    /// Which standard collective this is, if any.
+    pub fn kind(&self) -> Option<Kind> {
+        match self.definition {
+            Definition::Standard { kind, .. } => Some(kind),
+            Definition::Custom(_) => None,
+        }
+    }
+
+    /// The collective's name in the language.
+    pub fn name(&self) -> String {
+        match &self.definition {
+            Definition::Standard { kind, .. } => kind.to_string(),
+            Definition::Custom(custom) => custom.name.clone(),
+        }
+    }
+
+    /// The number of parts in an input buffer.
+    pub fn input_parts(&self) -> u32 {
+        use Kind::*;
+        match &self.definition {
+            Definition::Standard { kind: ReduceScatter | AllToAll | Scatter, .. } => self.ranks,
+            Definition::Standard { .. } => 1,
+            Definition::Custom(custom) => custom.input_parts,
+        }
+    }
+
+    /// The number of parts in an output buffer.
+    pub fn output_parts(&self) -> u32 {
+        use Kind::*;
+        match &self.definition {
+            Definition::Standard { kind: AllGather | AllToAll | Gather, .. } => self.ranks,
+            Definition::Standard { .. } => 1,
+            Definition::Custom(custom) => custom.output_parts,
+        }
+    }
+
+    /// Whether `rank` has to supply an input buffer.
+    pub fn uses_input(&self, rank: Rank) -> bool {
+        match self.definition {
+            Definition::Standard { kind: Kind::Broadcast | Kind::Scatter, root } => rank == root,
+            _ => true,
+        }
+    }
+
+    /// Whether `rank` has to supply an output buffer.
+    pub fn uses_output(&self, rank: Rank) -> bool {
+        match self.definition {
+            Definition::Standard { kind: Kind::Reduce | Kind::Gather, root } => rank == root,
+            _ => true,
+        }
+    }
+
+    /// The input parts that make up output part `part` of `rank`. Empty if it must stay untouched.
+    pub fn required(&self, rank: Rank, part: u32) -> Sum {
+        let (kind, root) = match &self.definition {
+            Definition::Standard { kind, root } => (*kind, *root),
+            Definition::Custom(custom) => {
+                let first = rank.index() * custom.output_parts as usize;
+                return custom.outputs[first + part as usize].clone();
+            }
+        };
+        match kind {
+            _ if !self.uses_output(rank) => Sum::default(),
+            Kind::AllReduce | Kind::Reduce | Kind::Barrier => Sum::of(0..self.ranks, 0),
+            Kind::AllGather | Kind::Gather => Sum::single(Rank(part), 0),
+            Kind::ReduceScatter => Sum::of(0..self.ranks, rank.0),
+            Kind::AllToAll => Sum::single(Rank(part), rank.0),
+            Kind::Broadcast => Sum::single(root, 0),
+            Kind::Scatter => Sum::single(root, rank.0),
+        }
+    }
+
+    /// In an in-place call on `rank`, how many parts the output starts after the input.
+    pub fn in_place_shift(&self, rank: Rank) -> i64 {
+        match self.kind() {
+            Some(Kind::ReduceScatter | Kind::Scatter) => i64::from(rank.0),
+            Some(Kind::AllGather | Kind::Gather) => -i64::from(rank.0),
+            _ => 0,
+        }
+    }
+
+    /// The input chunk that is output chunk `chunk` in an in-place call, with `pieces` chunks a part.
+    pub fn input_under(&self, rank: Rank, chunk: u32, pieces: u32) -> Option<u32> {
+        let input = i64::from(chunk) + self.in_place_shift(rank) * i64::from(pieces);
+        let exists = (0..i64::from(self.input_parts()) * i64::from(pieces)).contains(&input);
+        (exists && self.uses_input(rank)).then_some(input as u32)
+    }
+}

@@ -1,0 +1,26 @@
+//! What Hocket's stages share: collectives, the [`Trace`] that a program expands to, the
+//! [`Schedule`] and its verifier, and the interface between the runtime and its kernels.
+//!
+//! This crate depends on no other part of Hocket and does no I/O.
+
+pub mod abi;
+mod collective;
+mod ids;
+mod machine;
+mod numerics;
+mod schedule;
+mod sum;
+mod trace;
+mod verify;
+
+pub use collective::{Collective, Custom, Definition, Kind};
+pub use ids::{BufferId, LaneId, OriginId, Rank, StepId};
+pub use machine::{Links, MAX_LANES, MAX_RANKS, Machine};
+pub use numerics::{DataType, Operator};
+pub use schedule::{
+    Area, FormatError, Lane, Move, Origin, Place, Registered, SCHEDULE_VERSION, Schedule, Scratch,
+    Signal, SignalKind, Step, Wait,
+};
+pub use sum::{Sum, Term};
+pub use trace::{Cell, Hints, MAX_CELLS, Operation, Trace, TraceError};
+pub use verify::{Finding, Proof, Rejection, Verified, verify};

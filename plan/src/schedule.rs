@@ -1,0 +1,314 @@
+//! The compiler's output: for each rank, lanes of steps that wait, move chunks and signal.
+//!
+//! This is plain data and may be wrong in any way. Only [`crate::verify`] vouches for one.
+//! `docs/schedules.md` gives the meaning in full.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use thiserror::Error;
+
+use crate::{Collective, LaneId, Links, OriginId, Rank, StepId};
+
+/// The version of the stored format that this release writes.
+pub const SCHEDULE_VERSION: u32 = 1;
+
+/// A line of a program.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Origin {
+    /// The file's name, without its folders.
+    pub file: String,
+    /// The line, counted from 1.
+    pub line: u32,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+/// A kind of memory that every rank has.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Area {
+    /// The caller's input.
+    Input,
+    /// The caller's output.
+    Output,
+    /// Scratch that holds bare data, which needs a signal to announce it.
+    Scratch,
+    /// Scratch in which every 4 bytes of data carry a flag, so reading waits for them.
+    Packets,
+    /// Scratch in which every 128 bytes carry one flag. Needs links that keep such stores whole.
+    Lines,
+}
+
+impl Area {
+    /// The areas that belong to the communicator, in the order of [`Scratch::slots`].
+    pub const STAGING: [Self; 3] = [Self::Scratch, Self::Packets, Self::Lines];
+
+    /// The position in [`Area::STAGING`], or `None` for the caller's buffers.
+    pub fn staging_index(self) -> Option<usize> {
+        (self as usize).checked_sub(Self::Scratch as usize)
+    }
+
+    /// Whether this is one of the caller's buffers.
+    pub fn is_callers(self) -> bool {
+        self.staging_index().is_none()
+    }
+
+    /// Whether data here announces its own arrival.
+    pub fn is_flagged(self) -> bool {
+        matches!(self, Self::Packets | Self::Lines)
+    }
+}
+
+/// One chunk of one rank's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(Area, Rank, u32)", into = "(Area, Rank, u32)")]
+pub struct Place {
+    /// Which memory.
+    pub area: Area,
+    /// Whose.
+    pub rank: Rank,
+    /// The chunk's index in it.
+    pub chunk: u32,
+}
+
+impl From<(Area, Rank, u32)> for Place {
+    fn from((area, rank, chunk): (Area, Rank, u32)) -> Self {
+        Self { area, rank, chunk }
+    }
+}
+
+impl From<Place> for (Area, Rank, u32) {
+    fn from(place: Place) -> Self {
+        (place.area, place.rank, place.chunk)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}][{}]", self.area, self.rank, self.chunk)
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Reads places, reduces them in order, and writes the result to places.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Move {
+    /// The sources.
+    pub from: SmallVec<[Place; 2]>,
+    /// The destinations.
+    pub to: SmallVec<[Place; 2]>,
+    /// Which chunk of a part it carries. That decides its length, as a part's last chunks are short.
+    pub piece: u32,
+    /// Whether this reduction is the one that takes in the last rank, where an average divides.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub completes: bool,
+    /// The statement that it came from.
+    pub origin: OriginId,
+}
+
+/// Holds a step back until a step of another lane has signalled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Wait {
+    /// The rank that signals.
+    pub rank: Rank,
+    /// Its lane.
+    pub lane: LaneId,
+    /// Its step.
+    pub step: StepId,
+    /// Whether the step is that of [`Scratch::depth`] tiles ago. The first tiles do not wait.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub credit: bool,
+}
+
+/// What a signal promises, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum SignalKind {
+    /// Like `Done`, but sent only if a later tile will reuse this tile's scratch.
+    Credit,
+    /// The lane's reads so far are over. This needs no fence.
+    Done,
+    /// The lane's reads so far are over, and its writes can be seen.
+    Data,
+}
+
+/// Tells a rank that a step has finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Signal {
+    /// The rank that is told.
+    pub to: Rank,
+    /// What it may conclude.
+    pub kind: SignalKind,
+}
+
+/// Waits, then makes its moves in any order, then signals.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Step {
+    /// What it waits for, besides the flagged places that it reads.
+    #[serde(skip_serializing_if = "is_default")]
+    pub waits: SmallVec<[Wait; 2]>,
+    /// Its moves.
+    #[serde(skip_serializing_if = "is_default")]
+    pub moves: Vec<Move>,
+    /// Whom it tells.
+    #[serde(skip_serializing_if = "is_default")]
+    pub signals: SmallVec<[Signal; 2]>,
+}
+
+/// A sequence of steps, repeated for each tile of the call.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Lane {
+    /// The ranks that must have started the same call before this lane begins.
+    #[serde(skip_serializing_if = "is_default")]
+    pub agree_first: Vec<Rank>,
+    /// The steps.
+    pub steps: Vec<Step>,
+    /// What the lane waits for once, after its last tile.
+    #[serde(skip_serializing_if = "is_default")]
+    pub closing: Vec<Wait>,
+    /// The ranks that must have started the same call before this lane ends.
+    #[serde(skip_serializing_if = "is_default")]
+    pub agree_last: Vec<Rank>,
+}
+
+/// Which of the caller's buffers are windows that peers can address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Registered {
+    /// The input.
+    pub input: bool,
+    /// The output.
+    pub output: bool,
+}
+
+impl Registered {
+    /// Plain buffers.
+    pub const NEITHER: Self = Self { input: false, output: false };
+    /// Two windows.
+    pub const BOTH: Self = Self { input: true, output: true };
+
+    /// Whether peers can address `area`.
+    pub fn exposes(self, area: Area) -> bool {
+        match area {
+            Area::Input => self.input,
+            Area::Output => self.output,
+            _ => true,
+        }
+    }
+}
+
+/// How much scratch one tile needs on each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scratch {
+    /// The number of chunks in each of [`Area::STAGING`].
+    pub slots: [u32; 3],
+    /// How many tiles pass before one uses the same memory again: 1, 2 or 4.
+    pub depth: u32,
+}
+
+/// All that kernels and runtime know of an algorithm.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Schedule {
+    /// [`SCHEDULE_VERSION`].
+    pub version: u32,
+    /// The algorithm's name.
+    pub name: String,
+    /// What it computes.
+    pub collective: Collective,
+    /// The links that it may use.
+    pub links: Links,
+    /// The number of chunks in each part of the input and the output.
+    pub pieces: u32,
+    /// The buffers that peers address directly.
+    pub registered: Registered,
+    /// Whether any rank may call it in place.
+    pub in_place: bool,
+    /// Its scratch.
+    pub scratch: Scratch,
+    /// The source lines that moves refer to.
+    pub origins: Vec<Origin>,
+    /// Each rank's lanes.
+    pub ranks: Vec<Vec<Lane>>,
+}
+
+/// Why a stored schedule cannot be read.
+#[derive(Debug, Error)]
+pub enum FormatError {
+    /// It is not a schedule in RON.
+    #[error("not a schedule: {0}")]
+    Syntax(#[from] Box<ron::error::SpannedError>),
+    /// Another release wrote it.
+    #[error("this schedule has format version {0}, and this Hocket reads {SCHEDULE_VERSION}")]
+    Version(u32),
+}
+
+impl Schedule {
+    /// The number of chunks in each rank's `area`.
+    pub fn chunks(&self, area: Area) -> u64 {
+        let parts = match (area, area.staging_index()) {
+            (_, Some(index)) => return self.scratch.slots[index].into(),
+            (Area::Input, _) => self.collective.input_parts(),
+            _ => self.collective.output_parts(),
+        };
+        u64::from(parts) * u64::from(self.pieces)
+    }
+
+    /// Every lane with its rank.
+    pub fn lanes(&self) -> impl Iterator<Item = (Rank, LaneId, &Lane)> {
+        self.ranks.iter().enumerate().flat_map(|(rank, lanes)| {
+            lanes.iter().enumerate().map(move |(id, lane)| (Rank::at(rank), LaneId::at(id), lane))
+        })
+    }
+
+    /// The stored form, with a line for each move.
+    pub fn to_ron(&self) -> String {
+        let style = ron::ser::PrettyConfig::new().depth_limit(7).indentor("  ");
+        ron::ser::to_string_pretty(self, style).expect("a schedule is plain data") + "\n"
+    }
+
+    /// Reads the stored form.
+    pub fn from_ron(text: &str) -> Result<Self, FormatError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let parsed = ron::from_str::<Self>(text);
+        let version = match &parsed {
+            Ok(schedule) => Some(schedule.version),
+            Err(_) => ron::from_str::<Versioned>(text).ok().map(|stored| stored.version),
+        };
+        match version {
+            Some(version) if version != SCHEDULE_VERSION => Err(FormatError::Version(version)),
+            _ => Ok(parsed.map_err(Box::new)?),
+        }
+    }
+}

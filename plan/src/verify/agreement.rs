@@ -1,0 +1,50 @@
+//! The rules about a peer's call: it has started before its buffers are touched, and it is the same
+//! call before its data is passed on.
+
+use rustc_hash::FxHashSet;
+
+use super::events::Events;
+use super::finding::{Findings, Proof};
+use super::order::Order;
+use crate::{Lane, Rank, SignalKind};
+
+pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
+    // If every rank checks every other before it ends, none can succeed on another call's data,
+    // however that data was passed on. Small calls use this to keep the check off their path.
+    let ranks = &events.schedule.ranks;
+    let all_check_all = ranks.iter().all(|lanes| agreed_by_end(lanes) == ranks.len() - 1);
+
+    for info in &events.lanes {
+        let (rank, lane) = (info.rank, info.lane);
+        let agreed: FxHashSet<Rank> = lane.agree_first.iter().copied().chain([rank]).collect();
+        let mut heard = Vec::new();
+        for one in lane.steps.iter().flat_map(|step| &step.moves) {
+            for place in one.from.iter().chain(&one.to) {
+                if place.area.is_callers() && !agreed.contains(&place.rank) {
+                    let origin = events.origin(one);
+                    let message = format!(
+                        "rank {rank} uses {place} at {origin}, before rank {} has started the call",
+                        place.rank,
+                    );
+                    findings.add(Proof::Race, Some(origin), message);
+                }
+            }
+            let packets = one.from.iter().filter(|place| place.area.is_flagged());
+            heard.extend(packets.map(|place| events.lane(order.sender[place]).rank));
+        }
+        let waits = lane.steps.iter().flat_map(|step| &step.waits).chain(&lane.closing);
+        let data = waits.filter(|wait| events.answer(rank, wait) == Some(SignalKind::Data));
+        heard.extend(data.map(|wait| wait.rank));
+
+        if let Some(peer) = heard.iter().find(|peer| !all_check_all && !agreed.contains(peer)) {
+            let message =
+                format!("rank {rank} trusts rank {peer} without agreeing on the call with it");
+            findings.add(Proof::Race, None, message);
+        }
+    }
+}
+
+fn agreed_by_end(lanes: &[Lane]) -> usize {
+    let peers = lanes.iter().flat_map(|lane| lane.agree_first.iter().chain(&lane.agree_last));
+    peers.collect::<FxHashSet<_>>().len()
+}

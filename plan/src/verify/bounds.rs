@@ -1,0 +1,182 @@
+//! Bounds: everything that a schedule names exists and can be reached. The later proofs index by
+//! these names without checking again.
+
+use rustc_hash::FxHashSet;
+
+use super::finding::{Findings, Proof};
+use crate::{
+    Area, Definition, Lane, Links, MAX_CELLS, MAX_LANES, MAX_RANKS, Move, Place, Rank, Schedule,
+    Wait,
+};
+
+/// Returns each rank's peers.
+pub(super) fn check(schedule: &Schedule, findings: &mut Findings) -> Vec<Vec<Rank>> {
+    if let Err(message) = check_header(schedule) {
+        findings.add(Proof::Bounds, None, message);
+        return Vec::new();
+    }
+    let ranks = schedule.ranks.len();
+    let mut pairs = FxHashSet::default();
+    for (rank, id, lane) in schedule.lanes() {
+        let mut checker = LaneChecker { schedule, rank, pairs: &mut pairs };
+        if let Err(fault) = checker.lane(lane) {
+            findings.add(Proof::Bounds, None, format!("lane {id} of rank {rank} {fault}"));
+        }
+        for one in lane.steps.iter().flat_map(|step| &step.moves) {
+            if let Err(fault) = checker.one_move(one) {
+                let origin = schedule.origins.get(one.origin.index());
+                let at = origin.map(|origin| format!(" at {origin}")).unwrap_or_default();
+                findings.add(Proof::Bounds, origin, format!("rank {rank} {fault}{at}"));
+            }
+        }
+    }
+
+    let mut pairs: Vec<(Rank, Rank)> = pairs.into_iter().collect();
+    pairs.sort_unstable();
+    if let Links::Only(links) = &schedule.links {
+        let links: FxHashSet<_> = links.iter().map(|&(a, b)| (a.min(b), a.max(b))).collect();
+        for (a, b) in pairs.iter().filter(|pair| !links.contains(pair)) {
+            let message = format!("ranks {a} and {b} talk to each other, but have no link");
+            findings.add(Proof::Bounds, None, message);
+        }
+    }
+    let mut peers = vec![Vec::new(); ranks];
+    for (a, b) in pairs {
+        peers[a.index()].push(b);
+        peers[b.index()].push(a);
+    }
+    peers
+}
+
+fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault()) }
+}
+
+fn check_header(schedule: &Schedule) -> Result<(), String> {
+    let ranks = schedule.collective.ranks;
+    require((1..=MAX_RANKS).contains(&ranks), || {
+        format!("a collective has 1 to {MAX_RANKS} ranks, not {ranks}")
+    })?;
+    require(schedule.ranks.len() == ranks as usize, || {
+        format!("the collective has {ranks} ranks, but {} have lanes", schedule.ranks.len())
+    })?;
+    require(
+        schedule.ranks.iter().all(|lanes| (1..=MAX_LANES as usize).contains(&lanes.len())),
+        || format!("every rank needs 1 to {MAX_LANES} lanes"),
+    )?;
+    require(matches!(schedule.scratch.depth, 1 | 2 | 4), || {
+        format!("scratch is 1, 2 or 4 tiles deep, not {}", schedule.scratch.depth)
+    })?;
+    require(schedule.chunks(Area::Input) > 0 && schedule.chunks(Area::Output) > 0, || {
+        "the input and the output need at least one chunk".into()
+    })?;
+    let areas = <Area as strum::VariantArray>::VARIANTS;
+    let cells: u128 = areas.iter().map(|&area| u128::from(schedule.chunks(area))).sum();
+    require(cells * u128::from(ranks) <= u128::from(2 * MAX_CELLS), || {
+        format!("the schedule has more than {} chunks", 2 * MAX_CELLS)
+    })?;
+    match &schedule.collective.definition {
+        Definition::Standard { root, .. } => {
+            require(root.0 < ranks, || format!("the root, {root}, is not one of the {ranks} ranks"))
+        }
+        Definition::Custom(custom) => {
+            let mut terms = custom.outputs.iter().flat_map(|sum| sum.terms());
+            let fits = custom.outputs.len() == ranks as usize * custom.output_parts as usize
+                && terms.all(|term| term.chunk < custom.input_parts && term.ranks.end <= ranks);
+            require(fits, || format!("the definition of {} does not fit its buffers", custom.name))
+        }
+    }
+}
+
+struct LaneChecker<'a> {
+    schedule: &'a Schedule,
+    rank: Rank,
+    /// Every pair of ranks seen to interact, the lower first.
+    pairs: &'a mut FxHashSet<(Rank, Rank)>,
+}
+
+impl LaneChecker<'_> {
+    fn peer(&mut self, peer: Rank) -> Result<(), String> {
+        require(peer.index() < self.schedule.ranks.len(), || {
+            format!("names rank {peer}, which does not exist")
+        })?;
+        if peer != self.rank {
+            self.pairs.insert((peer.min(self.rank), peer.max(self.rank)));
+        }
+        Ok(())
+    }
+
+    fn lane(&mut self, lane: &Lane) -> Result<(), String> {
+        for &peer in lane.agree_first.iter().chain(&lane.agree_last) {
+            require(peer != self.rank, || "agrees with its own rank".into())?;
+            self.peer(peer)?;
+        }
+        for step in &lane.steps {
+            step.waits.iter().try_for_each(|wait| self.wait(wait))?;
+            step.signals.iter().try_for_each(|signal| self.peer(signal.to))?;
+            require(step.signals.is_sorted_by(|a, b| a.to < b.to), || {
+                "signals one rank twice in a step".into()
+            })?;
+        }
+        require(lane.closing.iter().all(|wait| !wait.credit), || "closes with a credit".into())?;
+        lane.closing.iter().try_for_each(|wait| self.wait(wait))
+    }
+
+    fn wait(&mut self, &Wait { rank, lane, step, .. }: &Wait) -> Result<(), String> {
+        self.peer(rank)?;
+        let steps =
+            self.schedule.ranks[rank.index()].get(lane.index()).map(|lane| lane.steps.len());
+        require(step.index() < steps.unwrap_or(0), || {
+            format!("waits for step {step} of lane {lane} of rank {rank}, which does not exist")
+        })
+    }
+
+    fn one_move(&mut self, one: &Move) -> Result<(), String> {
+        require(one.origin.index() < self.schedule.origins.len(), || {
+            format!("has a move with origin {}, which is not listed", one.origin)
+        })?;
+        require(!one.from.is_empty() && !one.to.is_empty(), || {
+            "has a move without a source or without a destination".into()
+        })?;
+        require(one.piece < self.schedule.pieces, || {
+            format!("moves piece {} of only {}", one.piece, self.schedule.pieces)
+        })?;
+        let places = || one.from.iter().chain(&one.to);
+        let uses = |area| places().any(|place| place.area == area);
+        require(!(uses(Area::Packets) && uses(Area::Lines)), || {
+            "mixes packets and lines in one move".into()
+        })?;
+        places().try_for_each(|&place| self.place(place))?;
+        for place in &one.from {
+            require(!place.area.is_flagged() || place.rank == self.rank, || {
+                format!("polls {place}, which is another rank's")
+            })?;
+        }
+        for place in &one.to {
+            require(place.area != Area::Input, || format!("writes {place}"))?;
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, place: Place) -> Result<(), String> {
+        self.peer(place.rank)?;
+        let (schedule, area) = (self.schedule, place.area);
+        require(u64::from(place.chunk) < schedule.chunks(area), || {
+            format!("uses {place}, though {area} has {} chunks,", schedule.chunks(area))
+        })?;
+        require(place.rank == self.rank || schedule.registered.exposes(area), || {
+            format!("uses {place}, which is not registered,")
+        })?;
+        let supplied = match area {
+            Area::Input => schedule.collective.uses_input(place.rank),
+            Area::Output => schedule.collective.uses_output(place.rank),
+            _ => true,
+        };
+        require(supplied, || {
+            format!(
+                "uses {place}, though only the root of a {} has one,",
+                schedule.collective.name()
+            )
+        })
+    }
+}

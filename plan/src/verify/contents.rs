@@ -1,0 +1,166 @@
+//! Result: runs one tile on symbolic values and compares the outputs with the definition.
+//!
+//! The schedule has no race, so every interleaving gives these values, in place or not.
+
+use itertools::Itertools;
+
+use super::events::Events;
+use super::finding::{Findings, Proof};
+use super::order::Order;
+use crate::{Area, Kind, Move, Origin, Place, Rank, Sum, Term};
+
+/// What a move produced.
+struct Value<'a> {
+    sum: Sum,
+    made_by: &'a Move,
+}
+
+struct Memory<'a> {
+    events: &'a Events<'a>,
+    /// For each cell, its position in `values` counted from 1, or 0 if it is unwritten.
+    cells: Vec<u32>,
+    values: Vec<Value<'a>>,
+}
+
+pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
+    let mut memory = Memory { events, cells: vec![0; events.cells()], values: Vec::new() };
+    // A wrong result explains these to an author better than they explain themselves.
+    let mut lesser = Vec::new();
+    for &event in &order.events {
+        for one in &events.step(event).moves {
+            let who = || events.describe(event, Some(one));
+            match memory.run(one) {
+                Err(place) => {
+                    let message = format!("{} reads {place}, which nothing has written", who());
+                    return findings.add(Proof::Result, Some(events.origin(one)), message);
+                }
+                Ok(Some((proof, fault))) if lesser.is_empty() => {
+                    lesser.push((proof, events.origin(one), format!("{} {fault}", who())));
+                }
+                Ok(_) => {}
+            }
+        }
+    }
+    memory.check_outputs(findings);
+    if let Some((proof, origin, message)) = lesser.pop().filter(|_| findings.is_empty()) {
+        findings.add(proof, Some(origin), message);
+    }
+}
+
+impl<'a> Memory<'a> {
+    fn value(&self, place: Place) -> Option<&Value<'a>> {
+        let position = self.cells[self.events.cell(place)].checked_sub(1)?;
+        Some(&self.values[position as usize])
+    }
+
+    /// Makes a move. Fails with an unwritten source, and otherwise returns any lesser fault.
+    fn run(&mut self, one: &'a Move) -> Result<Option<(Proof, String)>, Place> {
+        let schedule = self.events.schedule;
+        let read = |&place: &Place| match place.area {
+            Area::Input => Ok(Sum::single(place.rank, place.chunk)),
+            _ => self.value(place).map(|value| value.sum.clone()).ok_or(place),
+        };
+        let sum = match &one.from[..] {
+            [only] => read(only)?,
+            all => Sum::total(&all.iter().map(read).collect::<Result<Vec<_>, _>>()?),
+        };
+
+        let piece = |place: &Place| match place.area.is_callers() {
+            true => Some(place.chunk % schedule.pieces),
+            false => self.value(*place).map(|value| value.made_by.piece),
+        };
+        let callers = one.to.iter().filter(|place| place.area.is_callers());
+        let unlike = one.from.iter().chain(callers).find(|place| piece(place) != Some(one.piece));
+        let whole = 0..schedule.collective.ranks;
+        let completes = schedule.collective.kind().is_some_and(Kind::reduces)
+            && one.from.len() > 1
+            && matches!(sum.terms(), [Term { ranks, times: 1, .. }] if *ranks == whole);
+        let fault = if let Some(place) = unlike {
+            Some((Proof::Bounds, format!("moves piece {}, but {place} is another", one.piece)))
+        } else if completes != one.completes {
+            Some((
+                Proof::Result,
+                format!("must have `completes: {completes}`, or averages go wrong"),
+            ))
+        } else {
+            None
+        };
+
+        self.values.push(Value { sum, made_by: one });
+        for &place in &one.to {
+            self.cells[self.events.cell(place)] = self.values.len() as u32;
+        }
+        Ok(fault)
+    }
+
+    fn check_outputs(&self, findings: &mut Findings) {
+        let (collective, pieces) = (&self.events.schedule.collective, self.events.schedule.pieces);
+        for rank in (0..collective.ranks).map(Rank) {
+            for part in 0..collective.output_parts() {
+                let parts = collective.required(rank, part);
+                for piece in 0..pieces {
+                    let place = Place { area: Area::Output, rank, chunk: part * pieces + piece };
+                    let required = parts.renumbered(|part| part * pieces + piece);
+                    if let Some((origin, fault)) = self.compare(place, &required) {
+                        findings.add(Proof::Result, origin, format!("{place} {fault}"));
+                    }
+                    if findings.is_full() {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    fn compare(&self, place: Place, required: &Sum) -> Option<(Option<&'a Origin>, String)> {
+        let Some(Value { sum, made_by }) = self.value(place) else {
+            return (!required.is_empty()).then(|| (None, "is never written".into()));
+        };
+        if sum == required {
+            return None;
+        }
+        let origin = self.events.origin(made_by);
+        Some((Some(origin), format!("{}; last written at {origin}", difference(sum, required))))
+    }
+}
+
+/// Such as "lacks rank 3's input and holds rank 1's twice".
+fn difference(held: &Sum, required: &Sum) -> String {
+    if required.is_empty() {
+        return "must stay untouched".into();
+    }
+    let one_chunk = held.terms().iter().chain(required.terms()).map(|term| term.chunk).all_equal();
+    let mut first = true;
+    let mut name = |term: &Term| {
+        let owner = match term.ranks.len() {
+            1 => format!("rank {}'s", term.ranks.start),
+            _ => format!("ranks {} to {}'s", term.ranks.start, term.ranks.end - 1),
+        };
+        match (one_chunk, std::mem::take(&mut first)) {
+            (false, _) => format!("{owner} input chunk {}", term.chunk),
+            (true, true) => format!("{owner} input"),
+            (true, false) => owner,
+        }
+    };
+    let times_held = |term: &Term| {
+        let same =
+            |held: &&Term| held.chunk == term.chunk && held.ranks.contains(&term.ranks.start);
+        match held.terms().iter().find(same).map_or(0, |held| held.times) {
+            0 | 1 => String::new(),
+            2 => " twice".into(),
+            times => format!(" {times} times"),
+        }
+    };
+
+    let mut clauses = Vec::new();
+    for (verb, terms) in [("lacks", required.without(held)), ("holds", held.without(required))] {
+        let count = |term| if verb == "holds" { times_held(term) } else { String::new() };
+        let terms = terms.terms();
+        let shown = terms.iter().take(3).map(|term| name(term) + &count(term)).join(", ");
+        if !terms.is_empty() {
+            clauses
+                .push(format!("{verb} {shown}{}", if terms.len() > 3 { " and more" } else { "" }));
+        }
+    }
+    clauses.join(" and ")
+}

@@ -1,0 +1,67 @@
+//! The verifier. It reads only a schedule and its collective's definition, and shares no logic
+//! with the compiler.
+//!
+//! Call a step of a lane in one tile an *event*. Event `a` *finishes before* `b` if a chain of
+//! program order and waits leads from `a` to `b`, and is *published before* `b` if every wait in
+//! some such chain is answered by a `Data` signal. A counter has one writer, so both relations are
+//! the same in every interleaving, and one abstract run decides these four claims:
+//!
+//! - **Bounds** ([`bounds`]): each place exists, is reachable, and is as long as its move.
+//! - **Progress** ([`order`]): waits, packets and program order form no cycle.
+//! - **No race** ([`races`], [`agreement`]): a write is published before whatever reads or
+//!   replaces it, and a read finishes before the write that replaces it. That holds within a tile,
+//!   between tiles that share scratch, and for any mix of in-place ranks. A rank's memory is left
+//!   alone before it starts and after it finishes, which makes consecutive calls safe.
+//! - **Result** ([`contents`]): each output chunk holds the required multiset of input chunks.
+
+mod agreement;
+mod bounds;
+mod contents;
+mod events;
+mod finding;
+mod knowledge;
+mod order;
+mod races;
+
+pub use finding::{Finding, Proof, Rejection};
+
+use crate::{Rank, Schedule};
+use events::Events;
+use finding::Findings;
+
+/// A schedule that passed the verifier. Nothing else can become a kernel.
+#[derive(Clone, Debug)]
+pub struct Verified {
+    schedule: Schedule,
+    peers: Vec<Vec<Rank>>,
+}
+
+impl Verified {
+    /// The schedule.
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    /// The other ranks that `rank` has anything to do with. The relation is symmetric.
+    pub fn peers(&self, rank: Rank) -> &[Rank] {
+        &self.peers[rank.index()]
+    }
+}
+
+/// Proves a schedule right, or says what is wrong with it.
+pub fn verify(mut schedule: Schedule) -> Result<Verified, Rejection> {
+    // Sorted signals let a wait find its own by bisection.
+    for step in schedule.ranks.iter_mut().flatten().flat_map(|lane| &mut lane.steps) {
+        step.signals.sort_unstable_by_key(|signal| signal.to);
+    }
+    // Each proof relies on those before it.
+    let peers = Findings::collect(|findings| bounds::check(&schedule, findings))?;
+    let events = Events::new(&schedule);
+    let order = Findings::collect(|findings| order::find(&events, findings))?;
+    Findings::collect(|findings| {
+        races::check(&events, &order, findings);
+        agreement::check(&events, &order, findings);
+    })?;
+    Findings::collect(|findings| contents::check(&events, &order, findings))?;
+    Ok(Verified { schedule, peers })
+}

@@ -1,0 +1,207 @@
+//! No race: conflicting accesses are ordered, within a tile, between tiles and between calls.
+//!
+//! All tiles run the same steps, and only tiles `depth` apart share memory. So it is enough to check
+//! tile 0 alone, and then tile `depth` against what tile 0 left in scratch.
+
+use super::events::{Event, Events};
+use super::finding::{Findings, Proof};
+use super::knowledge::{Knowledge, Moment, Need};
+use super::order::Order;
+use crate::{Area, Move, Place};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Access {
+    event: Event,
+    /// The move's position in its step.
+    one: u32,
+    tile: u8,
+    writes: bool,
+}
+
+impl Access {
+    fn moment(self) -> Moment {
+        Moment { tile: self.tile.into(), event: self.event }
+    }
+
+    fn need(self) -> Need {
+        if self.writes { Need::Published } else { Need::Finished }
+    }
+
+    fn is_same_move(self, other: Access) -> bool {
+        (self.moment(), self.one) == (other.moment(), other.one)
+    }
+}
+
+/// For every cell, its last write and the reads since, as lists that share one allocation.
+struct History {
+    /// Positions in `accesses`, counted from 1 so that zeroed memory means "none".
+    last_write: Vec<u32>,
+    last_read: Vec<u32>,
+    /// Each access with the position of the read before it.
+    accesses: Vec<(Access, u32)>,
+}
+
+impl History {
+    fn write(&self, cell: usize) -> Option<Access> {
+        self.last_write[cell].checked_sub(1).map(|at| self.accesses[at as usize].0)
+    }
+
+    fn reads(&self, cell: usize) -> impl Iterator<Item = Access> {
+        let entry = |link: u32| link.checked_sub(1).map(|at| self.accesses[at as usize]);
+        std::iter::successors(entry(self.last_read[cell]), move |&(_, link)| entry(link))
+            .map(|(access, _)| access)
+    }
+
+    fn record(&mut self, cell: usize, access: Access) {
+        self.accesses.push((access, self.last_read[cell]));
+        let link = self.accesses.len() as u32;
+        if access.writes {
+            (self.last_write[cell], self.last_read[cell]) = (link, 0);
+        } else {
+            self.last_read[cell] = link;
+        }
+    }
+}
+
+struct Checker<'a> {
+    events: &'a Events<'a>,
+    knowledge: Knowledge<'a>,
+    findings: &'a mut Findings,
+}
+
+pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
+    let cells = events.cells();
+    let mut history =
+        History { last_write: vec![0; cells], last_read: vec![0; cells], accesses: Vec::new() };
+    let mut checker = Checker { events, knowledge: Knowledge::new(events, order), findings };
+    let scratch = events.schedule.scratch;
+    let last_tile = if scratch.slots == [0; 3] { 0 } else { scratch.depth };
+
+    for tile in 0..=last_tile {
+        for &event in &order.events {
+            let step = events.step(event);
+            checker.knowledge.pass(events.lane_index(event), tile, &step.waits);
+            if (tile == 0 || tile == last_tile) && !checker.findings.is_full() {
+                for (index, one) in step.moves.iter().enumerate() {
+                    let read = Access { event, one: index as u32, tile: tile as u8, writes: false };
+                    checker.one_move(&mut history, read, one);
+                }
+            }
+        }
+        if tile == 0 {
+            checker.check_ends(&history, order);
+        }
+    }
+}
+
+impl Checker<'_> {
+    fn one_move(&mut self, history: &mut History, read: Access, one: &Move) {
+        // Tiles are different elements of the caller's buffers, so those cannot conflict.
+        let matters = |place: &&Place| read.tile == 0 || !place.area.is_callers();
+        for &place in one.from.iter().filter(matters) {
+            let cell = self.events.cell(place);
+            if let Some(write) = history.write(cell).filter(|_| !place.area.is_flagged()) {
+                self.require_order(write, read, place);
+            }
+            history.record(cell, read);
+        }
+        let write = Access { writes: true, ..read };
+        for &place in one.to.iter().filter(matters) {
+            self.overwrite(history, write, place);
+            if let Some(input) = self.events.input_under(place) {
+                // Writing an input chunk over itself changes nothing that a reader could see.
+                if one.from[..] != [input] {
+                    self.overwrite(history, write, input);
+                }
+            }
+        }
+    }
+
+    fn overwrite(&mut self, history: &mut History, write: Access, place: Place) {
+        let cell = self.events.cell(place);
+        let mut was_read = false;
+        for read in history.reads(cell) {
+            was_read = true;
+            if !read.is_same_move(write) {
+                self.require_order(read, write, place);
+            }
+        }
+        // A read that is over has seen the previous write, so that write has landed.
+        if let Some(previous) = history.write(cell).filter(|_| !was_read) {
+            self.require_order(previous, write, place);
+        }
+        history.record(cell, write);
+    }
+
+    fn require_order(&mut self, earlier: Access, later: Access, place: Place) {
+        if self.findings.is_full()
+            || self.knowledge.precedes(earlier.moment(), later.moment(), earlier.need())
+        {
+            return;
+        }
+        let when = match (earlier.tile == later.tile, place.area) {
+            (false, _) => " for a later tile",
+            (true, Area::Input) => " in an in-place call",
+            (true, _) => "",
+        };
+        let (first, second) = (self.describe(earlier), self.describe(later));
+        let message = format!("{first} {place}, and nothing orders that before {second} it{when}");
+        self.report(later, message);
+    }
+
+    /// When a rank finishes, its caller has the buffers back and its next calls reuse the scratch.
+    /// So whatever another rank does to its memory must be over by then.
+    fn check_ends(&mut self, history: &History, order: &Order) {
+        let events = self.events;
+        let mut knowledge = Knowledge::new(events, order);
+        for (index, lane) in events.lanes.iter().enumerate() {
+            for step in &lane.lane.steps {
+                knowledge.pass(index, 0, &step.waits);
+            }
+            knowledge.pass(index, 0, &lane.lane.closing);
+        }
+        for event in events.all() {
+            let rank = events.lane(event).rank;
+            for (index, one) in events.step(event).moves.iter().enumerate() {
+                let reads = one.from.iter().map(|&place| (place, false));
+                for (place, writes) in reads.chain(one.to.iter().map(|&place| (place, true))) {
+                    if place.rank == rank || self.findings.is_full() {
+                        continue;
+                    }
+                    let access = Access { event, one: index as u32, tile: 0, writes };
+                    let cell = events.cell(place);
+                    // Scratch that is read or replaced later has landed, and that access is checked.
+                    let has_landed = writes
+                        && !place.area.is_callers()
+                        && (history.write(cell) != Some(access) || history.last_read[cell] != 0);
+                    let is_over = has_landed
+                        || events.lanes_of(place.rank).any(|lane| {
+                            knowledge.precedes_end(access.moment(), lane, access.need())
+                        });
+                    if !is_over {
+                        let message = format!(
+                            "{} {place}, but rank {} can finish the call before that",
+                            self.describe(access),
+                            place.rank,
+                        );
+                        self.report(access, message);
+                    }
+                }
+            }
+        }
+    }
+
+    fn move_of(&self, access: Access) -> &Move {
+        &self.events.step(access.event).moves[access.one as usize]
+    }
+
+    fn describe(&self, access: Access) -> String {
+        let verb = if access.writes { "writes" } else { "reads" };
+        format!("{} {verb}", self.events.describe(access.event, Some(self.move_of(access))))
+    }
+
+    fn report(&mut self, access: Access, message: String) {
+        let origin = self.events.origin(self.move_of(access));
+        self.findings.add(Proof::Race, Some(origin), message);
+    }
+}
