@@ -16,7 +16,7 @@ const MAX_COUNTERS: usize = 256;
 const MAX_PLACES: usize = PAGE_ENTRIES - 2 * MAX_COUNTERS - 1;
 /// Lanes beyond either of these sizes are walked by a loop.
 const MAX_UNROLLED_STAGES: usize = 5;
-const MAX_UNROLLED_ENTRIES: usize = 256;
+const MAX_UNROLLED_ENTRIES: usize = super::MIN_THREADS as usize;
 
 /// A move that no kernel can run.
 #[derive(Clone, Debug, Error)]

@@ -5,6 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use super::{KernelShape, PAGE_ENTRIES};
 use crate::{DataType, Operator};
 
+/// The fewest threads in a block. An unrolled kernel has one for each entry of its table.
+pub const MIN_THREADS: u32 = 256;
 /// The most threads in a block. It leaves each of them 128 registers.
 pub const MAX_THREADS: u32 = 512;
 
@@ -82,6 +84,8 @@ pub struct Work {
     pub timeout_ns: u64,
     /// The bits of the element that a pre-multiplied sum multiplies this rank's input by.
     pub factor: u64,
+    /// Whether the stream's next kernel may be loaded onto the GPU while this one runs.
+    pub yields_early: u64,
 }
 
 /// What a block remembers from call to call. Every block has a copy, so none needs an atomic, and

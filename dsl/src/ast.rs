@@ -1,0 +1,227 @@
+//! The syntax tree. The parser builds it, and name resolution fills in its [`Binding`]s.
+
+use hocket_plan::Kind;
+use strum::{EnumString, IntoStaticStr, VariantNames};
+
+use crate::sources::Span;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ItemId(pub u32);
+
+/// A name that every algorithm has, and that the functions it calls see too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum Given {
+    All,
+    Chunks,
+    Input,
+    Nodes,
+    Output,
+    Rails,
+    Ranks,
+    Root,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum Builtin {
+    Enumerate,
+    Len,
+    Log2,
+    Max,
+    Min,
+    Pairs,
+    Reduce,
+    Reverse,
+    Rotate,
+    Uniform,
+    Zip,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Binding {
+    #[default]
+    Unresolved,
+    /// A position among the variables of the item's call.
+    Local(u32),
+    Given(Given),
+    Builtin(Builtin),
+    Item(ItemId),
+    /// A standard collective, after an algorithm's colon.
+    Standard(Kind),
+}
+
+#[derive(Debug)]
+pub struct Name {
+    pub text: Box<str>,
+    pub span: Span,
+    pub binding: Binding,
+}
+
+#[derive(Debug)]
+pub struct Item {
+    pub name: Name,
+    pub kind: ItemKind,
+    pub parameters: Vec<Parameter>,
+    pub body: Vec<Statement>,
+    /// The most variables that are alive at once.
+    pub locals: u32,
+}
+
+#[derive(Debug)]
+pub enum ItemKind {
+    Algorithm { collective: Name, arguments: Vec<Argument> },
+    Collective { input_parts: Expr, output_parts: Expr },
+    Function,
+}
+
+#[derive(Debug)]
+pub struct Parameter {
+    pub name: Name,
+    pub default: Option<Expr>,
+    pub choices: Option<Expr>,
+}
+
+#[derive(Debug)]
+pub struct Argument {
+    pub name: Option<Name>,
+    pub value: Expr,
+}
+
+#[derive(Debug)]
+pub struct Statement {
+    pub kind: StatementKind,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub enum StatementKind {
+    Let(Pattern, Expr),
+    For(Pattern, Expr, Vec<Statement>),
+    /// Conditions with their blocks, and the block for when none holds.
+    If(Vec<(Expr, Vec<Statement>)>, Vec<Statement>),
+    Block(Vec<Statement>),
+    Step(Vec<Statement>),
+    Hinted(Vec<(Hint, Expr)>, Box<Statement>),
+    Scratch(Name, Expr),
+    Require(Expr, String),
+    Return(Expr),
+    Assign(Expr, Expr),
+    Evaluate(Expr),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Hint {
+    On,
+    Lane,
+}
+
+#[derive(Debug)]
+pub enum Pattern {
+    Name(Name),
+    Tuple(Vec<Pattern>, Span),
+}
+
+#[derive(Debug)]
+pub struct Expr {
+    pub kind: ExprKind,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub enum ExprKind {
+    Integer(i64),
+    Boolean(bool),
+    Name(Name),
+    List(Vec<Expr>),
+    Comprehension(Box<Expr>, Vec<Clause>),
+    Negate(Box<Expr>),
+    Not(Box<Expr>),
+    Binary(Operator, Box<[Expr; 2]>),
+    /// Conditions with their values, and the value for when none holds.
+    Choice(Vec<(Expr, Expr)>, Box<Expr>),
+    Index(Box<[Expr; 2]>),
+    Slice {
+        of: Box<Expr>,
+        start: Option<Box<Expr>>,
+        end: Option<Box<Expr>>,
+    },
+    Call(Box<Expr>, Vec<Argument>),
+}
+
+#[derive(Debug)]
+pub struct Clause {
+    pub pattern: Pattern,
+    pub list: Expr,
+    pub condition: Option<Expr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+pub enum Operator {
+    #[strum(serialize = "or")]
+    Or,
+    #[strum(serialize = "and")]
+    And,
+    #[strum(serialize = "==")]
+    Equal,
+    #[strum(serialize = "!=")]
+    NotEqual,
+    #[strum(serialize = "<")]
+    Less,
+    #[strum(serialize = "<=")]
+    AtMost,
+    #[strum(serialize = ">")]
+    Greater,
+    #[strum(serialize = ">=")]
+    AtLeast,
+    #[strum(serialize = "in")]
+    In,
+    #[strum(serialize = "..")]
+    Range,
+    #[strum(serialize = "|")]
+    BitOr,
+    #[strum(serialize = "^")]
+    BitXor,
+    #[strum(serialize = "&")]
+    BitAnd,
+    #[strum(serialize = "<<")]
+    ShiftLeft,
+    #[strum(serialize = ">>")]
+    ShiftRight,
+    #[strum(serialize = "+")]
+    Add,
+    #[strum(serialize = "-")]
+    Subtract,
+    #[strum(serialize = "*")]
+    Multiply,
+    #[strum(serialize = "/")]
+    Divide,
+    #[strum(serialize = "%")]
+    Remainder,
+    #[strum(serialize = "**")]
+    Power,
+}
+
+impl Operator {
+    /// How tightly `not` binds, on the scale of [`Operator::precedence`].
+    pub const NOT: u8 = 3;
+    /// How tightly a leading `-` binds.
+    pub const NEGATE: u8 = 12;
+
+    pub fn precedence(self) -> u8 {
+        use Operator::*;
+        match self {
+            Or => 1,
+            And => 2,
+            Equal | NotEqual | Less | AtMost | Greater | AtLeast | In => 4,
+            Range => 5,
+            BitOr => 6,
+            BitXor => 7,
+            BitAnd => 8,
+            ShiftLeft | ShiftRight => 9,
+            Add | Subtract => 10,
+            Multiply | Divide | Remainder => 11,
+            Power => 13,
+        }
+    }
+}

@@ -1,0 +1,389 @@
+//! Running an algorithm: on the whole machine, or on a group by a call.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use hocket_plan::{Collective, Custom, Definition, Hints, Kind, Machine, Rank, Trace};
+use itertools::Itertools;
+
+use super::assignments::too_large;
+use super::calls::{Actual, take};
+use super::expressions::mismatch;
+use super::region::{Picks, Region};
+use super::value::{List, Value};
+use super::{Expander, Outcome, Request, Stop, fail};
+use crate::ast::{Binding, Given, Item, ItemId, ItemKind};
+use crate::diagnostic::{Diagnostic, did_you_mean};
+use crate::sources::Span;
+
+/// The ranks that an algorithm runs on, which it numbers from 0.
+pub struct Group {
+    pub ranks: Vec<Rank>,
+    root: Option<u32>,
+    /// Absent while the algorithm's header is evaluated.
+    buffers: OnceCell<Buffers>,
+    nodes_and_rails: OnceCell<[Value; 2]>,
+}
+
+pub struct Buffers {
+    pub input: Rc<Region>,
+    output: Rc<Region>,
+    chunks: u32,
+}
+
+impl Group {
+    pub fn new(ranks: Vec<Rank>, root: Option<u32>) -> Self {
+        Self { ranks, root, buffers: OnceCell::new(), nodes_and_rails: OnceCell::new() }
+    }
+
+    pub(super) fn buffers(&self, span: Span) -> Outcome<&Buffers> {
+        self.buffers
+            .get()
+            .map_or_else(|| fail(span, "an algorithm's header cannot use its chunks", ""), Ok)
+    }
+
+    pub(super) fn given(&self, given: Given, machine: &Machine, span: Span) -> Outcome<Value> {
+        let layout = || self.nodes_and_rails.get_or_init(|| self.lay_out(machine));
+        Ok(match given {
+            Given::All => Value::List(List::range(0, self.ranks.len() as i64)),
+            Given::Ranks => Value::Integer(self.ranks.len() as i64),
+            Given::Nodes => layout()[0].clone(),
+            Given::Rails => layout()[1].clone(),
+            Given::Chunks => Value::Integer(self.buffers(span)?.chunks.into()),
+            Given::Input => Value::Chunks(self.buffers(span)?.input.clone()),
+            Given::Output => Value::Chunks(self.buffers(span)?.output.clone()),
+            Given::Root => match self.root {
+                Some(root) => Value::Integer(root.into()),
+                None => {
+                    return fail(
+                        span,
+                        "this collective has no root",
+                        "broadcast, reduce, gather and scatter have one",
+                    );
+                }
+            },
+        })
+    }
+
+    /// The members of each node, and the members at each position of a node.
+    fn lay_out(&self, machine: &Machine) -> [Value; 2] {
+        let members =
+            (0..self.ranks.len()).into_group_map_by(|&member| machine.node_of(self.ranks[member]));
+        let nodes = members.into_values().sorted().collect_vec();
+        let number = |&member: &usize| Value::Integer(member as i64);
+        let rail =
+            |position| nodes.iter().filter_map(|node| node.get(position)).map(number).collect();
+        let longest = nodes.iter().map(Vec::len).max().unwrap_or(0);
+        [
+            nodes.iter().map(|node| node.iter().map(number).collect()).collect(),
+            (0..longest).map(|position: usize| rail(position)).collect(),
+        ]
+    }
+}
+
+/// What an algorithm's header says.
+struct Header {
+    /// A user's collective has no outputs here. They are only worked out for the whole machine.
+    collective: Collective,
+    chunks: u32,
+}
+
+impl Expander<'_> {
+    pub(super) fn run_main(&mut self, id: ItemId, request: &Request, unit: u64) -> Outcome<()> {
+        let item = self.program.item(id);
+        let actuals = request
+            .settings
+            .iter()
+            .map(|(name, text)| self.setting(item, name, text))
+            .try_collect()?;
+        let ranks = self.machine.ranks();
+        if has_root(item) && request.root.0 >= ranks {
+            let message = format!("the root, {}, is not one of the {ranks} ranks", request.root);
+            return Err(Stop::unsuitable(Diagnostic::new(None, message)));
+        }
+        self.group =
+            Rc::new(Group::new(self.group.ranks.clone(), has_root(item).then_some(request.root.0)));
+        self.enter(item, actuals, None, |this| {
+            let header = this.header(item, true)?;
+            this.start_trace(item, header, unit)?;
+            this.run_body(item)
+        })
+    }
+
+    fn setting<'s>(&self, item: &Item, name: &'s str, text: &str) -> Outcome<Actual<'s>> {
+        let names = || item.parameters.iter().map(|parameter| &*parameter.name.text);
+        if !names().contains(name) {
+            let error = Diagnostic::new(
+                item.name.span,
+                format!("`{}` has no parameter `{name}`", item.name.text),
+            );
+            return Err(Stop::unsuitable(error.hint(did_you_mean(name, names()))));
+        }
+        let algorithm = || self.program.scope.get(text).map(|&item| Value::Item(item));
+        let literal =
+            text.parse().map(Value::Integer).ok().or(text.parse().map(Value::Boolean).ok());
+        let value = literal.or_else(algorithm).ok_or_else(|| {
+            let message =
+                format!("`{name}` cannot be `{text}`: that is no number, truth value or algorithm");
+            let hint = did_you_mean(text, self.program.scope.keys().map(|name| &**name));
+            Stop::unsuitable(Diagnostic::new(None, message).hint(hint))
+        })?;
+        Ok(Actual { name: Some(name), value, span: item.name.span })
+    }
+
+    /// Evaluates the header of `item`, whose parameters are bound.
+    fn header(&mut self, item: &Item, needs_outputs: bool) -> Outcome<Header> {
+        let ranks = self.group.ranks.len() as u32;
+        let (name, arguments) = match &item.kind {
+            ItemKind::Algorithm { collective, arguments } => (collective, arguments),
+            ItemKind::Collective { input_parts, output_parts } => {
+                let mut custom = Custom {
+                    name: item.name.text.to_string(),
+                    input_parts: self.count(input_parts, "parts of input")?,
+                    output_parts: self.count(output_parts, "parts of output")?,
+                    outputs: Vec::new(),
+                };
+                if needs_outputs {
+                    custom.outputs = self.define(item, custom.clone())?;
+                }
+                return Ok(Header {
+                    collective: Collective { ranks, definition: Definition::Custom(custom) },
+                    chunks: 1,
+                });
+            }
+            ItemKind::Function => unreachable!("functions are called as functions"),
+        };
+
+        let (counts, others): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| {
+            argument.name.as_ref().is_some_and(|name| &*name.text == "chunks")
+        });
+        let chunks = counts.last().map_or(Ok(1), |count| self.count(&count.value, "chunks"))?;
+        let collective = match (name.binding, others.first()) {
+            (Binding::Standard(kind), None) => {
+                Collective::standard(kind, ranks, Rank(self.group.root.unwrap_or(0)))
+            }
+            (Binding::Standard(kind), Some(other)) => {
+                return fail(other.value.span, format!("`{kind}` takes only `chunks = ...`"), "");
+            }
+            (Binding::Item(id), _)
+                if matches!(self.program.item(id).kind, ItemKind::Collective { .. }) =>
+            {
+                let definition = self.program.item(id);
+                let mut actuals = self.actuals(arguments)?;
+                take(&mut actuals, "chunks");
+                let header = |this: &mut Self| this.header(definition, needs_outputs);
+                self.enter(definition, actuals, Some(name.span), header)?.collective
+            }
+            _ => return fail(name.span, format!("`{}` is not a collective", name.text), ""),
+        };
+        Ok(Header { collective, chunks })
+    }
+
+    /// Runs a collective's definition into a trace of its own, to learn what its outputs must hold.
+    fn define(&mut self, item: &Item, custom: Custom) -> Outcome<Vec<hocket_plan::Sum>> {
+        let group = Rc::new(Group::new(self.group.ranks.clone(), None));
+        let collective =
+            Collective { ranks: group.ranks.len() as u32, definition: Definition::Custom(custom) };
+        let (outer, variables) = (std::mem::replace(&mut self.group, group), self.locals.clone());
+        self.start_trace(item, Header { collective, chunks: 1 }, 1)?;
+        match self.run_body(item) {
+            Err(Stop::Subdivide(_, span)) => {
+                return fail(
+                    span,
+                    "a definition cannot cut its parts into smaller chunks",
+                    "call an algorithm with fewer chunks",
+                );
+            }
+            outcome => outcome?,
+        }
+        (self.group, self.locals) = (outer, variables);
+        self.origins.clear();
+        Ok(self.trace.take().expect("it was started above").outputs())
+    }
+
+    fn start_trace(
+        &mut self,
+        item: &Item,
+        Header { collective, chunks }: Header,
+        unit: u64,
+    ) -> Outcome<()> {
+        let span = item.name.span;
+        let (ranks, pieces) = (collective.ranks, u64::from(chunks) * unit);
+        let parts = [collective.input_parts(), collective.output_parts()];
+        for parts in parts {
+            self.spend((u64::from(ranks) * u64::from(parts)).saturating_mul(pieces), span)?;
+        }
+        let trace = Trace::new(item.name.text.to_string(), collective, pieces)
+            .map_err(|_| too_large(span))?;
+        self.trace = Some(trace);
+        let whole = |buffer, parts: u32| Region::whole("", buffer, ranks, parts * pieces as u32, 1);
+        self.give_buffers(
+            &whole(Trace::INPUT, parts[0]),
+            &whole(Trace::OUTPUT, parts[1]),
+            chunks,
+            unit as u32,
+        );
+        Ok(())
+    }
+
+    fn give_buffers(&self, input: &Region, output: &Region, chunks: u32, unit: u32) {
+        let (input, output) =
+            (input.rename("input", unit).into(), output.rename("output", unit).into());
+        self.group.buffers.get_or_init(|| Buffers { input, output, chunks });
+    }
+
+    fn run_body(&mut self, item: &Item) -> Outcome<()> {
+        match self.block(&item.body) {
+            Err(Stop::Return(_)) => fail(
+                item.name.span,
+                "an algorithm cannot `return`",
+                "it assigns its result to `output`",
+            ),
+            outcome => outcome,
+        }
+    }
+
+    /// Runs `target = algorithm(source, ...)`.
+    pub(super) fn call_algorithm(
+        &mut self,
+        id: ItemId,
+        mut actuals: Vec<Actual>,
+        target: Rc<Region>,
+        span: Span,
+    ) -> Outcome<()> {
+        let item = self.program.item(id);
+        let source = match (!actuals.is_empty()).then(|| actuals.remove(0)) {
+            Some(Actual { name: None, value: Value::Chunks(source), .. }) => source,
+            _ => {
+                return fail(
+                    span,
+                    "an algorithm's first argument is its input",
+                    "such as `input[group]`",
+                );
+            }
+        };
+        let ranks = self.ranks_of(&source, span)?;
+        if ranks != self.ranks_of(&target, span)? || !ranks.iter().all_unique() {
+            return fail(
+                span,
+                "the two sides of this call must name the same ranks, each once",
+                "write `b[group] = algorithm(a[group])`",
+            );
+        }
+        let root = match has_root(item).then(|| take(&mut actuals, "root")) {
+            None => None,
+            Some(None) => Some(0),
+            Some(Some(Actual { value: Value::Integer(root), span, .. })) => {
+                Some(self.within(root, ranks.len() as u64, "root", span)? as u32)
+            }
+            Some(Some(other)) => return mismatch(other.span, "a number", &other.value),
+        };
+
+        // The callee's statements follow one another, even inside the caller's `step`.
+        let outer_group = std::mem::replace(&mut self.group, Rc::new(Group::new(ranks, root)));
+        let (outer_step, outer_hints) = (self.step.take(), self.hints);
+        self.hints = Hints { on: None, ..outer_hints };
+        let must_stage = outer_step.is_some() || source.buffer == target.buffer;
+        let staged = self.enter(item, actuals, Some(span), |this| {
+            this.run_on(item, &source, &target, must_stage, span)
+        });
+        (self.group, self.step) = (outer_group, outer_step);
+        let outcome = staged.and_then(|staged| match staged {
+            Some((result, collective)) => self.copy_out(&result, &target, &collective, span),
+            None => Ok(()),
+        });
+        self.hints = outer_hints;
+        outcome
+    }
+
+    fn ranks_of(&mut self, region: &Region, span: Span) -> Outcome<Vec<Rank>> {
+        if region.chunks.len() == 0 || region.members.len() == 0 {
+            return fail(span, "an algorithm needs at least one rank and one chunk", "");
+        }
+        self.spend(region.members.len().into(), span)?;
+        Ok(region.column(self.trace(), 0).map(|cell| cell.rank).collect())
+    }
+
+    /// Runs the callee. Returns the buffer that holds its result, if that is not `target` yet.
+    fn run_on(
+        &mut self,
+        item: &Item,
+        source: &Region,
+        target: &Region,
+        must_stage: bool,
+        span: Span,
+    ) -> Outcome<Option<(Region, Collective)>> {
+        let Header { collective, chunks } = self.header(item, false)?;
+        let (input_parts, output_parts) =
+            (u64::from(collective.input_parts()), u64::from(collective.output_parts()));
+        let (given, wanted) = (u64::from(source.chunks.len()), input_parts * u64::from(chunks));
+        if given * output_parts != u64::from(target.chunks.len()) * input_parts {
+            let (from, to) = (source.chunks.len() / source.unit, target.chunks.len() / target.unit);
+            let message = format!("`{}` cannot turn {from} chunks into {to}", item.name.text);
+            return fail(
+                span,
+                message,
+                &format!("here its input and output are as {input_parts} to {output_parts}"),
+            );
+        }
+        if given % wanted != 0 {
+            return Err(Stop::Subdivide((wanted / gcd(given, wanted)).min(u32::MAX.into()), span));
+        }
+
+        // An output that the collective leaves undefined must keep the caller's value.
+        let defines_all =
+            collective.kind().is_some_and(|kind| !matches!(kind, Kind::Reduce | Kind::Gather));
+        let staged = (must_stage || !defines_all)
+            .then(|| {
+                self.add_buffer(
+                    "output",
+                    self.group.ranks.clone(),
+                    target.chunks.len().into(),
+                    1,
+                    span,
+                )
+            })
+            .transpose()?;
+        self.give_buffers(
+            source,
+            staged.as_ref().unwrap_or(target),
+            chunks,
+            (given / wanted) as u32,
+        );
+        self.run_body(item)?;
+        Ok(staged.map(|result| (result, collective)))
+    }
+
+    fn copy_out(
+        &mut self,
+        result: &Region,
+        target: &Region,
+        collective: &Collective,
+        span: Span,
+    ) -> Outcome<()> {
+        self.simultaneously(span, |this| {
+            for member in
+                (0..target.members.len()).filter(|&member| collective.uses_output(Rank(member)))
+            {
+                let trace = &*this.trace();
+                let is_written = |&chunk: &u32| trace.has_value(result.cell(trace, member, chunk));
+                let written = Picks::Listed((0..target.chunks.len()).filter(is_written).collect());
+                let narrow = |region: &Region| Region {
+                    chunks: region.chunks.select(&written, 1),
+                    ..region.only(member)
+                };
+                this.copy(narrow(result), narrow(target), span)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn has_root(item: &Item) -> bool {
+    matches!(&item.kind, ItemKind::Algorithm { collective, .. }
+        if matches!(collective.binding, Binding::Standard(kind) if kind.has_root()))
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

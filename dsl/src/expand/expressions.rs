@@ -1,0 +1,218 @@
+//! Evaluates expressions.
+
+use std::rc::Rc;
+
+use super::region::Picks;
+use super::value::{List, Value};
+use super::{Expander, Outcome, Stop, fail};
+use crate::ast::{Binding, Clause, Expr, ExprKind};
+use crate::diagnostic::Diagnostic;
+use crate::sources::Span;
+
+/// How deeply lists may nest. Dropping and comparing them recurses.
+const MAX_LIST_NESTING: u32 = 64;
+/// The most items in a list that is written out.
+const MAX_LIST_ITEMS: u64 = 1 << 24;
+
+pub fn mismatch<T>(span: Span, expected: &str, found: &Value) -> Outcome<T> {
+    fail(span, format!("expected {expected}, found {}", found.describe()), "")
+}
+
+impl Expander<'_> {
+    pub(super) fn evaluate(&mut self, expression: &Expr) -> Outcome<Value> {
+        let value = self.nested(expression.span, |this| this.evaluate_kind(expression))?;
+        if value.nesting() > MAX_LIST_NESTING {
+            return fail(
+                expression.span,
+                format!("lists nest more than {MAX_LIST_NESTING} deep"),
+                "",
+            );
+        }
+        Ok(value)
+    }
+
+    fn evaluate_kind(&mut self, &Expr { ref kind, span }: &Expr) -> Outcome<Value> {
+        use ExprKind::*;
+        Ok(match kind {
+            Integer(number) => Value::Integer(*number),
+            Boolean(truth) => Value::Boolean(*truth),
+            Name(name) => match name.binding {
+                Binding::Local(slot) => self.locals[self.frame + slot as usize].clone(),
+                Binding::Given(given) => self.group.given(given, self.machine, span)?,
+                Binding::Builtin(builtin) => Value::Builtin(builtin),
+                Binding::Item(item) => Value::Item(item),
+                Binding::Unresolved | Binding::Standard(_) => unreachable!("names are resolved"),
+            },
+            List(items) => items.iter().map(|item| self.evaluate(item)).collect::<Outcome<_>>()?,
+            Comprehension(item, clauses) => {
+                let mut items = Vec::new();
+                self.comprehend(item, clauses, &mut items)?;
+                items.into_iter().collect()
+            }
+            Negate(inner) => match self.integer(inner)?.checked_neg() {
+                Some(negated) => Value::Integer(negated),
+                None => return fail(span, "the result does not fit in 64 bits", ""),
+            },
+            Not(inner) => Value::Boolean(!self.boolean(inner)?),
+            Binary(operator, sides) => self.binary(*operator, sides, span)?,
+            Choice(arms, otherwise) => {
+                let chosen = self.choose(arms)?;
+                self.evaluate(chosen.unwrap_or(otherwise))?
+            }
+            Index(pair) => {
+                let (of, index) = (self.evaluate(&pair[0])?, self.evaluate(&pair[1])?);
+                self.index(of, pair[0].span, index, pair[1].span)?
+            }
+            Slice { of: sliced, start, end } => {
+                let of = self.evaluate(sliced)?;
+                let extent = extent(&of, sliced.span)?.min(i64::MAX as u64) as i64;
+                let start = start.as_ref().map_or(Ok(0), |start| self.integer(start))?;
+                let end = end.as_ref().map_or(Ok(extent), |end| self.integer(end))?;
+                self.index(
+                    of,
+                    sliced.span,
+                    Value::List(super::value::List::range(start, end)),
+                    span,
+                )?
+            }
+            Call(callee, arguments) => self.call(callee, arguments, span)?,
+        })
+    }
+
+    fn comprehend(
+        &mut self,
+        item: &Expr,
+        clauses: &[Clause],
+        items: &mut Vec<Value>,
+    ) -> Outcome<()> {
+        let Some((Clause { pattern, list, condition }, inner)) = clauses.split_first() else {
+            items.push(self.evaluate(item)?);
+            return check_length(items.len() as u64, item.span);
+        };
+        self.for_each(pattern, list, &mut |this| match condition
+            .as_ref()
+            .map_or(Ok(true), |condition| this.boolean(condition))?
+        {
+            true => this.nested(list.span, |this| this.comprehend(item, inner, items)),
+            false => Ok(()),
+        })
+    }
+
+    /// Pays for writing out a list.
+    pub(super) fn reserve(&mut self, items: u64, span: Span) -> Outcome<()> {
+        check_length(items, span)?;
+        self.spend(items, span)
+    }
+
+    fn index(&mut self, of: Value, of_span: Span, index: Value, span: Span) -> Outcome<Value> {
+        let extent = extent(&of, of_span)?;
+        let what = match &of {
+            Value::Chunks(region) if region.has_ranks => "chunk",
+            Value::Chunks(_) => "rank",
+            _ => "index",
+        };
+        let position = |this: &Self, index: &Value| match index {
+            Value::Integer(number) => this.within(*number, extent, what, span),
+            other => mismatch(span, "a number or a list of numbers", other),
+        };
+        Ok(match (&of, &index) {
+            (Value::Chunks(region), _) => {
+                let picks = match &index {
+                    Value::List(List::Range { len: 0, .. }) => Picks::first(0),
+                    Value::List(run @ List::Range { len, .. }) => {
+                        let start = position(self, &run.at(0))? as u32;
+                        position(self, &run.at(len - 1))?;
+                        Picks::Run { start, len: *len as u32 }
+                    }
+                    Value::List(items) => {
+                        let picks = items.iter().map(|item| Ok(position(self, &item)? as u32));
+                        Picks::Listed(picks.collect::<Outcome<_>>()?)
+                    }
+                    single => Picks::Run { start: position(self, single)? as u32, len: 1 },
+                };
+                let unit = if region.has_ranks { region.unit } else { 1 };
+                self.reserve(u64::from(picks.len()) * u64::from(unit), span)?;
+                Value::Chunks(Rc::new(region.index(&picks)))
+            }
+            (Value::List(items), Value::List(indices)) => {
+                self.reserve(indices.len(), span)?;
+                indices
+                    .iter()
+                    .map(|index| Ok(items.at(position(self, &index)?)))
+                    .collect::<Outcome<_>>()?
+            }
+            (Value::List(items), single) => items.at(position(self, single)?),
+            _ => unreachable!("it has an extent"),
+        })
+    }
+
+    /// Checks that `number` counts one of `extent` things.
+    pub(super) fn within(&self, number: i64, extent: u64, what: &str, span: Span) -> Outcome<u64> {
+        u64::try_from(number).ok().filter(|&number| number < extent).ok_or_else(|| {
+            let hint = match extent {
+                0 => "there is nothing to choose from".into(),
+                1 => format!("the only {what} here is 0"),
+                _ => format!("it must be 0 to {}; `% {extent}` wraps around", extent - 1),
+            };
+            Stop::from(Diagnostic::new(span, format!("{what} {number} is out of range")).hint(hint))
+        })
+    }
+
+    pub(super) fn integer(&mut self, expression: &Expr) -> Outcome<i64> {
+        match self.evaluate(expression)? {
+            Value::Integer(number) => Ok(number),
+            other => mismatch(expression.span, "a number", &other),
+        }
+    }
+
+    /// A number of things, of which there must be at least one.
+    pub(super) fn count(&mut self, expression: &Expr, what: &str) -> Outcome<u32> {
+        let number = self.integer(expression)?;
+        match u32::try_from(number) {
+            Ok(count @ 1..) => Ok(count),
+            _ => fail(
+                expression.span,
+                format!("there cannot be {number} {what}"),
+                "there must be 1 to 2**32 - 1",
+            ),
+        }
+    }
+
+    pub(super) fn boolean(&mut self, expression: &Expr) -> Outcome<bool> {
+        match self.evaluate(expression)? {
+            Value::Boolean(truth) => Ok(truth),
+            other => mismatch(expression.span, "`true` or `false`", &other),
+        }
+    }
+
+    pub(super) fn list(&mut self, expression: &Expr) -> Outcome<List> {
+        match self.evaluate(expression)? {
+            Value::List(items) => Ok(items),
+            Value::Integer(_) => fail(
+                expression.span,
+                "expected a list, found a number",
+                "`0..n` lists the numbers below n",
+            ),
+            other => mismatch(expression.span, "a list", &other),
+        }
+    }
+}
+
+fn check_length(items: u64, span: Span) -> Outcome<()> {
+    match items {
+        ..=MAX_LIST_ITEMS => Ok(()),
+        _ => Err(Stop::fatal(Diagnostic::new(
+            span,
+            format!("a list has at most {MAX_LIST_ITEMS} items"),
+        ))),
+    }
+}
+
+/// How many things an index into `value` chooses from.
+pub fn extent(value: &Value, span: Span) -> Outcome<u64> {
+    match value {
+        Value::List(items) => Ok(items.len()),
+        Value::Chunks(region) => Ok(region.extent().into()),
+        other => mismatch(span, "a list or a buffer", other),
+    }
+}

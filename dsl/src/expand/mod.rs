@@ -1,0 +1,188 @@
+//! Runs a program for one machine, recording its copies and reductions as a [`Trace`].
+//!
+//! All work is paid for from a budget, so no program runs long or grows large before it is refused.
+//!
+//! Where an algorithm is called on chunks that it cannot divide evenly, expansion starts again with
+//! every chunk cut finer. So the author's chunks are `unit` chunks of the trace.
+
+mod algorithms;
+mod assignments;
+mod builtins;
+mod calls;
+mod expressions;
+mod operators;
+mod region;
+mod statements;
+mod value;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use hocket_plan::{Hints, Machine, OriginId, Rank, Trace};
+use rustc_hash::FxHashMap;
+
+use crate::Program;
+use crate::ast::ItemId;
+use crate::diagnostic::{Diagnostic, MAX_ERRORS};
+use crate::sources::Span;
+use algorithms::Group;
+use assignments::Assignment;
+use value::Value;
+
+/// What an expansion is asked for, besides the machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// The root, for a collective that has one.
+    pub root: Rank,
+    /// Values for the algorithm's parameters: a number, `true`, `false` or an algorithm's name.
+    pub settings: BTreeMap<String, String>,
+}
+
+/// Why a statement did not run to its end.
+enum Stop {
+    Error(Box<Diagnostic>),
+    /// An error after which no other statement should be tried.
+    Fatal(Box<Diagnostic>),
+    /// Chunks must be cut this many times finer.
+    Subdivide(u64, Span),
+    Return(Value),
+}
+
+type Outcome<T> = Result<T, Stop>;
+
+impl From<Diagnostic> for Stop {
+    fn from(error: Diagnostic) -> Self {
+        Self::Error(Box::new(Diagnostic { is_algorithms_fault: true, ..error }))
+    }
+}
+
+impl Stop {
+    fn fatal(error: Diagnostic) -> Self {
+        Self::Fatal(Box::new(Diagnostic { is_algorithms_fault: true, ..error }))
+    }
+
+    /// The algorithm may be right, but not for what the user asked.
+    fn unsuitable(error: Diagnostic) -> Self {
+        Self::Fatal(Box::new(error))
+    }
+}
+
+fn fail<T>(span: Span, message: impl Into<String>, hint: &str) -> Outcome<T> {
+    let hint = (!hint.is_empty()).then(|| hint.to_string());
+    Err(Diagnostic::new(span, message).hint(hint).into())
+}
+
+struct Expander<'a> {
+    program: &'a Program,
+    machine: &'a Machine,
+    /// The trace so far, once the algorithm's header has said how to make it.
+    trace: Option<Trace>,
+    origins: FxHashMap<Span, OriginId>,
+    /// The variables of all active calls, and where the innermost call's start.
+    locals: Vec<Value>,
+    frame: usize,
+    calls: Vec<Span>,
+    /// How many expressions and statements are being evaluated inside one another.
+    nesting: u32,
+    group: Rc<Group>,
+    hints: Hints,
+    /// Inside a `step`, the assignments that will take effect at its end.
+    step: Option<Vec<Assignment>>,
+    budget: u64,
+    errors: Vec<Diagnostic>,
+}
+
+/// The steps that a program may take. Sound algorithms need time quadratic in the ranks, or linear
+/// in their text if a tool wrote them out.
+fn budget(program: &Program, machine: &Machine) -> u64 {
+    let text: u64 = program.sources.iter().map(|source| source.text.len() as u64).sum();
+    (10_000_000 + 256 * u64::from(machine.ranks()).pow(2) + 16 * text).min(2_000_000_000)
+}
+
+pub fn expand(
+    program: &Program,
+    item: ItemId,
+    machine: &Machine,
+    request: &Request,
+) -> Result<Trace, Vec<Diagnostic>> {
+    let mut unit: u64 = 1;
+    loop {
+        let mut expander = Expander {
+            program,
+            machine,
+            trace: None,
+            origins: FxHashMap::default(),
+            locals: Vec::new(),
+            frame: 0,
+            calls: Vec::new(),
+            nesting: 0,
+            group: Rc::new(Group::new((0..machine.ranks()).map(Rank).collect(), None)),
+            hints: Hints::default(),
+            step: None,
+            budget: budget(program, machine),
+            errors: Vec::new(),
+        };
+        match expander.run_main(item, request, unit) {
+            Err(Stop::Subdivide(factor, span)) if expander.errors.is_empty() => {
+                unit *= factor;
+                if unit > 16 * u64::from(machine.ranks()).max(256) {
+                    let message =
+                        format!("this call would need every chunk cut into {unit} pieces");
+                    let hint = "choose chunk counts that divide one another".to_string();
+                    return Err(vec![Diagnostic {
+                        is_algorithms_fault: true,
+                        ..Diagnostic::new(span, message).hint(hint)
+                    }]);
+                }
+                continue;
+            }
+            Err(Stop::Error(error) | Stop::Fatal(error)) => expander.note(*error),
+            _ => {}
+        }
+        return match expander.trace {
+            Some(trace) if expander.errors.is_empty() => Ok(trace),
+            _ => Err(expander.errors),
+        };
+    }
+}
+
+impl Expander<'_> {
+    fn trace(&mut self) -> &mut Trace {
+        self.trace.as_mut().expect("chunks exist only once there is a trace")
+    }
+
+    fn spend(&mut self, steps: u64, span: Span) -> Outcome<()> {
+        self.budget = self.budget.checked_sub(steps).ok_or_else(|| {
+            let limit = budget(self.program, self.machine);
+            let ranks = self.machine.ranks();
+            let message =
+                format!("the program takes more than the {limit} steps allowed for {ranks} ranks");
+            Stop::fatal(
+                Diagnostic::new(span, message)
+                    .hint("check the bounds of its loops and lists".to_string()),
+            )
+        })?;
+        Ok(())
+    }
+
+    /// Keeps the first error of each place, as a loop repeats it for every rank.
+    fn note(&mut self, error: Diagnostic) {
+        if self.errors.len() < MAX_ERRORS
+            && self.errors.iter().all(|known| known.span != error.span)
+        {
+            self.errors.push(error);
+        }
+    }
+
+    fn origin(&mut self, span: Span) -> OriginId {
+        if let Some(&known) = self.origins.get(&span) {
+            return known;
+        }
+        let origin = self.program.source(span).origin(span);
+        let origins = &mut self.trace().origins;
+        origins.push(origin);
+        let id = OriginId::at(origins.len() - 1);
+        self.origins.insert(span, id);
+        id
+    }
+}

@@ -1,0 +1,117 @@
+//! Binary operators.
+
+use super::value::{List, Value};
+use super::{Expander, Outcome, fail};
+use crate::ast::{Expr, Operator};
+use crate::sources::Span;
+
+impl Expander<'_> {
+    pub(super) fn binary(
+        &mut self,
+        operator: Operator,
+        sides: &[Expr; 2],
+        span: Span,
+    ) -> Outcome<Value> {
+        use Operator::*;
+        let [left, right] = sides;
+        match operator {
+            And => return Ok(Value::Boolean(self.boolean(left)? && self.boolean(right)?)),
+            Or => return Ok(Value::Boolean(self.boolean(left)? || self.boolean(right)?)),
+            _ => {}
+        }
+        Ok(match (operator, self.evaluate(left)?, self.evaluate(right)?) {
+            (Equal | NotEqual, a, b) => {
+                Value::Boolean(self.equal(&a, &b, span)? == (operator == Equal))
+            }
+            (In, item, Value::List(items)) => Value::Boolean(self.contains(&items, &item, span)?),
+            (Add, Value::List(a), Value::List(b)) => {
+                self.reserve(a.len().saturating_add(b.len()), span)?;
+                a.iter().chain(b.iter()).collect()
+            }
+            (_, Value::Integer(a), Value::Integer(b)) if operator != In => {
+                arithmetic(operator, a, b, span)?
+            }
+            (_, a, b) => {
+                let hint = match (operator, &a) {
+                    (Add, Value::Chunks(_)) => "chunks are combined with `reduce(a, b)`",
+                    _ => "",
+                };
+                let sign: &str = operator.into();
+                return fail(
+                    span,
+                    format!("`{sign}` cannot take {} and {}", a.describe(), b.describe()),
+                    hint,
+                );
+            }
+        })
+    }
+
+    pub(super) fn contains(&mut self, items: &List, wanted: &Value, span: Span) -> Outcome<bool> {
+        if let (List::Range { start, len }, Value::Integer(number)) = (items, wanted) {
+            return Ok(number >= start && number.abs_diff(*start) < *len);
+        }
+        for item in items.iter() {
+            if self.equal(&item, wanted, span)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn equal(&mut self, a: &Value, b: &Value, span: Span) -> Outcome<bool> {
+        self.spend(1, span)?;
+        Ok(match (a, b) {
+            (Value::Integer(a), Value::Integer(b)) => a == b,
+            (Value::Boolean(a), Value::Boolean(b)) => a == b,
+            (Value::Item(a), Value::Item(b)) => a == b,
+            (Value::List(a), Value::List(b)) => {
+                for (a, b) in a.iter().zip(b.iter()) {
+                    if !self.equal(&a, &b, span)? {
+                        return Ok(false);
+                    }
+                }
+                a.len() == b.len()
+            }
+            _ => {
+                return fail(
+                    span,
+                    format!("cannot compare {} with {}", a.describe(), b.describe()),
+                    "",
+                );
+            }
+        })
+    }
+}
+
+fn arithmetic(operator: Operator, a: i64, b: i64, span: Span) -> Outcome<Value> {
+    use Operator::*;
+    let exponent = || u32::try_from(b).ok();
+    // Rounding down makes `(r - 1) % ranks` a rank.
+    let quotient = || Some(a.checked_div(b)? - i64::from(a % b != 0 && (a < 0) != (b < 0)));
+    let result = match operator {
+        Less => return Ok(Value::Boolean(a < b)),
+        AtMost => return Ok(Value::Boolean(a <= b)),
+        Greater => return Ok(Value::Boolean(a > b)),
+        AtLeast => return Ok(Value::Boolean(a >= b)),
+        Range => return Ok(Value::List(List::range(a, b))),
+        Divide | Remainder if b == 0 => return fail(span, "division by zero", ""),
+        Power | ShiftLeft | ShiftRight if b < 0 => {
+            return fail(span, format!("the exponent, {b}, is negative"), "");
+        }
+        BitOr => Some(a | b),
+        BitXor => Some(a ^ b),
+        BitAnd => Some(a & b),
+        ShiftLeft => exponent().and_then(|b| a.checked_mul(2_i64.checked_pow(b)?)),
+        ShiftRight => Some(a >> b.min(63)),
+        Add => a.checked_add(b),
+        Subtract => a.checked_sub(b),
+        Multiply => a.checked_mul(b),
+        Divide => quotient(),
+        Remainder => quotient().map(|quotient| a.wrapping_sub(quotient.wrapping_mul(b))),
+        Power => exponent().and_then(|b| a.checked_pow(b)),
+        Or | And | Equal | NotEqual | In => unreachable!("these take more than numbers"),
+    };
+    result
+        .map(Value::Integer)
+        .map_or_else(|| fail(span, "the result does not fit in 64 bits", ""), Ok)
+}

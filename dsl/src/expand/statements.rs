@@ -1,0 +1,170 @@
+//! Runs statements.
+
+use std::rc::Rc;
+
+use hocket_plan::{LaneId, MAX_LANES};
+
+use super::value::Value;
+use super::{Expander, Outcome, Stop, fail};
+use crate::ast::{Binding, Expr, ExprKind, Hint, Name, Pattern, Statement, StatementKind};
+use crate::diagnostic::Diagnostic;
+
+/// How many expressions and statements may be under way at once, which bounds the stack.
+const MAX_NESTING: u32 = 20_000;
+
+impl Expander<'_> {
+    pub(super) fn nested<T>(
+        &mut self,
+        span: crate::sources::Span,
+        inside: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Outcome<T> {
+        self.spend(1, span)?;
+        if self.nesting >= MAX_NESTING {
+            return Err(self.too_deep(span));
+        }
+        self.nesting += 1;
+        let outcome = inside(self);
+        self.nesting -= 1;
+        outcome
+    }
+
+    pub(super) fn block(&mut self, block: &[Statement]) -> Outcome<()> {
+        block
+            .iter()
+            .try_for_each(|statement| self.nested(statement.span, |this| this.statement(statement)))
+    }
+
+    fn statement(&mut self, statement: &Statement) -> Outcome<()> {
+        use StatementKind::*;
+        match &statement.kind {
+            Let(pattern, value) => {
+                let value = self.evaluate(value)?;
+                self.bind(pattern, value)
+            }
+            For(pattern, list, body) => self.for_each(pattern, list, &mut |this| this.block(body)),
+            If(arms, otherwise) => {
+                let chosen = self.choose(arms)?;
+                self.block(chosen.unwrap_or(otherwise))
+            }
+            Block(body) => self.block(body),
+            Step(body) => self.simultaneously(statement.span, |this| this.block(body)),
+            Hinted(hints, inner) => {
+                let outer = self.hints;
+                let outcome =
+                    (hints.iter().try_for_each(|(hint, value)| self.apply_hint(*hint, value)))
+                        .and_then(|()| self.statement(inner));
+                self.hints = outer;
+                outcome
+            }
+            Scratch(name, chunks) => {
+                let unit = self.group.buffers(statement.span)?.input.unit;
+                let count = self.count(chunks, "chunks of scratch")?;
+                let ranks = self.group.ranks.clone();
+                let region = self.add_buffer(
+                    &name.text,
+                    ranks,
+                    u64::from(count) * u64::from(unit),
+                    unit,
+                    chunks.span,
+                )?;
+                self.set(name, Value::Chunks(Rc::new(region)));
+                Ok(())
+            }
+            Require(condition, message) => match self.boolean(condition)? {
+                true => Ok(()),
+                false => Err(Stop::unsuitable(Diagnostic::new(condition.span, message))),
+            },
+            Return(value) => Err(Stop::Return(self.evaluate(value)?)),
+            Assign(target, value) => match &target.kind {
+                ExprKind::Name(name) if self.is_variable(name) => {
+                    let value = self.evaluate(value)?;
+                    self.set(name, value);
+                    Ok(())
+                }
+                // Nothing that follows depends on where chunks went, so more errors can be found.
+                _ => match self.assign(target, value, statement.span) {
+                    Err(Stop::Error(mut error)) => {
+                        error.calls.extend(self.calls.iter().rev());
+                        self.note(*error);
+                        Ok(())
+                    }
+                    outcome => outcome,
+                },
+            },
+            Evaluate(call) => match self.evaluate(call)? {
+                Value::Nothing => Ok(()),
+                _ => fail(
+                    call.span,
+                    "this value is not used",
+                    "assign it to chunks, or name it with `let`",
+                ),
+            },
+        }
+    }
+
+    pub(super) fn for_each(
+        &mut self,
+        pattern: &Pattern,
+        list: &Expr,
+        body: &mut dyn FnMut(&mut Self) -> Outcome<()>,
+    ) -> Outcome<()> {
+        let items = self.list(list)?;
+        self.spend(items.len(), list.span)?;
+        items.iter().try_for_each(|item| self.bind(pattern, item).and_then(|()| body(self)))
+    }
+
+    /// The first arm whose condition holds.
+    pub(super) fn choose<'t, T>(&mut self, arms: &'t [(Expr, T)]) -> Outcome<Option<&'t T>> {
+        for (condition, arm) in arms {
+            if self.boolean(condition)? {
+                return Ok(Some(arm));
+            }
+        }
+        Ok(None)
+    }
+
+    fn apply_hint(&mut self, hint: Hint, value: &Expr) -> Outcome<()> {
+        let number = self.integer(value)?;
+        match hint {
+            Hint::On => {
+                let member =
+                    self.within(number, self.group.ranks.len() as u64, "rank", value.span)?;
+                self.hints.on = Some(self.group.ranks[member as usize]);
+            }
+            Hint::Lane => {
+                self.hints.lane =
+                    LaneId(self.within(number, MAX_LANES.into(), "lane", value.span)? as u32);
+            }
+        }
+        Ok(())
+    }
+
+    fn is_variable(&self, name: &Name) -> bool {
+        matches!(name.binding, Binding::Local(slot)
+            if !matches!(self.locals[self.frame + slot as usize], Value::Chunks(_)))
+    }
+
+    pub(super) fn set(&mut self, name: &Name, value: Value) {
+        let Binding::Local(slot) = name.binding else { unreachable!("declared names are local") };
+        self.locals[self.frame + slot as usize] = value;
+    }
+
+    fn bind(&mut self, pattern: &Pattern, value: Value) -> Outcome<()> {
+        match (pattern, value) {
+            (Pattern::Name(name), value) => {
+                self.set(name, value);
+                Ok(())
+            }
+            (Pattern::Tuple(parts, _), Value::List(items)) if items.len() == parts.len() as u64 => {
+                parts.iter().zip(items.iter()).try_for_each(|(part, item)| self.bind(part, item))
+            }
+            (Pattern::Tuple(parts, span), value) => {
+                let found = match value {
+                    Value::List(items) => format!("a list of {}", items.len()),
+                    other => other.describe().into(),
+                };
+                fail(*span, format!("expected a list of {}, found {found}", parts.len()), "")
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The values that expressions have.
+
+use std::rc::Rc;
+
+use super::region::Region;
+use crate::ast::{Builtin, ItemId};
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Integer(i64),
+    Boolean(bool),
+    List(List),
+    Chunks(Rc<Region>),
+    /// The result of `reduce`, which only an assignment can use.
+    Reduction(Rc<[Rc<Region>]>),
+    Item(ItemId),
+    Builtin(Builtin),
+    /// The result of a function that returns nothing.
+    Nothing,
+}
+
+/// A range is not written out, so that naming a huge one costs nothing.
+#[derive(Clone, Debug)]
+pub enum List {
+    Range {
+        start: i64,
+        len: u64,
+    },
+    /// The values, and how deeply lists nest in them.
+    Items(Rc<[Value]>, u32),
+}
+
+impl Value {
+    pub fn describe(&self) -> &'static str {
+        match self {
+            Self::Integer(_) => "a number",
+            Self::Boolean(_) => "a truth value",
+            Self::List(_) => "a list",
+            Self::Chunks(_) => "chunks",
+            Self::Reduction(_) => "a reduction",
+            Self::Item(_) | Self::Builtin(_) => "a function or an algorithm",
+            Self::Nothing => "nothing",
+        }
+    }
+
+    pub fn nesting(&self) -> u32 {
+        match self {
+            Self::List(List::Items(_, nesting)) => *nesting,
+            Self::List(List::Range { .. }) => 1,
+            _ => 0,
+        }
+    }
+}
+
+impl List {
+    pub fn range(start: i64, end: i64) -> Self {
+        Self::Range { start, len: if end > start { end.abs_diff(start) } else { 0 } }
+    }
+
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Range { len, .. } => *len,
+            Self::Items(items, _) => items.len() as u64,
+        }
+    }
+
+    pub fn at(&self, index: u64) -> Value {
+        match self {
+            Self::Range { start, .. } => Value::Integer(start.wrapping_add_unsigned(index)),
+            Self::Items(items, _) => items[index as usize].clone(),
+        }
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Value> + Clone {
+        (0..self.len()).map(|index| self.at(index))
+    }
+}
+
+impl FromIterator<Value> for Value {
+    fn from_iter<T: IntoIterator<Item = Value>>(items: T) -> Self {
+        let items: Rc<[Value]> = items.into_iter().collect();
+        let nesting = items.iter().map(Value::nesting).max().unwrap_or(0) + 1;
+        Self::List(List::Items(items, nesting))
+    }
+}

@@ -1,0 +1,186 @@
+//! Binds every name to what it means, and reports all that mean nothing, also in code that no
+//! machine would reach.
+
+use std::collections::BTreeMap;
+
+use hocket_plan::Kind;
+use strum::VariantNames;
+
+use crate::ast::*;
+use crate::diagnostic::{Diagnostic, MAX_ERRORS, did_you_mean};
+
+/// The items that a file can see.
+pub type Scope = BTreeMap<Box<str>, ItemId>;
+
+pub fn resolve(item: &mut Item, scope: &Scope, errors: &mut Vec<Diagnostic>) {
+    let mut resolver =
+        Resolver { scope, errors, locals: Vec::new(), slots: BTreeMap::new(), most: 0 };
+    for parameter in &mut item.parameters {
+        parameter
+            .default
+            .iter_mut()
+            .chain(&mut parameter.choices)
+            .for_each(|value| resolver.expression(value));
+        resolver.declare(&mut parameter.name);
+    }
+    match &mut item.kind {
+        ItemKind::Algorithm { collective, arguments } => {
+            resolver.collective(collective);
+            arguments.iter_mut().for_each(|argument| resolver.expression(&mut argument.value));
+        }
+        ItemKind::Collective { input_parts, output_parts } => {
+            resolver.expression(input_parts);
+            resolver.expression(output_parts);
+        }
+        ItemKind::Function => {}
+    }
+    resolver.block(&mut item.body);
+    item.locals = resolver.most;
+}
+
+struct Resolver<'a> {
+    scope: &'a Scope,
+    errors: &'a mut Vec<Diagnostic>,
+    /// The variables in scope, each with the slot of the one that it hides.
+    locals: Vec<(Box<str>, Option<u32>)>,
+    slots: BTreeMap<Box<str>, u32>,
+    most: u32,
+}
+
+impl Resolver<'_> {
+    fn declare(&mut self, name: &mut Name) {
+        let slot = self.locals.len() as u32;
+        name.binding = Binding::Local(slot);
+        self.locals.push((name.text.clone(), self.slots.insert(name.text.clone(), slot)));
+        self.most = self.most.max(slot + 1);
+    }
+
+    fn scoped(&mut self, inside: impl FnOnce(&mut Self)) {
+        let outer = self.locals.len();
+        inside(self);
+        for (name, hidden) in self.locals.drain(outer..).rev() {
+            match hidden {
+                Some(slot) => self.slots.insert(name, slot),
+                None => self.slots.remove(&name),
+            };
+        }
+    }
+
+    fn unknown<'n>(&mut self, name: &Name, what: &str, known: impl Iterator<Item = &'n str>) {
+        if self.errors.len() < MAX_ERRORS {
+            let error =
+                Diagnostic::new(name.span, format!("there is no {what} named `{}`", name.text));
+            self.errors.push(error.hint(did_you_mean(&name.text, known)));
+        }
+    }
+
+    fn collective(&mut self, name: &mut Name) {
+        let scope = self.scope;
+        let own = scope.get(&name.text).map(|&item| Binding::Item(item));
+        match name.text.parse().ok().map(Binding::Standard).or(own) {
+            Some(binding) => name.binding = binding,
+            None => {
+                let known = Kind::VARIANTS.iter().copied().chain(scope.keys().map(|name| &**name));
+                self.unknown(name, "collective", known);
+            }
+        }
+    }
+
+    fn name(&mut self, name: &mut Name) {
+        let text = &*name.text;
+        let binding = (self.slots.get(text).map(|&slot| Binding::Local(slot)))
+            .or_else(|| self.scope.get(text).map(|&item| Binding::Item(item)))
+            .or_else(|| text.parse().ok().map(Binding::Given))
+            .or_else(|| text.parse().ok().map(Binding::Builtin));
+        match binding {
+            Some(binding) => name.binding = binding,
+            None if self.errors.len() < MAX_ERRORS => {
+                let known: Vec<Box<str>> =
+                    self.slots.keys().chain(self.scope.keys()).cloned().collect();
+                let standard = Given::VARIANTS.iter().chain(Builtin::VARIANTS).copied();
+                self.unknown(name, "value", known.iter().map(|name| &**name).chain(standard));
+            }
+            None => {}
+        }
+    }
+
+    fn pattern(&mut self, pattern: &mut Pattern) {
+        match pattern {
+            Pattern::Name(name) => self.declare(name),
+            Pattern::Tuple(parts, _) => parts.iter_mut().for_each(|part| self.pattern(part)),
+        }
+    }
+
+    fn block(&mut self, block: &mut [Statement]) {
+        self.scoped(|inner| block.iter_mut().for_each(|statement| inner.statement(statement)));
+    }
+
+    fn statement(&mut self, statement: &mut Statement) {
+        use StatementKind::*;
+        match &mut statement.kind {
+            Let(pattern, value) => {
+                self.expression(value);
+                self.pattern(pattern);
+            }
+            For(pattern, list, body) => self.scoped(|inner| {
+                inner.expression(list);
+                inner.pattern(pattern);
+                inner.block(body);
+            }),
+            If(arms, otherwise) => {
+                for (condition, body) in arms {
+                    self.expression(condition);
+                    self.block(body);
+                }
+                self.block(otherwise);
+            }
+            Block(body) | Step(body) => self.block(body),
+            Hinted(hints, inner) => {
+                hints.iter_mut().for_each(|(_, value)| self.expression(value));
+                self.statement(inner);
+            }
+            Scratch(name, chunks) => {
+                self.expression(chunks);
+                self.declare(name);
+            }
+            Require(value, _) | Return(value) | Evaluate(value) => self.expression(value),
+            Assign(target, value) => {
+                self.expression(target);
+                self.expression(value);
+            }
+        }
+    }
+
+    fn expression(&mut self, expression: &mut Expr) {
+        use ExprKind::*;
+        match &mut expression.kind {
+            Integer(_) | Boolean(_) => {}
+            Name(name) => self.name(name),
+            List(items) => items.iter_mut().for_each(|item| self.expression(item)),
+            Comprehension(item, clauses) => self.scoped(|inner| {
+                for Clause { pattern, list, condition } in clauses {
+                    inner.expression(list);
+                    inner.pattern(pattern);
+                    condition.iter_mut().for_each(|condition| inner.expression(condition));
+                }
+                inner.expression(item);
+            }),
+            Negate(inner) | Not(inner) => self.expression(inner),
+            Binary(_, pair) | Index(pair) => pair.iter_mut().for_each(|side| self.expression(side)),
+            Choice(arms, otherwise) => {
+                for (condition, value) in arms {
+                    self.expression(condition);
+                    self.expression(value);
+                }
+                self.expression(otherwise);
+            }
+            Slice { of, start, end } => {
+                [of].into_iter().chain(start).chain(end).for_each(|part| self.expression(part));
+            }
+            Call(callee, arguments) => {
+                self.expression(callee);
+                arguments.iter_mut().for_each(|argument| self.expression(&mut argument.value));
+            }
+        }
+    }
+}
