@@ -4,14 +4,12 @@
 //! and scratch that is written twice causes no false dependency. Only a transfer has an operand on
 //! another rank, and every node comes after its operands.
 
-use hocket_plan::{Cell, LaneId, Operation, OriginId, Rank, Trace};
+use hocket_plan::{Cell, Direction, LaneId, Operation, OriginId, Rank, Trace};
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-
-use crate::Direction;
 
 pub type ValueId = NodeIndex;
 

@@ -17,7 +17,7 @@ mod tasks;
 
 use hocket_plan::{Links, SCHEDULE_VERSION, Schedule, Scratch, Trace};
 
-pub use options::{Direction, Options, Protocol};
+pub use options::Options;
 
 use graph::Graph;
 use steps::Steps;

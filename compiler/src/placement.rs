@@ -6,13 +6,13 @@
 
 use std::collections::BTreeMap;
 
-use hocket_plan::{Area, Kind, LaneId, Rank, Trace};
+use hocket_plan::{Area, Direction, Kind, LaneId, Protocol, Rank, Trace};
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
+use crate::Options;
 use crate::graph::{Graph, Source, ValueId};
 use crate::tasks::{SpotId, Task, Tasks};
-use crate::{Direction, Options, Protocol};
 
 type Spots = SmallVec<[SpotId; 2]>;
 

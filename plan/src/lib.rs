@@ -8,6 +8,7 @@ mod collective;
 mod ids;
 mod machine;
 mod numerics;
+mod protocol;
 mod schedule;
 mod sum;
 mod trace;
@@ -17,6 +18,7 @@ pub use collective::{Collective, Custom, Definition, Kind};
 pub use ids::{BufferId, LaneId, OriginId, Rank, StepId};
 pub use machine::{Links, MAX_LANES, MAX_RANKS, Machine};
 pub use numerics::{DataType, Operator};
+pub use protocol::{Direction, Protocol};
 pub use schedule::{
     Area, FormatError, Lane, Move, Origin, Place, Registered, SCHEDULE_VERSION, Schedule, Scratch,
     Signal, SignalKind, Step, Wait,

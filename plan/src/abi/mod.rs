@@ -15,7 +15,7 @@ pub use program::{RankProgram, TooWide};
 pub use shape::{Fan, Format, KernelShape, MoveShape, Stage, Unrolled, Walk};
 pub use slicing::{Slicing, VECTOR_BYTES};
 pub use work::{
-    BlockState, Failure, Frame, KernelSpec, MAX_THREADS, MIN_THREADS, Staging, Status, Work,
-    entry_point,
+    BlockState, Failure, Frame, HostCode, HostFunction, KernelSpec, MAX_THREADS, MIN_THREADS,
+    Staging, Status, Work, entry_point,
 };
 pub use workspace::Workspace;

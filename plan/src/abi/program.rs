@@ -48,6 +48,8 @@ pub struct RankProgram {
     pub widest: u32,
     /// The most steps of any lane of any rank, which is how far a tile advances the clock.
     pub steps: u32,
+    /// The ranks that it has anything to do with.
+    pub peers: Vec<Rank>,
     /// The kernel that runs it.
     pub shape: KernelShape,
     /// The table that the kernel reads.
@@ -98,6 +100,7 @@ impl RankProgram {
             lanes: lanes.len() as u32,
             widest: schedule.ranks.iter().map(Vec::len).max().unwrap_or(1) as u32,
             steps: schedule.lanes().map(|(.., lane)| lane.steps.len()).fold(1, usize::max) as u32,
+            peers: peers.to_vec(),
             shape: KernelShape(walk),
             table,
             origins: schedule.origins.clone(),

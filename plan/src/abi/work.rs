@@ -137,7 +137,7 @@ pub struct Status {
 
 /// A lane's state on the host, where an unmet wait returns instead of spinning.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, align(16))]
 pub struct Frame {
     /// Where to go on: [`Frame::START`], [`Frame::FINISHED`], or a wait's number.
     pub resume: u32,
@@ -145,6 +145,8 @@ pub struct Frame {
     pub position: [u32; 3],
     /// Set by the host when the lane has been at this position for too long.
     pub expired: u64,
+    /// Aligns the page.
+    pub unused: u64,
     /// The current page, as addresses and values.
     pub page: [[u64; 2]; PAGE_ENTRIES],
 }
@@ -154,4 +156,13 @@ impl Frame {
     pub const START: u32 = 0;
     /// The lane has ended, or has given up.
     pub const FINISHED: u32 = u32::MAX;
+}
+
+/// Runs one block of a launch on the host, until it ends or has to wait.
+pub type HostFunction = unsafe extern "C" fn(works: *const Work, block: u32, frame: *mut Frame);
+
+/// A kernel that is linked into this process.
+pub trait HostCode: Send + Sync {
+    /// Its entry point, which is valid for as long as `self` is.
+    fn function(&self) -> HostFunction;
 }

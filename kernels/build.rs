@@ -1,0 +1,27 @@
+//! Hashes the code that decides what a kernel is, so that no build reads another's cached kernels.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+
+fn hash_folder(folder: &Path, hasher: &mut DefaultHasher) -> std::io::Result<()> {
+    let mut paths =
+        folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths {
+        if path.is_dir() { hash_folder(&path, hasher)? } else { std::fs::read(path)?.hash(hasher) }
+    }
+    Ok(())
+}
+
+fn main() -> std::io::Result<()> {
+    let mut hasher = DefaultHasher::new();
+    // A published crate has no sibling folder, and there the version pins the ABI.
+    for folder in
+        ["src", "../plan/src/abi"].map(Path::new).into_iter().filter(|folder| folder.exists())
+    {
+        println!("cargo::rerun-if-changed={}", folder.display());
+        hash_folder(folder, &mut hasher)?;
+    }
+    println!("cargo::rustc-env=GENERATOR={}-{:x}", env!("CARGO_PKG_VERSION"), hasher.finish());
+    Ok(())
+}

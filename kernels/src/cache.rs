@@ -1,0 +1,59 @@
+//! Keeps compiled kernels on disk, named by what they were compiled from.
+//!
+//! An entry is a checksum and the code. It appears by a rename, so readers never see half of one, and
+//! a damaged one is compiled again. A lock lets one process compile while the others wait for it.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use hocket_plan::abi::KernelSpec;
+
+use crate::{Error, Processor, machine};
+
+/// A folder of compiled kernels. If it cannot be used, kernels are compiled every time.
+#[derive(Clone, Debug)]
+pub struct Cache(pub PathBuf);
+
+impl Cache {
+    /// The same as [`crate::code`], but quicker the second time.
+    pub fn code(&self, spec: &KernelSpec, processor: Processor) -> Result<Vec<u8>, Error> {
+        let (_, name, features) = machine::describe(processor);
+        let key =
+            blake3::hash(format!("{} {name} {features} {spec:?}", env!("GENERATOR")).as_bytes());
+        let path = self.0.join(&key.to_hex()[..32]);
+        if let Some(code) = read(&path, &key) {
+            return Ok(code);
+        }
+        let lock = self.lock(&path);
+        if let Some(code) = read(&path, &key) {
+            return Ok(code);
+        }
+        let code = crate::code(spec, processor)?;
+        if let Err(error) = lock.and_then(|_lock| self.write(&path, &key, &code)) {
+            tracing::warn!("cannot cache kernels in {}: {error}", self.0.display());
+        }
+        Ok(code)
+    }
+
+    fn lock(&self, entry: &Path) -> std::io::Result<File> {
+        std::fs::create_dir_all(&self.0)?;
+        let lock = File::create(entry.with_extension("lock"))?;
+        lock.lock()?;
+        Ok(lock)
+    }
+
+    fn write(&self, path: &Path, key: &blake3::Hash, code: &[u8]) -> std::io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+        file.write_all(blake3::keyed_hash(key.as_bytes(), code).as_bytes())?;
+        file.write_all(code)?;
+        file.persist(path)?;
+        Ok(())
+    }
+}
+
+fn read(path: &Path, key: &blake3::Hash) -> Option<Vec<u8>> {
+    let stored = std::fs::read(path).ok()?;
+    let (checksum, code) = stored.split_at_checked(blake3::OUT_LEN)?;
+    (blake3::keyed_hash(key.as_bytes(), code) == *checksum).then(|| code.to_vec())
+}

@@ -1,0 +1,75 @@
+//! Links a host kernel's object file into this process.
+
+use std::ffi::{CStr, CString};
+use std::ptr::null_mut;
+
+use hocket_plan::abi::{HostCode, HostFunction, entry_point};
+use inkwell::llvm_sys::core::LLVMCreateMemoryBufferWithMemoryRangeCopy;
+use inkwell::llvm_sys::error::{LLVMDisposeErrorMessage, LLVMErrorRef, LLVMGetErrorMessage};
+use inkwell::llvm_sys::orc2::lljit::*;
+
+use crate::Error;
+
+/// Executable code for the host. It is unloaded when this is dropped.
+#[derive(Debug)]
+pub struct HostKernel {
+    jit: LLVMOrcLLJITRef,
+    function: Option<HostFunction>,
+}
+
+// SAFETY: after linking, the JIT is only touched by `drop`, and the code is immutable.
+unsafe impl Send for HostKernel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for HostKernel {}
+
+fn check(error: LLVMErrorRef) -> Result<(), Error> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the error came from LLVM, and its message is copied before it is freed.
+    unsafe {
+        let message = LLVMGetErrorMessage(error);
+        let text = CStr::from_ptr(message).to_string_lossy().into_owned();
+        LLVMDisposeErrorMessage(message);
+        Err(Error::Llvm(text))
+    }
+}
+
+impl HostKernel {
+    /// Links what [`crate::code`] made for the host.
+    pub fn link(object: &[u8]) -> Result<Self, Error> {
+        crate::machine::initialise();
+        let name = CString::new(entry_point(false)).expect("the name has no zero byte");
+        let (mut jit, mut address) = (null_mut(), 0);
+        // SAFETY: a null builder asks for the defaults.
+        check(unsafe { LLVMOrcCreateLLJIT(&mut jit, null_mut()) })?;
+        let mut kernel = Self { jit, function: None };
+        // SAFETY: the JIT takes over the copied buffer, and the lowering gave the symbol this type.
+        unsafe {
+            let buffer = LLVMCreateMemoryBufferWithMemoryRangeCopy(
+                object.as_ptr().cast(),
+                object.len(),
+                name.as_ptr(),
+            );
+            check(LLVMOrcLLJITAddObjectFile(jit, LLVMOrcLLJITGetMainJITDylib(jit), buffer))?;
+            check(LLVMOrcLLJITLookup(jit, &mut address, name.as_ptr()))?;
+            kernel.function = std::mem::transmute::<usize, Option<HostFunction>>(address as usize);
+        }
+        Ok(kernel)
+    }
+}
+
+impl HostCode for HostKernel {
+    fn function(&self) -> HostFunction {
+        self.function.expect("a kernel that failed to link is never returned")
+    }
+}
+
+impl Drop for HostKernel {
+    fn drop(&mut self) {
+        // SAFETY: this is the only handle.
+        if let Err(error) = check(unsafe { LLVMOrcDisposeLLJIT(self.jit) }) {
+            tracing::warn!("cannot unload a kernel: {error}");
+        }
+    }
+}

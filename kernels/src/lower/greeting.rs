@@ -1,0 +1,93 @@
+//! What a block does before its first step: the rules that hold from call to call.
+//!
+//! Block 0 tells each peer that this call has started, and posts its fingerprint. Every block waits
+//! until its peers have started the previous call, as only then is this call's half of their scratch
+//! free. In a steady stream of calls that word is already there, and costs one read.
+
+use hocket_plan::abi::{Walk, Workspace, flags};
+
+use super::{Kernel, work};
+use crate::ir::Val;
+use crate::target::Order;
+
+impl<'a> Kernel<'_, 'a> {
+    pub(super) fn greet(&self) {
+        let (ir, atomics) = (self.ir, self.target.atomics());
+        let is_first = self.block.is(0);
+        let (progress, posts) = (self.row(ir.u32(0)), self.row(self.half() + 1));
+        let ours_at = |peer: Val<'a>| self.workspace_at(peer.lane(1)) + peer.lane(3).wide() * 8;
+        let theirs_here = |peer: Val<'a>| work!(self, workspace) + peer.lane(2).wide() * 8;
+
+        // Reading this beside the block's state, and not after it, saves a trip to memory.
+        let early = self.peers.own.filter(|_| !self.target.is_resumable());
+        let early =
+            early.map(|peer| atomics.load_word(theirs_here(peer) + progress, Order::Relaxed));
+        self.target.checkpoint();
+        self.clear_stale_flags(is_first);
+        ir.when(is_first, || {
+            self.each_peer(|_, peer| atomics.store_word(ours_at(peer) + progress, self.call))
+        });
+
+        self.target.checkpoint();
+        self.each_peer(|entry, peer| {
+            let has_started = |word: Val<'a>| word.at_least(self.call - 1);
+            ir.when(early.map_or(ir.truth(true), |word| !has_started(word)), || {
+                self.wait(false, || {
+                    (
+                        has_started(
+                            atomics.load_word(theirs_here(peer) + progress, Order::Relaxed),
+                        ),
+                        entry,
+                    )
+                });
+            });
+            ir.when(is_first & !self.target.has_failed(), || {
+                atomics.store_word(ours_at(peer) + posts, self.post())
+            });
+        });
+        if !matches!(self.spec.shape.walk(), Walk::Unrolled(lane) if !lane.agrees_first) {
+            self.each_peer(|entry, peer| {
+                ir.when(peer.lane(0).has(flags::AGREE_FIRST), || {
+                    self.wait(false, || {
+                        (
+                            atomics
+                                .load_word(theirs_here(peer) + posts, Order::Acquire)
+                                .is(self.post()),
+                            entry,
+                        )
+                    });
+                });
+            });
+        }
+    }
+
+    fn each_peer(&self, body: impl FnOnce(Val<'a>, Val<'a>)) {
+        self.share(self.peers.count, self.top_thread(), |index| {
+            let index = self.peers.first + index;
+            body(index, self.peers.own.unwrap_or_else(|| self.entry(index)));
+        });
+    }
+
+    /// Clears the next call's flags if the clock has entered a new era in this call or the last, so
+    /// both halves get their turn. No peer writes that half until it hears that this call has started.
+    fn clear_stale_flags(&self, is_first: Val<'a>) {
+        let ir = self.ir;
+        let era = |clock: Val<'a>| clock / Workspace::ERA_TICKS;
+        let is_due = era(self.previous_clock).is_not(era(self.clock_at(work!(self, tiles))));
+        ir.when(is_first & is_due, || {
+            let other = self.half() ^ 1;
+            let posts = (self.row(other + 1), work!(self, row_bytes));
+            let packets = (self.staging(hocket_plan::Area::Packets).0
+                + other * work!(self, half_bytes))
+            .wide();
+            for (offset, bytes) in [posts, (packets, work!(self, flagged_bytes))] {
+                self.share(bytes / 16, self.target.thread(), |index| {
+                    let address = work!(self, workspace) + offset + index.wide() * 16;
+                    self.target.store(address, ir.words(4), 16, ir.truth(true));
+                });
+            }
+            self.target.meet();
+            self.target.atomics().fence();
+        });
+    }
+}

@@ -1,0 +1,259 @@
+//! The lowering, which is the same for every target. A block does this:
+//!
+//! ```text
+//! greet the peers                        greeting.rs
+//! for each tile:
+//!     for each page of the lane's table:
+//!         turn its entries into addresses    resolve.rs
+//!         for each stage:                    walk.rs
+//!             wait, move, signal             moves.rs, access.rs, arithmetic.rs
+//! save the clock
+//! ```
+
+mod access;
+mod arithmetic;
+mod failure;
+mod greeting;
+mod moves;
+mod resolve;
+mod walk;
+
+use hocket_plan::abi::{
+    BlockState, KernelSpec, MIN_THREADS, PAGE_ENTRIES, Stage, Walk, Work, Workspace, entry_point,
+};
+use inkwell::values::{FunctionValue, PointerValue};
+
+use crate::Processor;
+use crate::ir::{Ir, Val};
+use crate::target::{Gpu, Host, Order, Target};
+
+const ENTRY_BYTES: u64 = 16;
+/// Set in every flag, so that cleared memory never holds one.
+const FLAG_BIT: u64 = 1 << 31;
+
+/// Reads a field of the block's [`Work`].
+macro_rules! work {
+    ($kernel:expr, $field:ident) => {
+        $kernel.field(
+            std::mem::offset_of!(hocket_plan::abi::Work, $field),
+            size_of_val(&hocket_plan::abi::Work::default().$field),
+        )
+    };
+}
+use work;
+
+pub fn lower(ir: &Ir, spec: &KernelSpec, processor: Processor) {
+    match processor {
+        Processor::Host => {
+            let give_up = failure::define(ir, &Host::atomics_for(ir));
+            Kernel::emit(ir, &Host::begin(ir, entry_point(false)), spec, give_up, false);
+        }
+        Processor::Gpu(capability) => {
+            let give_up = failure::define(ir, &Gpu::atomics_for(ir));
+            let entries = match spec.shape.walk() {
+                Walk::Unrolled(lane) => lane.stages.iter().map(Stage::entries).sum(),
+                Walk::Looped(_) => PAGE_ENTRIES as u32,
+            };
+            for is_aligned in [true, false] {
+                let target =
+                    Gpu::begin(ir, entry_point(is_aligned), capability, spec.works, entries);
+                Kernel::emit(ir, &target, spec, give_up, is_aligned);
+            }
+        }
+    }
+}
+
+/// A run of a lane's table.
+#[derive(Clone, Copy)]
+struct Entries<'a> {
+    first: Val<'a>,
+    count: Val<'a>,
+    /// Each thread's own entry, if there are threads enough. It is read once, before the stream's
+    /// previous kernel has ended.
+    own: Option<Val<'a>>,
+}
+
+/// One entry point being written. Its values are computed on entry and hold throughout.
+struct Kernel<'k, 'a> {
+    ir: &'k Ir<'a>,
+    target: &'k dyn Target<'a>,
+    spec: &'k KernelSpec,
+    give_up: FunctionValue<'a>,
+    /// Whether all places and lengths are multiples of a vector.
+    is_aligned: bool,
+    work: PointerValue<'a>,
+    /// The block's number in its work, and among the blocks of its lane.
+    block: Val<'a>,
+    slice: Val<'a>,
+    peers: Entries<'a>,
+    body: Entries<'a>,
+    /// This call's number, from 1.
+    call: Val<'a>,
+    clock: Val<'a>,
+    previous_clock: Val<'a>,
+}
+
+impl<'k, 'a> Kernel<'k, 'a> {
+    fn emit(
+        ir: &'k Ir<'a>,
+        target: &'k dyn Target<'a>,
+        spec: &'k KernelSpec,
+        give_up: FunctionValue<'a>,
+        is_aligned: bool,
+    ) {
+        let (zero, work) = (ir.u32(0), find_work(ir, target, spec.works));
+        let none = Entries { first: zero, count: zero, own: None };
+        let mut kernel = Self {
+            ir,
+            target,
+            spec,
+            give_up,
+            is_aligned,
+            work,
+            block: zero,
+            slice: zero,
+            peers: none,
+            body: none,
+            call: zero,
+            clock: zero,
+            previous_clock: zero,
+        };
+        kernel.find_lane();
+        target.await_stream(work!(kernel, yields_early).is_not(0));
+        kernel.load_state();
+
+        kernel.greet();
+        kernel.walk();
+        kernel.save_state();
+        target.finish();
+    }
+
+    fn field(&self, offset: usize, bytes: usize) -> Val<'a> {
+        let ty = self.ir.u64(0).resize(8 * bytes as u32).ty();
+        self.ir.at(self.work, self.ir.u64(offset as u64), ty).get()
+    }
+
+    fn entry(&self, index: Val<'a>) -> Val<'a> {
+        self.target.atomics().load_entry(work!(self, table) + index.wide() * ENTRY_BYTES)
+    }
+
+    fn find_lane(&mut self) {
+        let ir = self.ir;
+        self.block = self.target.block() - work!(self, first_block);
+        let (first_peer, peers, body) = match self.spec.shape.walk() {
+            Walk::Unrolled(lane) => {
+                self.slice = self.block;
+                (
+                    ir.u32(1),
+                    ir.u32(lane.peers),
+                    ir.u32(lane.stages.iter().map(Stage::entries).sum()),
+                )
+            }
+            Walk::Looped(_) => {
+                let lane = self.block / work!(self, slices);
+                self.slice = self.block - lane * work!(self, slices);
+                let directory = self.entry(lane);
+                (directory.lane(1), directory.lane(2), directory.lane(3))
+            }
+        };
+        let entries = |first: Val<'a>, count: Val<'a>, thread: Val<'a>| {
+            let has_own = self.has_thread_for_each(count) && count.constant() != Some(0);
+            Entries {
+                first,
+                count,
+                own: has_own.then(|| self.entry(first + thread.min(count - 1))),
+            }
+        };
+        (self.peers, self.body) = (
+            entries(first_peer, peers, self.top_thread()),
+            entries(first_peer + peers, body, self.target.thread()),
+        );
+    }
+
+    fn state(&self, block: Val<'a>) -> Val<'a> {
+        work!(self, workspace) + Workspace::STATES + block.wide() * size_of::<BlockState>() as u64
+    }
+
+    fn load_state(&mut self) {
+        let state = self.state(self.block);
+        let word =
+            |offset: usize| self.target.atomics().load_word(state + offset as u64, Order::Relaxed);
+        let calls = word(std::mem::offset_of!(BlockState, calls));
+        let clock = word(std::mem::offset_of!(BlockState, clock));
+        let previous_clock = word(std::mem::offset_of!(BlockState, previous_clock));
+        (self.call, self.clock, self.previous_clock) = (calls + 1, clock, previous_clock);
+    }
+
+    /// The clock at the start of `tile`.
+    fn clock_at(&self, tile: Val<'a>) -> Val<'a> {
+        self.clock + tile.wide() * work!(self, steps).wide()
+    }
+
+    /// Block 0 also keeps up the states of the blocks that this launch does not have.
+    fn save_state(&self) {
+        let ir = self.ir;
+        let fields = [self.call, self.clock_at(work!(self, tiles)), self.clock, ir.u64(0)];
+        let absent = self.block.is(0).select(work!(self, states) - work!(self, blocks), 0);
+        self.share(absent + 1, self.target.thread(), |index| {
+            let state = self.state(index.is(0).select(self.block, work!(self, blocks) + index - 1));
+            for (pair, offset) in fields.chunks(2).zip([0, 16]) {
+                self.target.store(
+                    state + offset,
+                    Val::join(pair).reinterpret(ir.words(4).ty()),
+                    16,
+                    ir.truth(true),
+                );
+            }
+        });
+    }
+
+    /// Counts threads from the last. Small calls leave those idle, so they do the signalling.
+    fn top_thread(&self) -> Val<'a> {
+        self.target.threads() - 1 - self.target.thread()
+    }
+
+    fn has_thread_for_each(&self, count: Val<'a>) -> bool {
+        let threads = self.target.threads().constant().unwrap_or(MIN_THREADS.into());
+        count.constant().is_some_and(|count| count <= threads)
+    }
+
+    /// Deals the numbers below `count` out among the block's threads.
+    fn share(&self, count: Val<'a>, thread: Val<'a>, body: impl FnOnce(Val<'a>)) {
+        match count.constant() {
+            Some(0) => {}
+            _ if self.has_thread_for_each(count) => {
+                self.ir.when(thread.below(count), || body(thread))
+            }
+            _ => self.ir.count(self.ir.var(thread), count, self.target.threads(), body),
+        }
+    }
+
+    /// Where the workspace of the rank at `distance` starts.
+    fn workspace_at(&self, distance: Val<'a>) -> Val<'a> {
+        work!(self, workspace) + distance.signed_wide() * work!(self, workspace_stride)
+    }
+
+    /// Where a row of words starts in a workspace: progress, two of posts, then each block's counters.
+    fn row(&self, row: Val<'a>) -> Val<'a> {
+        (row * work!(self, row_bytes)).wide() + Workspace::PROGRESS
+    }
+
+    fn half(&self) -> Val<'a> {
+        self.call.narrow() & 1
+    }
+
+    /// What this rank posts to its peers: the call's number as a flag, and its fingerprint.
+    fn post(&self) -> Val<'a> {
+        (self.call | FLAG_BIT) << 32 | work!(self, fingerprint).wide()
+    }
+}
+
+/// The last work that starts at or before this block.
+fn find_work<'a>(ir: &Ir<'a>, target: &dyn Target<'a>, works: u32) -> PointerValue<'a> {
+    let (size, field) = (size_of::<Work>() as u32, std::mem::offset_of!(Work, first_block) as u32);
+    let offset = (1..works).fold(ir.u32(0), |found, index| {
+        let first_block = ir.at(target.works(), ir.u32(index * size + field), found.ty()).get();
+        target.block().at_least(first_block).select(ir.u32(index * size), found)
+    });
+    ir.at(target.works(), offset, offset.ty()).pointer()
+}

@@ -1,0 +1,274 @@
+//! The inner loops.
+//!
+//! A block's slice of each move is cut into segments, and the warps take the segments of all of a
+//! stage's moves in turn. So a few short moves run side by side, and long ones keep every warp busy.
+//! In a segment, each thread issues all its loads before it uses the first.
+
+use hocket_plan::abi::{EntryKind, Fan, Format, MoveShape, flags};
+
+use super::access::{Unit, Width};
+use super::arithmetic::{Arithmetic, Partial};
+use super::resolve::Resolved;
+use super::{FLAG_BIT, Kernel, work};
+use crate::ir::Val;
+
+/// A stage's moves.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    /// The first place's entry in the page.
+    pub first: Val<'a>,
+    pub moves: Val<'a>,
+    pub sources: Val<'a>,
+    pub destinations: Val<'a>,
+    pub tile: Val<'a>,
+    /// Where the page starts in the table.
+    pub in_table: Val<'a>,
+}
+
+/// One move of a batch.
+struct Mover<'m, 'a> {
+    kernel: &'m Kernel<'m, 'a>,
+    shape: MoveShape,
+    batch: Batch<'a>,
+    /// Its first source's entry in the page.
+    first: Val<'a>,
+    head: Resolved<'a>,
+    flag: Val<'a>,
+    arithmetic: Arithmetic<'m, 'a>,
+}
+
+impl<'a> Kernel<'_, 'a> {
+    pub(super) fn moves(&self, shape: MoveShape, batch: Batch<'a>) {
+        // A stage is resumed from its start, so it must not begin to write until it cannot block.
+        let polls =
+            shape.format != Format::Bare && !matches!(shape.sources, Fan::Few { flagged: 0, .. });
+        if polls && self.target.is_resumable() {
+            self.each_segment(shape, batch, |mover, units| mover.await_all(units));
+        }
+        self.each_segment(shape, batch, |mover, units| mover.transfer(units));
+    }
+
+    /// How many units each thread moves at a time: as many as its registers hold.
+    fn unrolling(&self, shape: MoveShape) -> u32 {
+        let element_bytes = self.spec.data_type.bytes() as u32;
+        let loads = match (shape.format, self.is_aligned) {
+            (Format::Bare, true) => self.target.loads_in_flight(),
+            (Format::Bare, false) | (_, true) => self.target.loads_in_flight() / 2,
+            (_, false) => self.target.loads_in_flight() / 8 * element_bytes.min(2),
+        };
+        let units = match shape.sources {
+            Fan::Few { flagged, bare } => loads / u32::from(flagged + bare),
+            Fan::Many => (loads / 2).min(2 * element_bytes),
+        };
+        units.clamp(1, if shape.format == Format::Bare { 8 } else { 4 })
+    }
+
+    fn each_segment(
+        &self,
+        shape: MoveShape,
+        batch: Batch<'a>,
+        body: impl Fn(&Mover<'_, 'a>, &[Unit<'a>]),
+    ) {
+        let (ir, target) = (self.ir, self.target);
+        let warp_size = u64::from(target.warp_size());
+        let (unrolling, stride) = (self.unrolling(shape), self.warp_bytes(shape.format));
+        let segments = (work!(self, slice_bytes) + (stride * u64::from(unrolling) - 1))
+            / (stride * u64::from(unrolling));
+        let segment = ir.var(target.thread() / warp_size);
+        let flag = (self.clock_at(batch.tile) | FLAG_BIT).narrow();
+
+        ir.for_each(batch.moves, |index| {
+            ir.when(segment.get().below(segments), || {
+                let first = batch.first + index * (batch.sources + batch.destinations);
+                let head = self.resolved(first);
+                let arithmetic = Arithmetic::new(self);
+                let mover = Mover { kernel: self, shape, batch, first, head, flag, arithmetic };
+                if shape.format == Format::Bare && !self.is_aligned {
+                    ir.when(segment.get().is(0), || {
+                        self.each_tail_element(head.length(), |unit| body(&mover, &[unit]))
+                    });
+                }
+                ir.count(segment, segments, target.threads() / warp_size, |segment| {
+                    let first_pass = segment * u64::from(unrolling);
+                    ir.when((first_pass * stride).below(head.length()), || {
+                        let units = (0..unrolling)
+                            .map(|pass| self.unit(shape.format, first_pass, pass, head.length()));
+                        body(&mover, &units.collect::<Vec<_>>());
+                    });
+                });
+            });
+            segment.set(segment.get() - segments);
+        });
+    }
+}
+
+impl<'a> Mover<'_, 'a> {
+    fn place(&self, index: Val<'a>) -> Resolved<'a> {
+        self.kernel.resolved(self.first + index)
+    }
+
+    fn numbered(&self, range: std::ops::Range<u8>) -> Vec<Val<'a>> {
+        range.map(|index| self.kernel.ir.u32(index.into())).collect()
+    }
+
+    /// Emits one of two alternatives for a place whose format is known only at run time.
+    fn by_format(&self, place: Resolved<'a>, flagged: impl FnOnce(), bare: impl FnOnce()) {
+        match self.shape.format {
+            Format::Bare => bare(),
+            Format::Packets => self.kernel.ir.either(place.is(EntryKind::Packets), flagged, bare),
+            Format::Lines => self.kernel.ir.either(place.is(EntryKind::Lines), flagged, bare),
+        }
+    }
+
+    fn await_all(&self, units: &[Unit<'a>]) {
+        self.kernel.ir.for_each(self.batch.sources, |index| {
+            self.by_format(self.place(index), || drop(self.receive(&[index], units)), || {});
+        });
+    }
+
+    /// Reads flagged sources until every unit of each has come.
+    fn receive(&self, sources: &[Val<'a>], units: &[Unit<'a>]) -> Vec<Vec<Val<'a>>> {
+        let kernel = self.kernel;
+        let addresses: Vec<Val> = sources.iter().map(|&index| self.place(index).address).collect();
+        let mut received = Vec::new();
+        if !sources.is_empty() {
+            kernel.wait(true, || {
+                let (mut has_all, mut late) = (kernel.ir.truth(true), sources[0]);
+                for (&index, &address) in sources.iter().zip(&addresses) {
+                    let polled = units
+                        .iter()
+                        .map(|unit| kernel.poll(self.shape.format, address, unit, self.flag));
+                    let (data, arrivals): (Vec<_>, Vec<_>) = polled.unzip();
+                    let has_come =
+                        arrivals.into_iter().reduce(|a, b| a & b).expect("there are units");
+                    (has_all, late) = (has_all & has_come, has_come.select(late, index));
+                    received.push(data);
+                }
+                (has_all, self.batch.in_table + self.first + late)
+            });
+        }
+        received
+    }
+
+    fn read(&self, index: Val<'a>, units: &[Unit<'a>]) -> Vec<Val<'a>> {
+        self.kernel.read(self.place(index).address, units)
+    }
+
+    fn transfer(&self, units: &[Unit<'a>]) {
+        let results = match self.shape.sources {
+            Fan::Few { flagged, bare } => self.reduce_few(flagged, bare, units),
+            Fan::Many => self.reduce_many(units),
+        };
+        let (kernel, sources) = (self.kernel, self.batch.sources);
+        let send = |place: Resolved<'a>| {
+            kernel.send(self.shape.format, place.address, units, &results, self.flag)
+        };
+        let write = |place: Resolved<'a>| kernel.write(place.address, units, &results);
+        match self.shape.destinations {
+            // Stores that cope with misalignment are too long to repeat for each place.
+            Fan::Few { flagged, bare }
+                if matches!(units[0].width, Width::Whole(_)) || flagged + bare <= 2 =>
+            {
+                self.numbered(0..flagged)
+                    .into_iter()
+                    .for_each(|index| send(self.place(sources + index)));
+                self.numbered(flagged..flagged + bare)
+                    .into_iter()
+                    .for_each(|index| write(self.place(sources + index)));
+            }
+            _ => kernel.ir.for_each(self.batch.destinations, |index| {
+                let place = self.place(sources + index);
+                self.by_format(place, || send(place), || write(place));
+            }),
+        }
+    }
+
+    fn is_input(&self, index: Val<'a>) -> Val<'a> {
+        self.place(index).is(EntryKind::Input)
+    }
+
+    fn finish(&self, total: Partial<'a>) -> Val<'a> {
+        self.arithmetic.finish(total, self.head.tag().has(flags::COMPLETES))
+    }
+
+    fn reduce_few(&self, flagged: u8, bare: u8, units: &[Unit<'a>]) -> Vec<Val<'a>> {
+        let (ir, arithmetic) = (self.kernel.ir, &self.arithmetic);
+        let bare = self.numbered(flagged..flagged + bare);
+        let own: Vec<(Vec<Val>, Val)> =
+            bare.iter().map(|&index| (self.read(index, units), self.is_input(index))).collect();
+        let received = self.receive(&self.numbered(0..flagged), units);
+        let received: Vec<(Vec<Val>, Val)> =
+            received.into_iter().map(|data| (data, ir.truth(false))).collect();
+        let position = self.head.tag() >> u64::from(flags::BARE_POSITION_SHIFT);
+
+        let reduce = |unit: usize| {
+            let operand = |(data, is_input): &(Vec<Val<'a>>, Val<'a>)| (data[unit], *is_input);
+            let mut operands: Vec<(Val, Val)> = received.iter().chain(&own).map(operand).collect();
+            if let ([own], [_, ..]) = (&own[..], &received[..]) {
+                operands = insert(&operands[..received.len()], operand(own), position);
+            }
+            match operands[..] {
+                [(data, _)] if !arithmetic.scales_inputs() => data,
+                _ => {
+                    let partials =
+                        operands.iter().map(|&(data, is_input)| arithmetic.start(data, is_input));
+                    self.finish(
+                        partials
+                            .reduce(|a, b| arithmetic.combine(a, b))
+                            .expect("there are sources"),
+                    )
+                }
+            }
+        };
+        (0..units.len()).map(reduce).collect()
+    }
+
+    fn reduce_many(&self, units: &[Unit<'a>]) -> Vec<Val<'a>> {
+        let (ir, arithmetic) = (self.kernel.ir, &self.arithmetic);
+        let blank = ir.words(units[0].width.bytes().div_ceil(4));
+        let data: Vec<_> = units.iter().map(|_| ir.var(blank)).collect();
+        let parts = || {
+            arithmetic.start(blank, ir.truth(false)).into_iter().map(|part| ir.var(part)).collect()
+        };
+        let totals: Vec<Vec<_>> = units.iter().map(|_| parts()).collect();
+        let get =
+            |total: &[crate::ir::Var<'a>]| total.iter().map(|part| part.get()).collect::<Vec<_>>();
+
+        ir.for_each(self.batch.sources, |index| {
+            let keep = |values: Vec<Val<'a>>| {
+                data.iter().zip(values).for_each(|(data, value)| _ = data.set(value))
+            };
+            self.by_format(
+                self.place(index),
+                || keep(self.receive(&[index], units).remove(0)),
+                || keep(self.read(index, units)),
+            );
+            for (total, data) in totals.iter().zip(&data) {
+                let next = arithmetic.start(data.get(), self.is_input(index));
+                let combined = arithmetic.combine(get(total), next.clone());
+                for ((part, next), combined) in total.iter().zip(next).zip(combined) {
+                    part.set(index.is(0).select(next, combined));
+                }
+            }
+        });
+        totals.iter().map(|total| self.finish(get(total))).collect()
+    }
+}
+
+/// `others` with `own` inserted at `position`. Choosing at run time lets all ranks share a kernel
+/// and still reduce in one order.
+fn insert<'a>(
+    others: &[(Val<'a>, Val<'a>)],
+    own: (Val<'a>, Val<'a>),
+    position: Val<'a>,
+) -> Vec<(Val<'a>, Val<'a>)> {
+    let choose = |condition: Val<'a>, a: (Val<'a>, Val<'a>), b: (Val<'a>, Val<'a>)| {
+        (condition.select(a.0, b.0), condition.select(a.1, b.1))
+    };
+    let at = |index: usize| {
+        let (before, after) =
+            (others[index.saturating_sub(1)], others[index.min(others.len() - 1)]);
+        choose(position.is(index as u64), own, choose(position.below(index as u64), before, after))
+    };
+    (0..=others.len()).map(at).collect()
+}

@@ -1,0 +1,92 @@
+//! LLVM's optimiser and back ends, set up for a processor.
+
+use std::sync::Once;
+
+use inkwell::OptimizationLevel;
+use inkwell::context::Context;
+use inkwell::module::Module;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{
+    CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
+};
+
+use crate::{Error, Processor};
+
+/// The lowering already unrolls and vectorises, so only cleaning up is left. LLVM's own pipelines
+/// take several times as long and make the same inner loops.
+const PASSES: &str = "function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,early-cse,adce,simplifycfg),globaldce";
+
+pub struct Machine(TargetMachine, Processor);
+
+pub fn initialise() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let config = InitializationConfig::default();
+        Target::initialize_nvptx(&config);
+        Target::initialize_x86(&config);
+        Target::initialize_aarch64(&config);
+    });
+}
+
+/// The triple, the processor's name and its features.
+pub fn describe(processor: Processor) -> (TargetTriple, String, String) {
+    match processor {
+        Processor::Host => (
+            TargetMachine::get_default_triple(),
+            TargetMachine::get_host_cpu_name().to_string(),
+            TargetMachine::get_host_cpu_features().to_string(),
+        ),
+        Processor::Gpu(capability) => {
+            // The driver compiles PTX for any later GPU.
+            let known = [90, 80, 70].into_iter().find(|&known| known <= capability).unwrap_or(70);
+            (TargetTriple::create("nvptx64-nvidia-cuda"), format!("sm_{known}"), "+ptx80".into())
+        }
+    }
+}
+
+fn failed(error: impl ToString) -> Error {
+    Error::Llvm(error.to_string())
+}
+
+impl Machine {
+    pub fn new(processor: Processor) -> Result<Self, Error> {
+        if matches!(processor, Processor::Gpu(..70)) {
+            return Err(Error::Unsupported(
+                "kernels need a GPU of compute capability 7.0 or later",
+            ));
+        }
+        initialise();
+        let (triple, name, features) = describe(processor);
+        let level = OptimizationLevel::Default;
+        let machine = (Target::from_triple(&triple).map_err(failed)?).create_target_machine(
+            &triple,
+            &name,
+            &features,
+            level,
+            RelocMode::PIC,
+            CodeModel::Default,
+        );
+        Ok(Self(machine.ok_or_else(|| failed(format!("no back end for {name}")))?, processor))
+    }
+
+    pub fn new_module<'a>(&self, context: &'a Context) -> Module<'a> {
+        let module = context.create_module("hocket");
+        module.set_triple(&self.0.get_triple());
+        module.set_data_layout(&self.0.get_target_data().get_data_layout());
+        module
+    }
+
+    pub fn optimise(&self, module: &Module) -> Result<(), Error> {
+        module.verify().map_err(failed)?;
+        module.run_passes(PASSES, &self.0, PassBuilderOptions::create()).map_err(failed)
+    }
+
+    pub fn emit(&self, module: &Module) -> Result<Vec<u8>, Error> {
+        let is_text = self.1 != Processor::Host;
+        let kind = if is_text { FileType::Assembly } else { FileType::Object };
+        let mut code =
+            self.0.write_to_memory_buffer(module, kind).map_err(failed)?.as_slice().to_vec();
+        code.pop_if(|last| is_text && *last == 0);
+        Ok(code)
+    }
+}

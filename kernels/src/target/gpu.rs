@@ -1,0 +1,280 @@
+//! NVIDIA GPUs. Whatever a peer may see is at system scope, so kernels are right across NVLink.
+
+use hocket_plan::abi::{MAX_THREADS, Work};
+use inkwell::AddressSpace;
+use inkwell::attributes::{Attribute, AttributeLoc};
+use inkwell::module::Linkage;
+use inkwell::types::{AnyType, BasicTypeEnum};
+use inkwell::values::{FunctionValue, PointerValue};
+
+use super::{Atomics, Order, Target, Waiting};
+use crate::ir::{Ir, Val, Var};
+
+/// A wait looks at the clock and the host's abort flag once in this many attempts, as both are slow.
+const ATTEMPTS_BETWEEN_CHECKS: u64 = 4096;
+const SHARED_MEMORY: u16 = 3;
+
+pub struct GpuAtomics<'i, 'a>(&'i Ir<'a>);
+
+pub struct Gpu<'i, 'a> {
+    ir: &'i Ir<'a>,
+    atomics: GpuAtomics<'i, 'a>,
+    capability: u32,
+    page: PointerValue<'a>,
+    failed: Var<'a>,
+}
+
+impl<'i, 'a> Gpu<'i, 'a> {
+    pub fn atomics_for(ir: &'i Ir<'a>) -> impl Atomics<'a> {
+        GpuAtomics(ir)
+    }
+
+    /// Begins a kernel that takes `works` by value and has room for a page of `entries`.
+    pub fn begin(ir: &'i Ir<'a>, name: &str, capability: u32, works: u32, entries: u32) -> Self {
+        let context = ir.context;
+        let parameter = context.ptr_type(AddressSpace::default());
+        let kernel = ir.module.add_function(
+            name,
+            context.void_type().fn_type(&[parameter.into()], false),
+            None,
+        );
+        let list = context.i64_type().array_type(works * size_of::<Work>() as u32 / 8);
+        let by_value = context.create_type_attribute(
+            Attribute::get_named_enum_kind_id("byval"),
+            list.as_any_type_enum(),
+        );
+        kernel.add_attribute(AttributeLoc::Param(0), by_value);
+        kernel.add_attribute(AttributeLoc::Param(0), ir.attribute("align", 8));
+        kernel.add_attribute(AttributeLoc::Function, ir.attribute("convergent", 0));
+        for (key, value) in [("kernel", 1), ("maxntidx", MAX_THREADS), ("minctasm", 1)] {
+            annotate(ir, kernel, key, value);
+        }
+
+        let page_type = context.i64_type().array_type(2 * entries.max(1));
+        let page =
+            ir.module.add_global(page_type, Some(SHARED_MEMORY.into()), &format!("{name}_page"));
+        page.set_initializer(&page_type.get_undef());
+        page.set_linkage(Linkage::Internal);
+        page.set_alignment(16);
+        ir.begin(kernel);
+        Self {
+            ir,
+            atomics: GpuAtomics(ir),
+            capability,
+            page: page.as_pointer_value(),
+            failed: ir.var(ir.truth(false)),
+        }
+    }
+
+    fn register(&self, name: &str) -> Val<'a> {
+        self.ir.intrinsic(&format!("llvm.nvvm.read.ptx.sreg.{name}"), &[])
+    }
+
+    fn vote(&self, how: &str, truth: Val<'a>) -> Val<'a> {
+        self.ir.assembly(&format!("vote.sync.{how}.pred $0, $1, -1;"), &[truth.ty()], &[truth])[0]
+    }
+
+    fn load_as(&self, instruction: &str, address: Val<'a>, bytes: u32, active: Val<'a>) -> Val<'a> {
+        let words = bytes.div_ceil(4) as usize;
+        // Without the zeros, ptxas would think the registers live from the kernel's start.
+        let zeros: String = (0..words).map(|word| format!("mov.b32 ${word}, 0; ")).collect();
+        let text = format!(
+            "{zeros}@${} {instruction}.{} {}, [${words}];",
+            words + 1,
+            suffix(bytes),
+            operands(0, words)
+        );
+        let results: Vec<BasicTypeEnum> = vec![self.ir.context.i32_type().into(); words];
+        Val::join(&self.ir.assembly(&text, &results, &[address, active]))
+    }
+
+    fn store_as(
+        &self,
+        instruction: &str,
+        address: Val<'a>,
+        data: Val<'a>,
+        bytes: u32,
+        active: Val<'a>,
+    ) {
+        let words = data.split();
+        let text =
+            format!("@$1 {instruction}.{} [$0], {};", suffix(bytes), operands(2, words.len()));
+        self.ir.assembly(&text, &[], &[&[address, active], &words[..]].concat());
+    }
+}
+
+fn annotate<'a>(ir: &Ir<'a>, kernel: FunctionValue<'a>, key: &str, value: u32) {
+    let fields = [
+        kernel.as_global_value().as_pointer_value().into(),
+        ir.context.metadata_string(key).into(),
+        ir.u32(value).raw.into(),
+    ];
+    ir.module
+        .add_global_metadata("nvvm.annotations", &ir.context.metadata_node(&fields))
+        .expect("it is a node");
+}
+
+fn suffix(bytes: u32) -> String {
+    if bytes <= 4 { format!("u{}", bytes * 8) } else { format!("v{}.u32", bytes / 4) }
+}
+
+fn operands(first: usize, count: usize) -> String {
+    let names: Vec<String> = (first..first + count).map(|operand| format!("${operand}")).collect();
+    if count == 1 { names.concat() } else { format!("{{{}}}", names.join(", ")) }
+}
+
+impl<'a> Atomics<'a> for GpuAtomics<'_, 'a> {
+    fn load_word(&self, address: Val<'a>, order: Order) -> Val<'a> {
+        let order = if order == Order::Acquire { "acquire" } else { "relaxed" };
+        self.0.assembly(
+            &format!("ld.{order}.sys.global.u64 $0, [$1];"),
+            &[address.ty()],
+            &[address],
+        )[0]
+    }
+
+    fn store_word(&self, address: Val<'a>, value: Val<'a>) {
+        self.0.assembly("st.relaxed.sys.global.u64 [$0], $1;", &[], &[address, value]);
+    }
+
+    fn swap_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a> {
+        self.0.assembly("atom.global.exch.b64 $0, [$1], $2;", &[value.ty()], &[address, value])[0]
+    }
+
+    fn fence(&self) {
+        self.0.assembly("fence.acq_rel.sys;", &[], &[]);
+    }
+
+    fn load_entry(&self, address: Val<'a>) -> Val<'a> {
+        let words: [BasicTypeEnum; 4] = [self.0.context.i32_type().into(); 4];
+        Val::join(&self.0.assembly(
+            "ld.global.nc.v4.u32 {$0, $1, $2, $3}, [$4];",
+            &words,
+            &[address],
+        ))
+    }
+}
+
+impl<'a> Target<'a> for Gpu<'_, 'a> {
+    fn atomics(&self) -> &dyn Atomics<'a> {
+        &self.atomics
+    }
+
+    fn warp_size(&self) -> u32 {
+        32
+    }
+
+    fn vector_bytes(&self) -> u32 {
+        16
+    }
+
+    fn loads_in_flight(&self) -> u32 {
+        16
+    }
+
+    fn needs_alignment(&self) -> bool {
+        true
+    }
+
+    fn has_bf16(&self) -> bool {
+        self.capability >= 80
+    }
+
+    fn is_resumable(&self) -> bool {
+        false
+    }
+
+    fn works(&self) -> PointerValue<'a> {
+        self.ir.function().get_first_param().expect("the list of works").into_pointer_value()
+    }
+
+    fn page(&self) -> PointerValue<'a> {
+        self.page
+    }
+
+    fn block(&self) -> Val<'a> {
+        self.register("ctaid.x")
+    }
+
+    fn thread(&self) -> Val<'a> {
+        self.register("tid.x")
+    }
+
+    fn threads(&self) -> Val<'a> {
+        self.register("ntid.x")
+    }
+
+    fn await_stream(&self, yields_early: Val<'a>) {
+        if self.capability >= 90 {
+            self.ir.assembly(
+                "griddepcontrol.wait; @$0 griddepcontrol.launch_dependents;",
+                &[],
+                &[yields_early],
+            );
+        }
+    }
+
+    fn position(&self, _: u32) -> Var<'a> {
+        self.ir.var(self.ir.u32(0))
+    }
+
+    fn checkpoint(&self) {}
+
+    fn wait(&self, Waiting { attempt, give_up, timeout_ns, as_warp }: Waiting<'_, 'a>) {
+        let ir = self.ir;
+        let together = |how, truth| if as_warp { self.vote(how, truth) } else { truth };
+        let (attempts, since) = (ir.var(ir.u32(0)), ir.var(ir.u64(0)));
+        ir.repeat(|| {
+            let is_waiting = !together("all", attempt() | self.failed.get());
+            attempts.set(attempts.get() + 1);
+            ir.when(is_waiting & (attempts.get() & (ATTEMPTS_BETWEEN_CHECKS - 1)).is(0), || {
+                let now = ir.assembly("mov.u64 $0, %globaltimer;", &[timeout_ns.ty()], &[])[0];
+                since.set(since.get().is(0).select(now, since.get()));
+                let has_expired = timeout_ns.below(now.excess_over(since.get()));
+                self.failed.set(together("any", give_up(has_expired)));
+            });
+            is_waiting
+        });
+    }
+
+    fn has_failed(&self) -> Val<'a> {
+        self.failed.get()
+    }
+
+    fn meet(&self) {
+        let failed = self.failed.get();
+        let any_failed =
+            self.ir.assembly("bar.red.or.pred $0, 0, $1;", &[failed.ty()], &[failed])[0];
+        self.ir.when(any_failed, || self.ir.leave(None));
+        self.failed.set(self.ir.truth(false));
+    }
+
+    fn finish(&self) {
+        self.ir.leave(None);
+        self.ir.end();
+    }
+
+    fn load(&self, address: Val<'a>, bytes: u32, active: Val<'a>) -> Val<'a> {
+        self.load_as("ld.global", address, bytes, active)
+    }
+
+    fn store(&self, address: Val<'a>, data: Val<'a>, bytes: u32, active: Val<'a>) {
+        self.store_as("st.global", address, data, bytes, active);
+    }
+
+    fn load_flagged(&self, address: Val<'a>, active: Val<'a>) -> Val<'a> {
+        self.load_as("ld.volatile.global", address, 16, active)
+    }
+
+    fn store_flagged(&self, address: Val<'a>, data: Val<'a>, active: Val<'a>) {
+        self.store_as("st.volatile.global", address, data, 16, active);
+    }
+
+    fn converge(&self) {
+        self.ir.assembly("bar.warp.sync -1;", &[], &[]);
+    }
+
+    fn neighbours(&self, word: Val<'a>) -> Val<'a> {
+        self.ir.assembly("shfl.sync.up.b32 $0, $1, 1, 0, -1;", &[word.ty()], &[word])[0]
+    }
+}

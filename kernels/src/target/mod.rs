@@ -1,0 +1,90 @@
+//! What the lowering needs from a processor.
+//!
+//! Addresses are 64-bit integers. Data is a vector of 32-bit words; less than a word is zero-extended.
+
+mod gpu;
+mod host;
+
+pub use gpu::Gpu;
+pub use host::Host;
+
+use inkwell::values::PointerValue;
+
+use crate::ir::{Val, Var};
+
+/// How a word that other ranks write is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// Nothing that follows reads what the writer wrote before it.
+    Relaxed,
+    /// What the writer published before it can be read afterwards.
+    Acquire,
+}
+
+/// Accesses to words that other ranks, or the host, use at the same time.
+pub trait Atomics<'a> {
+    fn load_word(&self, address: Val<'a>, order: Order) -> Val<'a>;
+    fn store_word(&self, address: Val<'a>, value: Val<'a>);
+    fn swap_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a>;
+    /// Makes the block's earlier writes visible to whoever sees this thread's next word.
+    fn fence(&self);
+    /// Reads an entry of a table, which never changes.
+    fn load_entry(&self, address: Val<'a>) -> Val<'a>;
+}
+
+/// One wait. Both closures emit code.
+pub struct Waiting<'w, 'a> {
+    /// Tries once, and says whether the wait is over.
+    pub attempt: &'w mut dyn FnMut() -> Val<'a>,
+    /// Given whether the deadline has passed, says whether to give up.
+    pub give_up: &'w dyn Fn(Val<'a>) -> Val<'a>,
+    pub timeout_ns: Val<'a>,
+    /// Whether the whole warp is here and must leave together.
+    pub as_warp: bool,
+}
+
+pub trait Target<'a> {
+    fn atomics(&self) -> &dyn Atomics<'a>;
+    /// The number of threads that work on consecutive vectors.
+    fn warp_size(&self) -> u32;
+    /// The bytes of one thread's widest access.
+    fn vector_bytes(&self) -> u32;
+    /// How many such accesses a thread should have in flight.
+    fn loads_in_flight(&self) -> u32;
+    /// Whether an access must be aligned to its size.
+    fn needs_alignment(&self) -> bool;
+    fn has_bf16(&self) -> bool;
+    /// Whether a wait returns to the caller, who comes back to the last checkpoint.
+    fn is_resumable(&self) -> bool;
+
+    fn works(&self) -> PointerValue<'a>;
+    /// Memory that the block shares, for the current page.
+    fn page(&self) -> PointerValue<'a>;
+    fn block(&self) -> Val<'a>;
+    fn thread(&self) -> Val<'a>;
+    fn threads(&self) -> Val<'a>;
+
+    /// Waits for the stream's previous kernel. Only the table may be read before this.
+    fn await_stream(&self, yields_early: Val<'a>);
+    /// One of three counters, starting at zero, that keep their values across checkpoints.
+    fn position(&self, index: u32) -> Var<'a>;
+    /// A point to come back to. No value computed since the first checkpoint survives it.
+    fn checkpoint(&self);
+    fn wait(&self, waiting: Waiting<'_, 'a>);
+    /// Whether this thread has given up a wait, and must pass nothing on.
+    fn has_failed(&self) -> Val<'a>;
+    /// Waits for the block's other threads, and ends them all if any has failed.
+    fn meet(&self);
+    fn finish(&self);
+
+    /// Reads `bytes` if `active`, and otherwise gives zeros.
+    fn load(&self, address: Val<'a>, bytes: u32, active: Val<'a>) -> Val<'a>;
+    fn store(&self, address: Val<'a>, data: Val<'a>, bytes: u32, active: Val<'a>);
+    /// Like `load` and `store` of 16 bytes, for memory that a peer uses at the same time.
+    fn load_flagged(&self, address: Val<'a>, active: Val<'a>) -> Val<'a>;
+    fn store_flagged(&self, address: Val<'a>, data: Val<'a>, active: Val<'a>);
+    /// Brings the warp's threads together, so that their next stores leave as one.
+    fn converge(&self);
+    /// The word of the warp's previous thread.
+    fn neighbours(&self, word: Val<'a>) -> Val<'a>;
+}

@@ -1,0 +1,54 @@
+//! The ways in which data can get from one rank to another.
+
+use strum::{Display, EnumString, VariantArray, VariantNames};
+
+use crate::Area;
+
+/// How a rank learns that data has arrived.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    EnumString,
+    VariantArray,
+    VariantNames,
+)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Bare data, then a fence and a signal. The most bandwidth.
+    #[default]
+    Bulk,
+    /// A flag beside every 4 bytes. The least latency, at twice the traffic.
+    Packets,
+    /// A flag in every 128 bytes. Only for GPUs whose links keep such stores whole.
+    Lines,
+}
+
+impl Protocol {
+    /// Where data that is sent to a peer's scratch lands.
+    pub fn area(self) -> Area {
+        match self {
+            Self::Bulk => Area::Scratch,
+            Self::Packets => Area::Packets,
+            Self::Lines => Area::Lines,
+        }
+    }
+}
+
+/// Which end of a bulk transfer does the work. Flagged data is always pushed.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, VariantArray, VariantNames,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Direction {
+    /// The sender writes the receiver's memory.
+    Push,
+    /// The receiver reads the sender's memory.
+    Pull,
+}
