@@ -1,0 +1,135 @@
+//! Memory that collectives read and write.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hocket_plan::DataType;
+
+use crate::device::{Device, Memory};
+use crate::error::{Result, usage};
+
+/// A Rust type that is one of the [`DataType`]s. `u8` also serves for the bytes of any type.
+pub trait Element: bytemuck::Pod {
+    /// Which.
+    const TYPE: DataType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $data_type:ident),*) => {
+        $(impl Element for $rust {
+            const TYPE: DataType = DataType::$data_type;
+        })*
+    };
+}
+elements!(i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
+elements!(half::f16 => F16, half::bf16 => Bf16, f32 => F32, f64 => F64);
+
+/// Elements in one rank's memory. It may be dropped while calls that use it are still running.
+pub struct Buffer {
+    pub(crate) device: Arc<dyn Device>,
+    pub(crate) memory: Memory,
+    /// The number of the window that it is, counted alike on all ranks.
+    pub(crate) window: Option<u64>,
+    data_type: DataType,
+    len: usize,
+    /// Calls write through shared references, so only one thread may have them.
+    _not_sync: PhantomData<Cell<u8>>,
+}
+
+/// Consecutive elements of a [`Buffer`].
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub(crate) buffer: &'a Buffer,
+    pub(crate) start: usize,
+    len: usize,
+}
+
+impl Buffer {
+    pub(crate) fn new(
+        device: Arc<dyn Device>,
+        memory: Memory,
+        window: Option<u64>,
+        data_type: DataType,
+        len: usize,
+    ) -> Self {
+        Self { device, memory, window, data_type, len, _not_sync: PhantomData }
+    }
+
+    /// All its elements.
+    pub fn view(&self) -> View<'_> {
+        View { buffer: self, start: 0, len: self.len }
+    }
+
+    /// Some of its elements. Panics if the range is outside it, as slices do.
+    pub fn slice(&self, range: Range<usize>) -> View<'_> {
+        assert!(
+            range.start <= range.end && range.end <= self.len,
+            "{range:?} is outside a buffer of {}",
+            self.len
+        );
+        View { buffer: self, start: range.start, len: range.len() }
+    }
+}
+
+impl<'a> From<&'a Buffer> for View<'a> {
+    fn from(buffer: &'a Buffer) -> Self {
+        buffer.view()
+    }
+}
+
+impl View<'_> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The type of the elements.
+    pub fn data_type(&self) -> DataType {
+        self.buffer.data_type
+    }
+
+    /// The address of the first element, for use by other kernels or libraries.
+    pub fn address(&self) -> u64 {
+        self.buffer.memory.address + (self.start * self.data_type().bytes()) as u64
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.len * self.data_type().bytes()
+    }
+
+    fn check<T: Element>(&self) -> Result<()> {
+        match T::TYPE == self.data_type() || T::TYPE == DataType::U8 {
+            true => Ok(()),
+            false => usage(format!("the buffer holds {}, not {}", self.data_type(), T::TYPE)),
+        }
+    }
+
+    /// Fills it, once the rank's calls so far have ended.
+    pub fn write<T: Element>(&self, data: &[T]) -> Result<()> {
+        self.check::<T>()?;
+        if size_of_val(data) != self.bytes() {
+            return usage(format!("{} bytes cannot fill {}", size_of_val(data), self.bytes()));
+        }
+        // SAFETY: the view is inside its buffer, which only this thread can reach.
+        unsafe { self.buffer.device.write(self.address(), bytemuck::cast_slice(data)) }
+    }
+
+    /// Its elements, once the rank's calls so far have ended. Fails if one of those did.
+    pub fn read<T: Element>(&self) -> Result<Vec<T>> {
+        self.check::<T>()?;
+        let mut data = bytemuck::zeroed_vec(self.bytes() / size_of::<T>());
+        // SAFETY: as in `write`.
+        unsafe { self.buffer.device.read(self.address(), bytemuck::cast_slice_mut(&mut data)) }?;
+        match crate::device::failure(self.buffer.device.status()) {
+            Some(_) => Err(crate::Error::Poisoned("a call failed; `synchronize` says why".into())),
+            None => Ok(data),
+        }
+    }
+}

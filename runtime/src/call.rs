@@ -1,0 +1,88 @@
+//! The description of one collective call.
+
+use hocket_plan::{Direction, Kind, Operator, Protocol, Rank};
+
+use crate::Element;
+
+/// Choices that a call can force. They change speed, never meaning, and all ranks must make the same.
+/// One that cannot be honoured is an error.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// The protocol.
+    pub protocol: Option<Protocol>,
+    /// The direction of bulk transfers.
+    pub direction: Option<Direction>,
+    /// The most thread blocks that the call may use on a rank.
+    pub max_blocks: Option<u32>,
+    /// The thread blocks that it should use, if it has enough elements for them.
+    pub blocks: Option<u32>,
+    /// The threads in a block: a multiple of 32 from 256 to 512.
+    pub threads: Option<u32>,
+    /// The most bytes of a chunk that a block takes in one tile.
+    pub slice_bytes: Option<u64>,
+}
+
+/// What a call computes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Subject<'a> {
+    Standard(Kind),
+    Algorithm(&'a str),
+}
+
+/// A collective with its arguments other than the buffers.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Call<'a> {
+    pub(crate) subject: Subject<'a>,
+    pub(crate) operator: Operator,
+    pub(crate) root: Rank,
+    /// The factor's bits, and its size in bytes.
+    pub(crate) factor: Option<(u64, usize)>,
+    pub(crate) tuning: Tuning,
+}
+
+impl<'a> Call<'a> {
+    fn of(subject: Subject<'a>) -> Self {
+        Self {
+            subject,
+            operator: Operator::Sum,
+            root: Rank(0),
+            factor: None,
+            tuning: Tuning::default(),
+        }
+    }
+
+    /// A standard collective, by the algorithm that suits its size. It sums, and its root is rank 0.
+    pub fn new(kind: Kind) -> Self {
+        Self::of(Subject::Standard(kind))
+    }
+
+    /// Whatever collective the named algorithm computes, by that algorithm.
+    pub fn algorithm(name: &'a str) -> Self {
+        Self::of(Subject::Algorithm(name))
+    }
+
+    /// Sets how elements are reduced.
+    pub fn operator(self, operator: Operator) -> Self {
+        Self { operator, ..self }
+    }
+
+    /// Sets the root.
+    pub fn root(self, root: Rank) -> Self {
+        Self { root, ..self }
+    }
+
+    /// Makes it a sum in which this rank's input counts `factor` times. `T` is as wide as an element.
+    pub fn premultiplied<T: Element>(self, factor: T) -> Self {
+        let mut bits = [0; 8];
+        bits[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&factor));
+        let factor = Some((u64::from_le_bytes(bits), size_of::<T>()));
+        Self { operator: Operator::PreMulSum, factor, ..self }
+    }
+
+    /// Forces some of the choices that are otherwise made by size.
+    pub fn tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
+    }
+}

@@ -1,0 +1,141 @@
+//! The CUDA driver, loaded at run time, and the contexts of its GPUs.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
+use cudarc::driver::{DriverError, sys};
+
+use crate::error::{Error, Result};
+
+/// Calls the driver, and names the function if it fails.
+macro_rules! cuda {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+pub(super) use cuda;
+
+pub fn check(function: &str, result: sys::CUresult) -> Result<()> {
+    result.result().map_err(|error: DriverError| {
+        let cause = error.error_string().map_or("an unknown error".into(), CStr::to_string_lossy);
+        match result {
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                Error::OutOfMemory("the GPU is out of memory".into())
+            }
+            _ => Error::System(format!("{function} failed: {cause}")),
+        }
+    })
+}
+
+/// The value that a call of the driver writes through its first argument.
+///
+/// # Safety
+/// `call` initialises it if it succeeds.
+pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = MaybeUninit::uninit();
+    call(value.as_mut_ptr())?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// The number of visible GPUs, which is never zero.
+pub fn device_count() -> Result<u32> {
+    static COUNT: OnceLock<Result<u32>> = OnceLock::new();
+    // SAFETY: the driver is only called once it is known to be there. Rust serialises its own uses of
+    // the environment, and `docs/runtime.md` tells programs with other readers to set the variable.
+    let initialise = || unsafe {
+        if !sys::is_culib_present() {
+            return Err(Error::Usage("there is no GPU: NVIDIA's driver is not installed".into()));
+        }
+        // With the default of 8, two ranks' streams can share a queue, and wait for each other forever.
+        const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+        if std::env::var_os(QUEUES).is_none() {
+            std::env::set_var(QUEUES, "32");
+        }
+        cuda!(cuInit(0)).map_err(|error| Error::Usage(format!("there is no GPU: {error}")))?;
+        Ok(output(|count| cuda!(cuDeviceGetCount(count)))? as u32)
+    };
+    COUNT.get_or_init(initialise).clone()
+}
+
+/// A GPU's primary context, which is the one that the CUDA runtime and PyTorch use.
+#[derive(Debug)]
+pub struct Context {
+    pub device: sys::CUdevice,
+    raw: sys::CUcontext,
+}
+
+// SAFETY: any thread may use a context.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn open(ordinal: u32) -> Result<Self> {
+        // SAFETY: the driver is initialised, and fills in both.
+        unsafe {
+            let device = output(|device| cuda!(cuDeviceGet(device, ordinal as i32)))?;
+            Ok(Self { device, raw: output(|raw| cuda!(cuDevicePrimaryCtxRetain(raw, device)))? })
+        }
+    }
+
+    /// Makes it the calling thread's context.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained.
+        unsafe { cuda!(cuCtxSetCurrent(self.raw)) }
+    }
+
+    pub fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<u32> {
+        // SAFETY: the driver fills it in.
+        unsafe {
+            output(|value| cuda!(cuDeviceGetAttribute(value, attribute, self.device)))
+                .map(|value| value as u32)
+        }
+    }
+
+    pub fn name(&self) -> Result<String> {
+        let mut name = [0_u8; 256];
+        // SAFETY: the driver writes no more than the length that it is given.
+        unsafe {
+            cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, self.device))
+        }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub fn location(&self) -> sys::CUmemLocation {
+        sys::CUmemLocation {
+            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+            id: self.device,
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this matches the retain in `open`.
+        report(unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(self.device)) });
+    }
+}
+
+/// Logs a failure to clean up, which no caller could act on.
+pub fn report(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("{error}");
+    }
+}
+
+/// Runs its action when dropped.
+pub struct Cleanup(Option<Box<dyn FnOnce() -> Result<()> + Send + Sync>>);
+
+impl Cleanup {
+    pub fn new(action: impl FnOnce() -> Result<()> + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(action)))
+    }
+}
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        report(self.0.take().map_or(Ok(()), |action| action()));
+    }
+}

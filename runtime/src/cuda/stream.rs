@@ -1,0 +1,120 @@
+//! Streams, and graphs captured from them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys;
+
+use super::driver::{Cleanup, Context, cuda, output};
+use crate::error::{Error, Result};
+
+/// A CUDA stream.
+#[derive(Clone)]
+pub struct Stream {
+    raw: usize,
+    pub(super) context: Arc<Context>,
+    _owner: Arc<Cleanup>,
+}
+
+/// Captured work that can be replayed. What it uses must outlive its replays.
+pub struct Graph {
+    raw: usize,
+    stream: Stream,
+    _owner: Cleanup,
+}
+
+impl Stream {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        context.bind()?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the driver fills it in.
+        let raw = unsafe { output(|raw| cuda!(cuStreamCreate(raw, flags))) }? as usize;
+        let keep = context.clone();
+        // SAFETY: the last user is gone, and the context is still retained.
+        let owner = Cleanup::new(move || {
+            keep.bind().and_then(|()| unsafe { cuda!(cuStreamDestroy_v2(raw as _)) })
+        });
+        Ok(Self { raw, context: context.clone(), _owner: Arc::new(owner) })
+    }
+
+    /// Makes the stream's GPU the calling thread's, and returns its `CUstream`.
+    pub fn bind(&self) -> Result<*mut std::ffi::c_void> {
+        self.context.bind().map(|()| self.raw as _)
+    }
+
+    pub(super) fn raw(&self) -> Result<sys::CUstream> {
+        self.bind().map(|raw| raw.cast())
+    }
+
+    /// Waits for the work queued so far.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { cuda!(cuStreamSynchronize(self.raw()?)) }
+    }
+
+    /// Records the work that `queue` puts on the stream, without running it.
+    pub fn capture<E: From<Error>>(
+        &self,
+        queue: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Graph, E> {
+        let stream = self.raw()?;
+        // SAFETY: the stream is alive, the capture always ends, and each handle is destroyed once.
+        unsafe {
+            cuda!(cuStreamBeginCapture_v2(
+                stream,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
+            ))?;
+            let queued = queue();
+            let graph = output(|graph| cuda!(cuStreamEndCapture(stream, graph)))
+                .map(|graph| graph as usize);
+            let _template =
+                graph.clone().map(|graph| Cleanup::new(move || cuda!(cuGraphDestroy(graph as _))));
+            queued?;
+            let graph = graph? as sys::CUgraph;
+            let raw = output(|raw| cuda!(cuGraphInstantiateWithFlags(raw, graph, 0)))? as usize;
+            let owner = Cleanup::new(move || cuda!(cuGraphExecDestroy(raw as _)));
+            cuda!(cuGraphUpload(raw as _, stream))?;
+            Ok(Graph { raw, stream: self.clone(), _owner: owner })
+        }
+    }
+
+    /// How long the GPU takes over the work that `queue` puts on the stream. Waits for it.
+    pub fn time<E: From<Error>>(
+        &self,
+        queue: impl FnOnce() -> std::result::Result<(), E>,
+    ) -> std::result::Result<Duration, E> {
+        let stream = self.raw()?;
+        // SAFETY: the stream is alive, and each event is destroyed once, after its last use.
+        unsafe {
+            let event = || {
+                let raw = output(|raw| cuda!(cuEventCreate(raw, 0)))? as usize;
+                Ok::<_, Error>((
+                    raw as sys::CUevent,
+                    Cleanup::new(move || cuda!(cuEventDestroy_v2(raw as _))),
+                ))
+            };
+            let (start, end) = (event()?, event()?);
+            cuda!(cuEventRecord(start.0, stream))?;
+            queue()?;
+            cuda!(cuEventRecord(end.0, stream))?;
+            cuda!(cuEventSynchronize(end.0))?;
+            let milliseconds = output(|time| cuda!(cuEventElapsedTime(time, start.0, end.0)))?;
+            Ok(Duration::from_secs_f64(f64::from(milliseconds) / 1e3))
+        }
+    }
+
+    /// Queues a copy of `from` over `to`, by the driver's own kernel.
+    pub fn copy(&self, from: crate::View, to: crate::View) -> Result<()> {
+        let bytes = from.bytes().min(to.bytes());
+        // SAFETY: both views have that many bytes, and the driver refuses memory that is not a GPU's.
+        unsafe { cuda!(cuMemcpyDtoDAsync_v2(to.address(), from.address(), bytes, self.raw()?)) }
+    }
+}
+
+impl Graph {
+    /// Queues the work again, on the stream that it was captured from.
+    pub fn replay(&self) -> Result<()> {
+        // SAFETY: the graph and the stream are alive.
+        unsafe { cuda!(cuGraphLaunch(self.raw as _, self.stream.raw()?)) }
+    }
+}

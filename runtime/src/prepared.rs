@@ -1,0 +1,95 @@
+//! A rank's loaded programs, and the choices that lead to them.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+
+use hocket_plan::abi::{KernelSpec, RankProgram, Slicing, Staging, Work, Workspace};
+use hocket_plan::{Area, DataType, Kind, Operator, Rank, Registered};
+use rustc_hash::FxBuildHasher;
+
+use crate::device::{Kernel, Memory};
+use crate::{Choice, Tuning};
+
+/// A hash that is the same on every rank.
+pub fn digest(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one(value)
+}
+
+/// Everything about a call that its [`Plan`] depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CallKey {
+    pub kind: Option<Kind>,
+    /// A position among the algorithms that the rank has been asked for.
+    pub algorithm: Option<usize>,
+    pub root: Rank,
+    pub bytes: u64,
+    pub registered: Registered,
+    pub in_place: bool,
+    pub data_type: DataType,
+    pub operator: Operator,
+    pub tuning: Tuning,
+}
+
+/// A program with its kernel, on the device.
+pub struct Loaded {
+    pub program: RankProgram,
+    pub kernel: Kernel,
+    pub table: Memory,
+    /// Stands for the schedule, the type and the operator in a call's fingerprint.
+    pub identity: u64,
+}
+
+/// How calls with one key are run.
+pub struct Plan {
+    pub loaded: Arc<Loaded>,
+    pub choice: Choice,
+}
+
+/// What to compile for a program. Copying depends only on the elements' size, so types share kernels.
+pub fn kernel_spec(program: &RankProgram, data_type: DataType, operator: Operator) -> KernelSpec {
+    let computes = operator == Operator::PreMulSum
+        || program.shape.moves().iter().any(|shape| shape.reduces());
+    let (data_type, operator) = match data_type.bytes() {
+        _ if computes => (data_type, operator),
+        1 => (DataType::U8, Operator::Sum),
+        2 => (DataType::Bf16, Operator::Sum),
+        _ => (DataType::F32, Operator::Sum),
+    };
+    KernelSpec { shape: program.shape.clone(), data_type, operator, works: 1 }
+}
+
+impl Loaded {
+    /// The part of a call's work that does not depend on its buffers.
+    pub fn work(&self, layout: &Workspace, workspace: &Memory, slicing: &Slicing) -> Work {
+        let program = &self.program;
+        let staging = |area: Area| {
+            let slots = program.scratch.slots[area.staging_index().expect("a staging area")];
+            let slot_bytes = if slots == 0 { 0 } else { slicing.slot_bytes(area) as u32 };
+            Staging {
+                offset: layout.area_offset(area) as u32,
+                slot_bytes,
+                tile_bytes: slots * slot_bytes,
+            }
+        };
+        Work {
+            table: self.table.address,
+            workspace: workspace.address,
+            workspace_stride: workspace.stride,
+            part_bytes: slicing.part_bytes,
+            chunk_bytes: slicing.chunk_bytes,
+            slice_bytes: slicing.slice_bytes,
+            slices: slicing.slices,
+            tiles: slicing.tiles,
+            steps: program.steps,
+            depth: program.scratch.depth,
+            blocks: program.lanes * slicing.slices,
+            states: layout.blocks,
+            ranks: layout.ranks,
+            row_bytes: layout.row_bytes() as u32,
+            half_bytes: layout.half_bytes() as u32,
+            flagged_bytes: layout.flagged_bytes() as u32,
+            staging: Area::STAGING.map(staging),
+            ..Work::default()
+        }
+    }
+}

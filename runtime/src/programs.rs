@@ -1,0 +1,97 @@
+//! Where the runtime gets what it runs.
+
+use std::sync::Arc;
+
+use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
+use hocket_plan::{Collective, Direction, Kind, Protocol, Rank, Registered};
+
+use crate::Tuning;
+use crate::error::Result;
+
+/// What the ranks of a communicator run on. It is the same on all of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Hardware {
+    /// The number of ranks.
+    pub ranks: u32,
+    /// The number of nodes.
+    pub nodes: u32,
+    /// The processor's name.
+    pub name: String,
+    /// The number of GPUs in use, which is zero on the CPU.
+    pub gpus: u32,
+    /// The most blocks that a rank can have resident beside the others on its GPU.
+    pub blocks: u32,
+    /// Whether a warp's 128-byte store is known to arrive whole at every peer.
+    pub keeps_lines_whole: bool,
+}
+
+/// A call, as far as the choice of a schedule may depend on it. All ranks ask the same.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Query<'a> {
+    /// The machine.
+    pub hardware: &'a Hardware,
+    /// The standard collective, unless the algorithm computes a user's own.
+    pub kind: Option<Kind>,
+    /// The algorithm, if the call names one.
+    pub algorithm: Option<&'a str>,
+    /// The root.
+    pub root: Rank,
+    /// The larger of a rank's two buffers, rounded up to a power of two.
+    pub bytes: u64,
+    /// The buffers that peers can address.
+    pub registered: Registered,
+    /// Whether any rank may be calling in place.
+    pub in_place: bool,
+    /// The most blocks that the call may use.
+    pub max_blocks: u32,
+    /// What the call forces.
+    pub tuning: Tuning,
+}
+
+/// Names one schedule.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the fields are those of `Query` and `Tuning`")]
+pub struct Recipe {
+    pub algorithm: String,
+    pub ranks: u32,
+    pub nodes: u32,
+    pub root: Rank,
+    pub registered: Registered,
+    pub in_place: bool,
+    pub protocol: Protocol,
+    pub direction: Option<Direction>,
+    /// The most lanes a rank.
+    pub lanes: u32,
+}
+
+/// How to run a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// The schedule.
+    pub recipe: Recipe,
+    /// The number of blocks, which is raised to one for each lane.
+    pub blocks: u32,
+    /// The threads in a block.
+    pub threads: u32,
+    /// The most bytes of a chunk that a block takes in one tile.
+    pub slice_bytes: u64,
+}
+
+/// A source of verified programs and their kernels, shared by the ranks of a process.
+///
+/// The runtime runs what it is given, so an implementation must return the kernels that
+/// `hocket-kernels` generates for the specifications, and nothing else.
+pub trait Programs: Send + Sync {
+    /// The collective that an algorithm computes.
+    fn collective(&self, algorithm: &str, hardware: &Hardware, root: Rank) -> Result<Collective>;
+    /// Chooses how to run a call.
+    fn select(&self, query: &Query) -> Result<Choice>;
+    /// One rank's part of a schedule.
+    fn program(&self, recipe: &Recipe, rank: Rank) -> Result<RankProgram>;
+    /// A kernel for a GPU of this compute capability, as PTX.
+    fn gpu_kernel(&self, spec: &KernelSpec, capability: u32) -> Result<Vec<u8>>;
+    /// A kernel for this process.
+    fn host_kernel(&self, spec: &KernelSpec) -> Result<Arc<dyn HostCode>>;
+}
