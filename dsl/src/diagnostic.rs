@@ -55,7 +55,7 @@ pub fn did_you_mean<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) ->
     (distance <= name.len().div_ceil(3)).then(|| format!("did you mean `{nearest}`?"))
 }
 
-/// One or more errors, each shown with its source line. `{:#}` adds terminal colours.
+/// One or more errors, each shown with its source line.
 #[derive(Clone)]
 pub struct Diagnostics {
     pub(crate) list: Vec<Diagnostic>,
@@ -77,7 +77,7 @@ impl Diagnostics {
 
 impl fmt::Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let renderer = if f.alternate() { Renderer::styled() } else { Renderer::plain() };
+        let renderer = Renderer::plain();
         let mut errors = self.list.iter().map(|error| error.render(&self.sources, &renderer));
         f.write_str(&errors.join("\n\n"))
     }

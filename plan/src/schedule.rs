@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use thiserror::Error;
 
-use crate::{Collective, LaneId, Links, OriginId, Rank, StepId};
+use crate::{Collective, Kind, LaneId, Links, OriginId, Rank, StepId};
 
 /// The version of the stored format that this release writes.
 pub const SCHEDULE_VERSION: u32 = 1;
@@ -213,6 +213,15 @@ impl Registered {
     pub const NEITHER: Self = Self { input: false, output: false };
     /// Two windows.
     pub const BOTH: Self = Self { input: true, output: true };
+
+    /// The buffers that can be windows. One that only the root has cannot. Nor can the other buffer
+    /// of a gather or a scatter, whose offset depends on whether the root is in place.
+    pub fn all_of(kind: Option<Kind>) -> Self {
+        Self {
+            input: !matches!(kind, Some(Kind::Broadcast | Kind::Gather | Kind::Scatter)),
+            output: !matches!(kind, Some(Kind::Reduce | Kind::Gather | Kind::Scatter)),
+        }
+    }
 
     /// Whether peers can address `area`.
     pub fn exposes(self, area: Area) -> bool {

@@ -72,12 +72,10 @@ impl<'a> Operands<'a> {
         let is_own_part = |side: usize| overlaps && kind.is_some() && parts[side] < parts[1 - side];
         let registered = Registered {
             input: is_window(input)
-                && !matches!(kind, Some(Kind::Broadcast | Kind::Scatter))
-                && (kind == Some(Kind::Gather) || !is_own_part(0))
+                && Registered::all_of(kind).input
+                && !is_own_part(0)
                 && operator != Operator::PreMulSum,
-            output: is_window(output)
-                && !matches!(kind, Some(Kind::Reduce | Kind::Gather))
-                && (kind == Some(Kind::Scatter) || !is_own_part(1)),
+            output: is_window(output) && Registered::all_of(kind).output && !is_own_part(1),
         };
         let may_alias = overlaps || registered != Registered::BOTH;
         Ok(Self { input, output, data_type, part_bytes, registered, may_alias })

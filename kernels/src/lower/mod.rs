@@ -122,8 +122,9 @@ impl<'k, 'a> Kernel<'k, 'a> {
         target.await_stream(work!(kernel, yields_early).is_not(0));
         kernel.load_state();
 
+        let position = [0, 1, 2].map(|index| target.position(index));
         kernel.greet();
-        kernel.walk();
+        kernel.walk(position);
         kernel.save_state();
         target.finish();
     }

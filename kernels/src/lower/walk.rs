@@ -9,7 +9,7 @@ use hocket_plan::abi::{Entry, MoveShape, PAGE_ENTRIES, Walk, flags};
 
 use super::moves::Batch;
 use super::{Kernel, work};
-use crate::ir::Val;
+use crate::ir::{Val, Var};
 use crate::target::Order;
 
 /// Where a stage is.
@@ -22,9 +22,8 @@ struct Cursor<'a> {
 }
 
 impl<'a> Kernel<'_, 'a> {
-    pub(super) fn walk(&self) {
+    pub(super) fn walk(&self, [tile, page, entry]: [Var<'a>; 3]) {
         let (ir, target) = (self.ir, self.target);
-        let [tile, page, entry] = [0, 1, 2].map(|index| target.position(index));
         let page_length = || (self.body.count - page.get()).min(PAGE_ENTRIES as u64);
         ir.repeat(|| {
             match self.spec.shape.walk() {

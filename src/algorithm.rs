@@ -1,0 +1,234 @@
+//! An algorithm from any source, and the stages from there to a verified schedule.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use hocket_compiler::Options;
+use hocket_dsl::{Diagnostics, Program, Request};
+use hocket_plan::{
+    Collective, Direction, Kind, MAX_LANES, Machine, Protocol, Rank, Registered, Rejection,
+    Schedule, Trace, Verified, verify,
+};
+use itertools::Itertools;
+
+use crate::Error;
+
+const MAX_SCHEDULE_BYTES: u64 = 1 << 30;
+
+static BUILT_IN: LazyLock<Arc<Program>> = LazyLock::new(|| {
+    Arc::new(Program::library(hocket_algorithms::files()).expect("the tests load the library"))
+});
+
+/// What an algorithm is compiled for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Target {
+    /// The number of ranks.
+    pub ranks: u32,
+    /// The number of nodes that they fill, in order.
+    pub nodes: u32,
+    /// The root, for a collective that has one.
+    pub root: Rank,
+    /// The buffers that peers can address.
+    pub registered: Registered,
+    /// Whether any rank may call the schedule in place.
+    pub in_place: bool,
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The direction of bulk transfers that have no hint. By default, whichever moves fewer bytes.
+    pub direction: Option<Direction>,
+    /// The most lanes a rank. More are merged.
+    pub lanes: u32,
+}
+
+impl Target {
+    /// One node, with plain buffers, in place or not, and the bulk protocol.
+    pub fn new(ranks: u32) -> Self {
+        Self {
+            ranks,
+            nodes: 1,
+            root: Rank(0),
+            registered: Registered::NEITHER,
+            in_place: true,
+            protocol: Protocol::Bulk,
+            direction: None,
+            lanes: MAX_LANES,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Source {
+    Program(hocket_dsl::Algorithm, Request),
+    Compiled(Arc<Verified>),
+}
+
+/// A program in the language, or a schedule that was compiled from one.
+#[derive(Clone, Debug)]
+pub struct Algorithm(Source);
+
+fn diagnosed(diagnostics: Diagnostics) -> Error {
+    // Whoever prints an error says that it is one.
+    let text = diagnostics.to_string().trim_start_matches("error: ").to_string();
+    if diagnostics.is_algorithms_fault() { Error::Algorithm(text) } else { Error::Usage(text) }
+}
+
+impl Algorithm {
+    fn of(algorithm: Result<hocket_dsl::Algorithm, Diagnostics>) -> Result<Self, Error> {
+        Ok(Self(Source::Program(algorithm.map_err(diagnosed)?, Request::default())))
+    }
+
+    /// The built-in algorithms, by name.
+    pub fn built_in() -> impl Iterator<Item = Self> {
+        BUILT_IN.algorithms().map(|algorithm| Self(Source::Program(algorithm, Request::default())))
+    }
+
+    /// A built-in name, a `.coll` file, `FILE.coll:NAME`, or a compiled `.ron` schedule. Of a file's
+    /// algorithms, the last is meant unless one is named.
+    pub fn load(name: &str) -> Result<Self, Error> {
+        let has_extension = |path: &str, wanted| {
+            Path::new(path).extension().is_some_and(|own| own.eq_ignore_ascii_case(wanted))
+        };
+        let file = |path| BUILT_IN.with_file(Path::new(path)).map(Arc::new);
+        match name.rsplit_once(':').filter(|(path, _)| has_extension(path, "coll")) {
+            Some((path, name)) => Self::of(file(path).and_then(|program| program.algorithm(name))),
+            None if has_extension(name, "coll") => {
+                Self::of(file(name).and_then(|program| program.main()))
+            }
+            None if has_extension(name, "ron") => Self::read_schedule(name),
+            None if name.contains(['.', '/']) => {
+                Err(Error::Usage(format!("{name} is neither a .coll program nor a .ron schedule")))
+            }
+            None => Self::of(BUILT_IN.algorithm(name)),
+        }
+    }
+
+    /// The last algorithm of a program. `path` names it in messages, and imports are found beside it.
+    pub fn parse(path: impl AsRef<Path>, text: &str) -> Result<Self, Error> {
+        Self::of(
+            BUILT_IN.with_text(path.as_ref(), text).and_then(|program| Arc::new(program).main()),
+        )
+    }
+
+    fn read_schedule(path: &str) -> Result<Self, Error> {
+        let unreadable =
+            |cause: &dyn std::fmt::Display| Error::Usage(format!("cannot read {path}: {cause}"));
+        let file = std::fs::File::open(path).map_err(|error| unreadable(&error))?;
+        if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_SCHEDULE_BYTES) {
+            return Err(unreadable(&"a schedule is at most 1 GiB"));
+        }
+        let text = std::io::read_to_string(file.take(MAX_SCHEDULE_BYTES))
+            .map_err(|error| unreadable(&error))?;
+        let schedule = Schedule::from_ron(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| unreadable(&error))?;
+        let rejected = |rejection: Rejection| {
+            Error::Algorithm(
+                rejection.findings.iter().map(|finding| &finding.message).join("\nerror: "),
+            )
+        };
+        Ok(Self(Source::Compiled(Arc::new(verify(schedule).map_err(rejected)?))))
+    }
+
+    /// Sets a parameter to a number, `true`, `false` or the name of an algorithm.
+    pub fn set(mut self, name: &str, value: impl ToString) -> Result<Self, Error> {
+        match &mut self.0 {
+            Source::Program(_, request) => request.settings.insert(name.into(), value.to_string()),
+            Source::Compiled(_) => {
+                return Err(Error::Usage("a compiled schedule has no parameters".into()));
+            }
+        };
+        Ok(self)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        match &self.0 {
+            Source::Program(algorithm, _) => algorithm.name(),
+            Source::Compiled(verified) => &verified.schedule().name,
+        }
+    }
+
+    /// The `##` comment above it.
+    pub fn doc(&self) -> String {
+        match &self.0 {
+            Source::Program(algorithm, _) => algorithm.doc(),
+            Source::Compiled(_) => String::new(),
+        }
+    }
+
+    /// The standard collective that it computes, unless it computes a user's own.
+    pub fn kind(&self) -> Option<Kind> {
+        match &self.0 {
+            Source::Program(algorithm, _) => algorithm.kind(),
+            Source::Compiled(verified) => verified.schedule().collective.kind(),
+        }
+    }
+
+    /// Its schedule, if it was loaded as one.
+    pub fn compiled(&self) -> Option<&Arc<Verified>> {
+        match &self.0 {
+            Source::Program(..) => None,
+            Source::Compiled(verified) => Some(verified),
+        }
+    }
+
+    fn expand(&self, target: &Target) -> Result<Trace, Error> {
+        let Source::Program(algorithm, request) = &self.0 else {
+            return Err(Error::Usage("a compiled schedule no longer has its program".into()));
+        };
+        let machine = Machine::new(target.ranks, target.nodes).map_err(Error::Usage)?;
+        algorithm
+            .expand(&machine, &Request { root: target.root, ..request.clone() })
+            .map_err(diagnosed)
+    }
+
+    /// What it computes on a target.
+    #[doc(hidden)]
+    pub fn collective(&self, target: &Target) -> Result<Collective, Error> {
+        match (self.kind(), self.compiled()) {
+            (_, Some(_)) => Ok(self.compile(target)?.schedule().collective.clone()),
+            (Some(kind), _) => Ok(Collective::standard(kind, target.ranks, target.root)),
+            (None, _) => Ok(self.expand(target)?.collective),
+        }
+    }
+
+    /// Its dataflow graph, in Graphviz's language.
+    pub fn graphviz(&self, target: &Target) -> Result<String, Error> {
+        Ok(hocket_compiler::graphviz(&self.expand(target)?))
+    }
+
+    /// Compiles and verifies it. A compiled schedule stays as it is, if its ranks and root are right.
+    pub fn compile(&self, target: &Target) -> Result<Arc<Verified>, Error> {
+        let algorithm = match &self.0 {
+            Source::Program(algorithm, _) => algorithm,
+            Source::Compiled(verified) => {
+                let own = &verified.schedule().collective;
+                let has_root = own
+                    .kind()
+                    .is_none_or(|kind| *own == Collective::standard(kind, own.ranks, target.root));
+                return match (own.ranks == target.ranks, has_root) {
+                    (false, _) => Err(Error::Usage(format!(
+                        "this schedule is for {} ranks, not {}",
+                        own.ranks, target.ranks
+                    ))),
+                    (_, false) => Err(Error::Usage(format!(
+                        "the root of this schedule is not rank {}",
+                        target.root
+                    ))),
+                    _ => Ok(verified.clone()),
+                };
+            }
+        };
+        let Target { registered, in_place, protocol, direction, lanes, .. } = *target;
+        let options = Options { registered, in_place, protocol, direction, lanes };
+        let schedule = hocket_compiler::compile(&self.expand(target)?, &options);
+        verify(schedule).map(Arc::new).map_err(|rejection| {
+            let findings = rejection.findings.iter().take(3);
+            diagnosed(
+                algorithm
+                    .blame(findings.map(|finding| (&*finding.message, finding.origin.as_ref()))),
+            )
+        })
+    }
+}

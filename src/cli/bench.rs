@@ -1,0 +1,388 @@
+//! `hocket bench`.
+
+use std::ffi::OsString;
+use std::process::{Command, Stdio};
+
+use clap::{Args, ValueEnum};
+use hocket::trial::Trial;
+use hocket::{Algorithm, DataType, Direction, Error, Kind, Library, Protocol, Target, Tuning};
+use hocket_plan::{Collective, Machine};
+use itertools::{Itertools, iproduct};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Report;
+use super::flags::{Buffers, Execution, Instance, named, size};
+use super::measure::{self, Case, Method};
+
+/// What NCCL needs to put several ranks on one GPU.
+const SHARED_GPU_SETTINGS: [(&str, &str); 6] = [
+    ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_RUNTIME_CONNECT", "0"),
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_RAS_ENABLE", "0"),
+    ("CUDA_MODULE_LOADING", "EAGER"),
+];
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Peer {
+    Nccl,
+}
+
+/// Every flag that takes a list is swept over, in all combinations.
+#[derive(Args)]
+pub struct Bench {
+    /// Algorithms, or collectives to be run by the default choice of algorithm
+    #[arg(value_name = "ALGO|COLLECTIVE", required = true, value_delimiter = ',')]
+    subjects: Vec<String>,
+    /// Numbers of ranks [default: 4]
+    #[arg(long, value_delimiter = ',')]
+    ranks: Vec<u32>,
+    /// Sizes of the larger of a rank's two buffers
+    #[arg(long = "size", default_value = "1KiB,32KiB,1MiB,16MiB,256MiB", value_delimiter = ',', value_parser = size)]
+    sizes: Vec<u64>,
+    /// Types of elements
+    #[arg(long = "dtype", default_value = "f32", value_delimiter = ',', value_parser = named::<DataType>())]
+    data_types: Vec<DataType>,
+    /// Kinds of buffer
+    #[arg(long, default_value = "plain", value_delimiter = ',', value_parser = named::<Buffers>())]
+    buffers: Vec<Buffers>,
+    /// Protocols to force
+    #[arg(long = "protocol", value_delimiter = ',', value_parser = named::<Protocol>())]
+    protocols: Vec<Protocol>,
+    /// Directions to force
+    #[arg(long = "direction", value_delimiter = ',', value_parser = named::<Direction>())]
+    directions: Vec<Direction>,
+    /// Numbers of thread blocks to force
+    #[arg(long, value_delimiter = ',')]
+    blocks: Vec<u32>,
+    /// Numbers of threads in a block to force
+    #[arg(long, value_delimiter = ',')]
+    threads: Vec<u32>,
+    /// Sizes to force for a block's share of a chunk in one tile
+    #[arg(long = "slice", value_delimiter = ',', value_parser = size)]
+    slices: Vec<u64>,
+    #[command(flatten)]
+    instance: Instance,
+    #[command(flatten)]
+    execution: Execution,
+    /// Issue calls one by one, not as a CUDA graph
+    #[arg(long)]
+    no_graph: bool,
+    /// Time a peer too, with the same buffers, blocks and method
+    #[arg(long, value_enum)]
+    vs: Option<Peer>,
+    /// NCCL's library
+    #[arg(long, value_name = "FILE", env = "HOCKET_NCCL", default_value = "libnccl.so.2")]
+    nccl: OsString,
+    /// Time only the peer, on this many ranks. NCCL reads its settings once, so each set needs a process.
+    #[arg(long, hide = true)]
+    peer_ranks: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    subject: String,
+    ranks: u32,
+    buffers: String,
+    bytes: usize,
+    count: usize,
+    dtype: String,
+    op: String,
+    time_us: f64,
+    algbw_gbps: f64,
+    busbw_gbps: f64,
+    wrong: usize,
+    choice: String,
+    nccl_time_us: Option<f64>,
+}
+
+impl Row {
+    fn speedup(&self) -> Option<f64> {
+        self.nccl_time_us.map(|theirs| theirs / self.time_us)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Results {
+    hardware: Vec<String>,
+    copy_gbps: Option<f64>,
+    nccl_version: Option<String>,
+    rows: Vec<Row>,
+}
+
+/// Each value of a list, or the default if it is empty.
+fn or_default<T: Copy>(values: &[T]) -> Vec<Option<T>> {
+    if values.is_empty() { vec![None] } else { values.iter().copied().map(Some).collect() }
+}
+
+impl Bench {
+    pub fn run(&self) -> Result<Report, Error> {
+        let load = |name: &String| {
+            name.parse::<Kind>().map_or_else(|_| self.instance.load(name).map(Some), |_| Ok(None))
+        };
+        let algorithms: Vec<Option<Algorithm>> = self.subjects.iter().map(load).try_collect()?;
+        let mut results = Results::default();
+        if self.vs.is_some() {
+            results.nccl_version = Some(hocket_peer::Library::open(&self.nccl)?.version()?);
+        }
+        for ranks in
+            self.peer_ranks.map_or_else(|| or_default(&self.ranks), |ranks| vec![Some(ranks)])
+        {
+            self.sweep(
+                &algorithms,
+                &self.instance.target(algorithms[0].as_ref(), ranks),
+                &mut results,
+            )?;
+        }
+        let wrong = if self.peer_ranks.is_some() {
+            0
+        } else {
+            results.rows.iter().map(|row| row.wrong).sum()
+        };
+        Ok(Report { text: results.text(), json: json!(results), wrong })
+    }
+
+    fn cases(&self, algorithms: &[Option<Algorithm>], target: &Target) -> Result<Vec<Case>, Error> {
+        Machine::new(target.ranks, target.nodes).map_err(Error::Usage)?;
+        let subjects = self.subjects.iter().zip(algorithms);
+        let case = |(&buffers, &data_type, (name, algorithm), &bytes): (
+            _,
+            _,
+            (&String, &Option<Algorithm>),
+            _,
+        )| {
+            let collective = match algorithm {
+                Some(algorithm) => algorithm.collective(target)?,
+                None => Collective::standard(
+                    name.parse().expect("it was not loaded"),
+                    target.ranks,
+                    target.root,
+                ),
+            };
+            let trial = self.execution.trial(Trial::new(collective, data_type, bytes));
+            self.execution.check_memory(&trial)?;
+            let subject = algorithm.as_ref().map_or(&**name, Algorithm::name).into();
+            Ok(Case {
+                subject,
+                is_algorithm: algorithm.is_some(),
+                buffers,
+                root: target.root,
+                trial,
+            })
+        };
+        iproduct!(&self.buffers, &self.data_types, subjects, &self.sizes).map(case).collect()
+    }
+
+    fn tunings(&self) -> Vec<Tuning> {
+        let (protocols, directions) = (or_default(&self.protocols), or_default(&self.directions));
+        let all = iproduct!(
+            protocols,
+            directions,
+            or_default(&self.blocks),
+            or_default(&self.threads),
+            or_default(&self.slices)
+        );
+        let tuning = |forced| {
+            let mut tuning = Tuning::default();
+            (
+                tuning.protocol,
+                tuning.direction,
+                tuning.blocks,
+                tuning.threads,
+                tuning.slice_bytes,
+            ) = forced;
+            tuning.max_blocks = self.execution.max_blocks;
+            tuning
+        };
+        all.map(tuning).take(if self.peer_ranks.is_some() { 1 } else { usize::MAX }).collect()
+    }
+
+    fn sweep(
+        &self,
+        algorithms: &[Option<Algorithm>],
+        target: &Target,
+        results: &mut Results,
+    ) -> Result<(), Error> {
+        let (cases, tunings) = (self.cases(algorithms, target)?, self.tunings());
+        let library = algorithms.iter().flatten().cloned().fold(Library::new(), Library::with);
+        let communicators = library.communicators(target.ranks, &self.execution.config(target))?;
+        let hardware = communicators[0].hardware().clone();
+        results.hardware.push(super::run::describe(&hardware));
+        let compares = self.vs.is_some() && self.peer_ranks.is_none();
+        if compares && hardware.gpus == 0 {
+            return Err(Error::Usage("NCCL needs a GPU".into()));
+        }
+        if compares && results.copy_gbps.is_none() {
+            results.copy_gbps = measure::copy_rate(&communicators[0])?;
+        }
+
+        let peer = self.peer_ranks.map(|_| hocket_peer::Library::open(&self.nccl)).transpose()?;
+        let peer = peer.map(|library| library.unique_id().map(|id| (library, id))).transpose()?;
+        let method = Method { tunings: &tunings, uses_graph: !self.no_graph, peer };
+        let samples = hocket::on_each_rank(communicators, |communicator| {
+            method.measure(communicator, &cases)
+        })?;
+        let row = |(index, (case, tuning)): (usize, (&Case, &Tuning))| {
+            row(case, tuning, &samples.iter().map(|own| &own[index]).collect_vec())
+        };
+        let mut rows = iproduct!(&cases, &tunings).enumerate().map(row).collect_vec();
+
+        for forces_blocks in [false, true].into_iter().filter(|_| compares) {
+            let theirs = self.time_peer(&hardware, forces_blocks)?;
+            for (ours, theirs) in rows.chunks_mut(tunings.len()).zip(theirs) {
+                ours.iter_mut().for_each(|row| {
+                    row.nccl_time_us =
+                        Some(row.nccl_time_us.map_or(theirs, |best| best.min(theirs)))
+                });
+            }
+        }
+        results.rows.append(&mut rows);
+        Ok(())
+    }
+
+    /// NCCL's time for each case, when it chooses its blocks or when it is made to use all it may.
+    fn time_peer(
+        &self,
+        hardware: &hocket::Hardware,
+        forces_blocks: bool,
+    ) -> Result<Vec<f64>, Error> {
+        let failed =
+            |cause: &dyn std::fmt::Display| Error::System(format!("cannot time NCCL: {cause}"));
+        let blocks = self.execution.max_blocks.unwrap_or(u32::MAX).min(hardware.blocks).to_string();
+        let mut command = Command::new(std::env::current_exe().map_err(|error| failed(&error))?);
+        command.args(std::env::args_os().skip(1).filter(|argument| argument != "--json"));
+        command
+            .args(["--json", "--peer-ranks", &hardware.ranks.to_string()])
+            .env("NCCL_MAX_CTAS", &blocks);
+        command.envs(SHARED_GPU_SETTINGS.into_iter().filter(|_| hardware.gpus < hardware.ranks));
+        command.envs(
+            ["NCCL_MIN_CTAS", "NCCL_SYM_CTAS"]
+                .into_iter()
+                .filter(|_| forces_blocks)
+                .map(|name| (name, &blocks)),
+        );
+        let output = command.stderr(Stdio::inherit()).output().map_err(|error| failed(&error))?;
+        if !output.status.success() {
+            return Err(failed(&output.status));
+        }
+        // NCCL's own log goes to standard output too.
+        let text = String::from_utf8_lossy(&output.stdout);
+        let json = text.lines().rfind(|line| line.starts_with('{')).unwrap_or_default();
+        let results: Results = serde_json::from_str(json).map_err(|error| failed(&error))?;
+        match results.rows.iter().find(|row| row.wrong > 0) {
+            Some(row) => {
+                Err(failed(&format!("its {} of {} bytes was wrong", row.subject, row.bytes)))
+            }
+            None => Ok(results.rows.iter().map(|row| row.time_us).collect()),
+        }
+    }
+}
+
+fn row(case: &Case, tuning: &Tuning, samples: &[&measure::Sample]) -> Row {
+    let (trial, time_us) = (&case.trial, measure::microseconds(samples));
+    let (ranks, bytes) = (trial.collective.ranks, trial.elements() * trial.data_type.bytes());
+    let others = f64::from(ranks - 1) / f64::from(ranks);
+    let on_each_link = match trial.collective.kind() {
+        Some(Kind::AllReduce) => 2.0 * others,
+        Some(Kind::Broadcast | Kind::Reduce) | None => 1.0,
+        Some(_) => others,
+    };
+    let algbw_gbps = bytes as f64 / time_us.max(f64::MIN_POSITIVE) / 1e3;
+    let forced = [
+        tuning.direction.map(|direction| direction.to_string()),
+        tuning.slice_bytes.map(|bytes| format!("slice={bytes}")),
+    ];
+    Row {
+        subject: case.subject.clone(),
+        ranks,
+        buffers: case.buffers.to_string(),
+        bytes,
+        count: trial.count,
+        dtype: trial.data_type.to_string(),
+        op: trial.operator.to_string(),
+        time_us,
+        algbw_gbps,
+        busbw_gbps: algbw_gbps * on_each_link,
+        wrong: samples.iter().map(|sample| sample.wrong).sum(),
+        choice: std::iter::once(samples[0].choice.clone())
+            .chain(forced.into_iter().flatten())
+            .join(" "),
+        nccl_time_us: None,
+    }
+}
+
+impl Results {
+    fn text(&self) -> String {
+        let mut lines = vec![format!("# {}", self.hardware.join("; "))];
+        lines.extend(
+            self.copy_gbps.map(|rate| format!("# device copy: {rate:.0} GB/s, read plus written")),
+        );
+        lines.extend(self.nccl_version.iter().map(|version| {
+            format!("# NCCL {version}, at the better of its own choice of blocks and all of them")
+        }));
+        let ours = [
+            "",
+            "ranks",
+            "buffers",
+            "size (B)",
+            "count",
+            "type",
+            "redop",
+            "time (us)",
+            "algbw (GB/s)",
+            "busbw (GB/s)",
+            "#wrong",
+        ];
+        let theirs = self.nccl_version.iter().flat_map(|_| ["NCCL (us)", "speedup"]);
+        let mut table = super::table(ours.into_iter().chain(theirs).chain(["choice"]));
+        for row in &self.rows {
+            let figure = |figure: f64| format!("{figure:.2}");
+            let what = [
+                &row.subject as &dyn ToString,
+                &row.ranks,
+                &row.buffers,
+                &row.bytes,
+                &row.count,
+                &row.dtype,
+                &row.op,
+            ];
+            let ours = [row.time_us, row.algbw_gbps, row.busbw_gbps]
+                .map(figure)
+                .into_iter()
+                .chain([row.wrong.to_string()]);
+            let theirs = [row.nccl_time_us, row.speedup()].into_iter().flatten().map(figure);
+            table.add_row(
+                what.map(ToString::to_string)
+                    .into_iter()
+                    .chain(ours)
+                    .chain(theirs)
+                    .chain([row.choice.clone()]),
+            );
+        }
+        let columns = table.column_count();
+        table
+            .column_iter_mut()
+            .take(columns - 1)
+            .skip(1)
+            .for_each(|column| column.set_cell_alignment(comfy_table::CellAlignment::Right));
+        lines.push(table.trim_fmt());
+
+        for buffers in self.rows.iter().map(|row| &row.buffers).unique() {
+            let speedups = self
+                .rows
+                .iter()
+                .filter(|row| row.buffers == *buffers)
+                .filter_map(Row::speedup)
+                .collect_vec();
+            if let Some(worst) = speedups.iter().copied().reduce(f64::min) {
+                let mean = (speedups.iter().map(|speedup| speedup.ln()).sum::<f64>()
+                    / speedups.len() as f64)
+                    .exp();
+                lines.push(format!("# {buffers} buffers: {mean:.2} times as fast as NCCL (geometric mean), {worst:.2} at worst"));
+            }
+        }
+        lines.join("\n")
+    }
+}

@@ -1,0 +1,166 @@
+//! `hocket check` and `hocket compile`.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::{Args, ValueEnum};
+use hocket::{
+    Algorithm, DataType, Direction, Error, Operator, Protocol, Rank, Registered, Target, Verified,
+};
+use hocket_kernels::Processor;
+use hocket_plan::abi::{KernelSpec, RankProgram};
+use serde_json::json;
+
+use super::Report;
+use super::flags::{Buffers, Instance, named};
+
+#[derive(Args)]
+pub struct Check {
+    /// A built-in name, FILE.coll, FILE.coll:NAME or a compiled FILE.ron
+    #[arg(value_name = "ALGO")]
+    pub algorithm: String,
+    /// The number of ranks [default: 4]
+    #[arg(long)]
+    pub ranks: Option<u32>,
+    #[command(flatten)]
+    pub instance: Instance,
+    /// Whether peers can address the caller's buffers
+    #[arg(long, default_value = "plain", value_parser = named::<Buffers>())]
+    pub buffers: Buffers,
+    /// How data announces its arrival
+    #[arg(long, value_parser = named::<Protocol>())]
+    pub protocol: Option<Protocol>,
+    /// Which end of a bulk transfer does the work
+    #[arg(long, value_parser = named::<Direction>())]
+    pub direction: Option<Direction>,
+}
+
+impl Check {
+    pub fn verify(&self) -> Result<(Algorithm, Target, Arc<Verified>), Error> {
+        let algorithm = self.instance.load(&self.algorithm)?;
+        let mut target = self.instance.target(Some(&algorithm), self.ranks);
+        if self.buffers == Buffers::Registered {
+            target.registered = Registered::all_of(algorithm.kind());
+        }
+        target.protocol = self.protocol.unwrap_or_default();
+        target.direction = self.direction;
+        let verified = algorithm.compile(&target)?;
+        Ok((algorithm, target, verified))
+    }
+
+    pub fn run(&self) -> Result<Report, Error> {
+        let (.., verified) = self.verify()?;
+        Ok(summarise(&verified))
+    }
+}
+
+pub fn summarise(verified: &Verified) -> Report {
+    let schedule = verified.schedule();
+    let steps = || schedule.lanes().flat_map(|(.., lane)| &lane.steps);
+    let longest = schedule.lanes().map(|(.., lane)| lane.steps.len()).max().unwrap_or(0);
+    let moves: usize = steps().map(|step| step.moves.len()).sum();
+    let closing: usize = schedule.lanes().map(|(.., lane)| lane.closing.len()).sum();
+    let waits = closing + steps().map(|step| step.waits.len()).sum::<usize>();
+    let slots: u32 = schedule.scratch.slots.iter().sum();
+    let (name, collective, ranks) =
+        (&schedule.name, schedule.collective.name(), schedule.collective.ranks);
+    let text = format!(
+        "{name} is a correct {collective} on {ranks} ranks: right result, no deadlock, no race, in bounds\n\
+         steps: {longest}, moves: {moves}, waits: {waits}, scratch chunks a rank: {slots}"
+    );
+    let json = json!({
+        "algorithm": name, "collective": collective, "ranks": ranks,
+        "steps": longest, "moves": moves, "waits": waits, "scratch_chunks": slots,
+    });
+    Report { text, json, wrong: 0 }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Emit {
+    /// The verified schedule, as RON
+    Schedule,
+    /// The dataflow graph, for Graphviz
+    Graph,
+    /// One rank's GPU kernel, as LLVM IR
+    Llvm,
+    /// One rank's GPU kernel, as PTX
+    Ptx,
+}
+
+#[derive(Args)]
+pub struct Compile {
+    #[command(flatten)]
+    check: Check,
+    /// The file to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// What to write
+    #[arg(long, value_enum, default_value = "schedule")]
+    emit: Emit,
+    /// The rank whose kernel is written
+    #[arg(long, default_value_t = 0)]
+    rank: u32,
+    /// The kernel's type of elements
+    #[arg(long = "dtype", default_value = "f32", value_parser = named::<DataType>())]
+    data_type: DataType,
+    /// How the kernel reduces them
+    #[arg(long = "op", default_value = "sum", value_parser = named::<Operator>())]
+    operator: Operator,
+    /// The compute capability of the kernel's GPU
+    #[arg(long, default_value_t = 90)]
+    capability: u32,
+}
+
+impl Compile {
+    pub fn run(&self) -> Result<Report, Error> {
+        let (algorithm, target, verified) = self.check.verify()?;
+        let gpu = Processor::Gpu(self.capability);
+        let refused = |error: hocket_kernels::Error| Error::Usage(error.to_string());
+        let contents = match self.emit {
+            Emit::Schedule => verified.schedule().to_ron().into_bytes(),
+            Emit::Graph => algorithm.graphviz(&target)?.into_bytes(),
+            Emit::Llvm => {
+                hocket_kernels::llvm_ir(&self.spec(&verified)?, gpu).map_err(refused)?.into_bytes()
+            }
+            Emit::Ptx => hocket_kernels::code(&self.spec(&verified)?, gpu).map_err(refused)?,
+        };
+        write_whole(&self.output, &contents).map_err(|error| {
+            Error::Usage(format!("cannot write {}: {}", self.output.display(), error.kind()))
+        })?;
+        Ok(summarise(&verified))
+    }
+
+    fn spec(&self, verified: &Verified) -> Result<KernelSpec, Error> {
+        let ranks = verified.schedule().collective.ranks;
+        if self.rank >= ranks {
+            return Err(Error::Usage(format!(
+                "rank {} is not one of the {ranks} ranks",
+                self.rank
+            )));
+        }
+        let program = RankProgram::new(verified, Rank(self.rank))
+            .map_err(|error| Error::Usage(error.to_string()))?;
+        Ok(KernelSpec {
+            shape: program.shape,
+            data_type: self.data_type,
+            operator: self.operator,
+            works: 1,
+        })
+    }
+}
+
+/// Replaces the file in one step, so a failure leaves the old one. Devices and pipes are written to.
+fn write_whole(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return std::fs::write(path, contents);
+    }
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let mut file = tempfile::Builder::new()
+        .permissions(PermissionsExt::from_mode(0o666))
+        .tempfile_in(path.with_file_name(""))?;
+    file.write_all(contents)?;
+    file.persist(path)?;
+    Ok(())
+}

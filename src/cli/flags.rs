@@ -1,0 +1,136 @@
+//! Flags that several subcommands take.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use hocket::trial::Trial;
+use hocket::{Algorithm, Backend, Config, Error, Operator, Rank, Target};
+use hocket_plan::Definition;
+use strum::{Display, EnumString, VariantNames};
+
+const DEFAULT_RANKS: u32 = 4;
+
+/// Parses an enum by its names, which clap then lists in help and in errors.
+pub fn named<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+}
+
+/// `K`, `M` and `G` are powers of two, as in nccl-tests.
+pub fn size(text: &str) -> Result<u64, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text)
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.trim().into(), value.trim().into()))
+}
+
+fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum Buffers {
+    Plain,
+    Registered,
+}
+
+#[derive(Args)]
+pub struct Instance {
+    /// The number of nodes that the ranks fill
+    #[arg(long, default_value_t = 1)]
+    pub nodes: u32,
+    /// The root, for a collective that has one [default: 0]
+    #[arg(long)]
+    pub root: Option<u32>,
+    /// Set a parameter of the algorithm
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = setting)]
+    pub settings: Vec<(String, String)>,
+}
+
+impl Instance {
+    pub fn load(&self, name: &str) -> Result<Algorithm, Error> {
+        self.settings
+            .iter()
+            .try_fold(Algorithm::load(name)?, |algorithm, (name, value)| algorithm.set(name, value))
+    }
+
+    /// A compiled schedule supplies what the flags leave out.
+    pub fn target(&self, algorithm: Option<&Algorithm>, ranks: Option<u32>) -> Target {
+        let compiled =
+            algorithm.and_then(Algorithm::compiled).map(|verified| &verified.schedule().collective);
+        let mut target =
+            Target::new(ranks.or(compiled.map(|own| own.ranks)).unwrap_or(DEFAULT_RANKS));
+        target.nodes = self.nodes;
+        target.root = match (self.root, compiled.map(|own| &own.definition)) {
+            (Some(root), _) => Rank(root),
+            (None, Some(Definition::Standard { root, .. })) => *root,
+            _ => Rank(0),
+        };
+        target
+    }
+}
+
+#[derive(Args)]
+pub struct Execution {
+    /// How elements are reduced
+    #[arg(long = "op", default_value = "sum", value_parser = named::<Operator>())]
+    pub operator: Operator,
+    /// Let the output overlap the input
+    #[arg(long)]
+    pub in_place: bool,
+    /// What the ranks run on
+    #[arg(long, default_value = "auto", value_parser = named::<Backend>())]
+    pub backend: Backend,
+    /// The most thread blocks that a rank may use
+    #[arg(long)]
+    pub max_blocks: Option<u32>,
+    /// How long one wait may last, or 0 for ever
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    timeout: Duration,
+}
+
+impl Execution {
+    pub fn config(&self, target: &Target) -> Config {
+        let mut config = Config::default();
+        config.backend = self.backend;
+        config.nodes = target.nodes;
+        config.timeout = Some(self.timeout).filter(|timeout| !timeout.is_zero());
+        config
+    }
+
+    pub fn trial(&self, trial: Trial) -> Trial {
+        Trial { operator: self.operator, in_place: self.in_place, ..trial }
+    }
+
+    /// Refuses a trial that the system would only stop by killing the process.
+    pub fn check_memory(&self, trial: &Trial) -> Result<(), Error> {
+        // Each rank has the output before, after and as found, and on the CPU the two buffers as well.
+        let copies = if self.backend.resolved() == Backend::Cpu { 5 } else { 3 };
+        let needed = trial.capacity() as u128
+            * trial.data_type.bytes() as u128
+            * copies
+            * u128::from(trial.collective.ranks);
+        let mut system =
+            sysinfo::System::new().map_err(|error| Error::System(error.to_string()))?;
+        system.refresh_memory();
+        let available = system
+            .available_memory()
+            .min(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory));
+        if needed <= available.into() {
+            return Ok(());
+        }
+        let [needed, available] =
+            [needed.try_into().unwrap_or(u64::MAX), available].map(bytesize::ByteSize);
+        let ranks = trial.collective.ranks;
+        Err(Error::OutOfMemory(format!(
+            "checking this size on {ranks} ranks needs {needed} of memory, and {available} is free"
+        )))
+    }
+}

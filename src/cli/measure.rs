@@ -1,0 +1,186 @@
+//! Times one side of a benchmark: Hocket, or NCCL on the same streams by the same method.
+//!
+//! A *replay* is 100 calls, or 10 above 1 MiB, which on a GPU are one CUDA graph. Its time is the
+//! shortest among the ranks, which leaves out the wait for the last rank to be launched. A figure is
+//! the median of 7 replays, after one to warm up.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hocket::trial::{Bench, Trial};
+use hocket::{Call, Communicator, DataType, Error, Kind, Rank, Tuning};
+use hocket_peer::{Library, Nccl, UniqueId};
+use itertools::Itertools;
+
+use super::flags::Buffers;
+
+const REPLAYS: usize = 7;
+
+/// One set of buffers and data, to be timed under each of the tunings.
+pub struct Case {
+    pub subject: String,
+    pub is_algorithm: bool,
+    pub buffers: Buffers,
+    pub root: Rank,
+    pub trial: Trial,
+}
+
+pub struct Sample {
+    /// The time of one call in each replay.
+    times: Vec<Duration>,
+    pub wrong: usize,
+    pub choice: String,
+}
+
+pub struct Method<'a> {
+    pub tunings: &'a [Tuning],
+    pub uses_graph: bool,
+    pub peer: Option<(Arc<Library>, UniqueId)>,
+}
+
+impl Method<'_> {
+    /// One rank's samples: for each case, one for each tuning.
+    pub fn measure(
+        &self,
+        communicator: &mut Communicator,
+        cases: &[Case],
+    ) -> Result<Vec<Sample>, Error> {
+        communicator.barrier()?;
+        communicator.synchronize()?;
+        let peer = self
+            .peer
+            .as_ref()
+            .map(|(library, id)| Nccl::join(library, *id, communicator))
+            .transpose()?;
+        let mut samples = Vec::new();
+        for alike in
+            cases.chunk_by(|a, b| (a.buffers, a.trial.data_type) == (b.buffers, b.trial.data_type))
+        {
+            let (kind, data_type) = (alike[0].buffers, alike[0].trial.data_type);
+            let len = alike.iter().map(|case| case.trial.capacity()).max().unwrap_or(0);
+            let buffers = match &peer {
+                Some(peer) => {
+                    let one =
+                        || peer.allocate(communicator, data_type, len, kind == Buffers::Registered);
+                    [one()?, one()?]
+                }
+                None => super::run::allocate(communicator, kind, data_type, len)?,
+            };
+            for case in alike {
+                let bench = case.trial.set_up(communicator.rank(), &buffers)?;
+                for (index, &tuning) in self.tunings.iter().enumerate() {
+                    if index > 0 {
+                        bench.reset()?;
+                    }
+                    samples.push(self.sample(communicator, peer.as_ref(), case, &bench, tuning)?);
+                }
+            }
+        }
+        Ok(samples)
+    }
+
+    fn sample(
+        &self,
+        communicator: &mut Communicator,
+        peer: Option<&Nccl>,
+        case: &Case,
+        bench: &Bench,
+        tuning: Tuning,
+    ) -> Result<Sample, Error> {
+        let (trial, Bench { input, output, .. }) = (&case.trial, bench);
+        let kind = trial.collective.kind();
+        let call =
+            kind.filter(|_| !case.is_algorithm).map_or(Call::algorithm(&case.subject), Call::new);
+        let call = trial.configure(call.root(case.root).tuning(tuning), communicator.rank());
+        let once = |communicator: &mut Communicator| match (peer, kind) {
+            (Some(peer), Some(kind)) => {
+                peer.run(kind, trial.operator, case.root, trial.collective.ranks, [*input, *output])
+            }
+            (Some(_), None) => Err(Error::Usage(format!("NCCL has no {}", case.subject))),
+            (None, _) => communicator.run(&call, Some(*input), Some(*output)),
+        };
+
+        meet(communicator)?;
+        once(communicator)?;
+        // Repeating an in-place call changes its input, so only the first can be checked.
+        let first_wrong = trial.in_place.then(|| bench.wrong()).transpose()?;
+        meet(communicator)?;
+        let calls = if trial.elements() * trial.data_type.bytes() <= 1 << 20 { 100 } else { 10 };
+        let times = self
+            .time(communicator, |communicator| (0..calls).try_for_each(|_| once(communicator)))?;
+        let choice = match peer {
+            Some(_) => String::new(),
+            None => {
+                let choice = communicator.choice(&call, Some(*input), Some(*output))?;
+                format!(
+                    "{} {} {}x{}",
+                    choice.recipe.algorithm, choice.recipe.protocol, choice.blocks, choice.threads
+                )
+            }
+        };
+        let wrong = first_wrong.map_or_else(|| bench.wrong(), Ok)?;
+        Ok(Sample { times: times.into_iter().map(|time| time / calls).collect(), wrong, choice })
+    }
+
+    fn time(
+        &self,
+        communicator: &mut Communicator,
+        calls: impl Fn(&mut Communicator) -> Result<(), Error>,
+    ) -> Result<Vec<Duration>, Error> {
+        let stream = communicator.stream();
+        let graph = stream
+            .as_ref()
+            .filter(|_| self.uses_graph)
+            .map(|stream| stream.capture(|| calls(communicator)))
+            .transpose()?;
+        let mut replay = || {
+            meet(communicator)?;
+            match (&stream, &graph) {
+                (Some(stream), Some(graph)) => stream.time(|| graph.replay()),
+                (Some(stream), None) => stream.time(|| calls(communicator)),
+                (None, _) => {
+                    let start = Instant::now();
+                    calls(communicator).map(|()| start.elapsed())
+                }
+            }
+        };
+        replay()?;
+        let times = (0..REPLAYS).map(|_| replay()).collect();
+        meet(communicator).and(times)
+    }
+}
+
+fn meet(communicator: &mut Communicator) -> Result<(), Error> {
+    communicator.synchronize()?;
+    communicator.barrier()?;
+    communicator.synchronize()
+}
+
+/// The time of one call in microseconds, from all ranks' samples of it.
+pub fn microseconds(samples: &[&Sample]) -> f64 {
+    let shortest = |replay: usize| samples.iter().map(|sample| sample.times[replay]).min();
+    let median = (0..REPLAYS).filter_map(shortest).sorted().nth(REPLAYS / 2);
+    median.unwrap_or_default().as_secs_f64() * 1e6
+}
+
+/// The GPU's rate for a large copy, counting bytes read and written, in GB/s.
+pub fn copy_rate(communicator: &Communicator) -> Result<Option<f64>, Error> {
+    const BYTES: usize = 1 << 30;
+    let Some(stream) = communicator.stream() else { return Ok(None) };
+    let [from, to] =
+        [communicator.allocate(DataType::U8, BYTES)?, communicator.allocate(DataType::U8, BYTES)?];
+    let trial = Trial::new(
+        hocket_plan::Collective::standard(Kind::Broadcast, 1, Rank(0)),
+        DataType::U8,
+        BYTES as u64 - 64,
+    );
+    let buffers = [from, to];
+    let bench = trial.set_up(Rank(0), &buffers)?;
+    let copy = |_| stream.time(|| stream.copy(bench.input, bench.output));
+    let times: Vec<Duration> = (0..=REPLAYS).map(copy).try_collect()?;
+    Ok(times
+        .into_iter()
+        .sorted()
+        .nth(REPLAYS / 2)
+        .map(|time| 2.0 * trial.count as f64 / time.as_secs_f64() / 1e9))
+}

@@ -1,0 +1,58 @@
+//! Hocket compiles collective algorithms into verified schedules and generated kernels, and runs them.
+//!
+//! ```
+//! use hocket::{Config, DataType, Library, Operator};
+//!
+//! let ranks = Library::new().communicators(4, &Config::default())?;
+//! let sums = hocket::on_each_rank(ranks, |communicator| {
+//!     let buffer = communicator.allocate(DataType::F32, 2)?;
+//!     buffer.view().write(&[1.0, communicator.rank().0 as f32])?;
+//!     communicator.allreduce(buffer.view(), buffer.view(), Operator::Sum)?;
+//!     buffer.view().read::<f32>()
+//! })?;
+//! assert_eq!(sums[0], [4.0, 6.0]);
+//! # Ok::<(), hocket::Error>(())
+//! ```
+
+mod algorithm;
+mod library;
+mod selection;
+#[doc(hidden)]
+pub mod trial;
+
+pub use algorithm::{Algorithm, Target};
+pub use hocket_plan::{DataType, Direction, Kind, Operator, Protocol, Rank, Registered, Verified};
+pub use hocket_runtime::{
+    Backend, Buffer, Call, Communicator, Config, Element, Error, Graph, Hardware, Stream, Tuning,
+    View,
+};
+pub use library::Library;
+
+/// Runs `work` for each rank on a thread of its own, and returns the results in rank order.
+///
+/// If a rank fails, the others are aborted, and the error is the one that came first.
+pub fn on_each_rank<T: Send>(
+    communicators: Vec<Communicator>,
+    work: impl Fn(&mut Communicator) -> Result<T, Error> + Sync,
+) -> Result<Vec<T>, Error> {
+    let first_error = std::sync::OnceLock::new();
+    let run = |mut communicator: Communicator| {
+        let outcome = work(&mut communicator);
+        // The communicator knows the cause of a failure that a read could only report.
+        let outcome = match outcome {
+            Ok(_) | Err(Error::Poisoned(_)) => communicator.synchronize().and(outcome),
+            Err(error) => Err(error),
+        };
+        let outcome = outcome.map_err(|error| _ = first_error.set(error));
+        outcome.inspect_err(|()| communicator.abort()).ok()
+    };
+    let results: Vec<Option<T>> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            communicators.into_iter().map(|own| scope.spawn(|| run(own))).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<_>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    });
+    first_error.into_inner().map_or_else(|| Ok(results.into_iter().flatten().collect()), Err)
+}

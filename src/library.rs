@@ -1,0 +1,149 @@
+//! Joins the compiler to the runtime: compiles what a call needs when it is first made.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use hocket_kernels::{Cache, HostKernel, Processor};
+use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
+use hocket_plan::{Collective, Rank, Verified};
+use hocket_runtime::{Choice, Hardware, Programs, Query, Recipe};
+
+use crate::{Algorithm, Communicator, Config, Error, Target, selection};
+
+/// The algorithms that communicators can run: the built-in ones, and any that are added.
+#[derive(Clone, Debug)]
+pub struct Library {
+    algorithms: HashMap<String, Algorithm>,
+    cache: Option<Cache>,
+}
+
+impl Default for Library {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Library {
+    /// The built-in algorithms. Kernels are cached in `$HOCKET_CACHE`, or else the user's cache folder.
+    pub fn new() -> Self {
+        let folder = std::env::var_os("HOCKET_CACHE").map(PathBuf::from);
+        let folder = folder.or_else(|| Some(dirs::cache_dir()?.join("hocket")));
+        Self { algorithms: HashMap::new(), cache: folder.map(Cache) }
+            .with_all(Algorithm::built_in())
+    }
+
+    fn with_all(self, algorithms: impl Iterator<Item = Algorithm>) -> Self {
+        algorithms.fold(self, Self::with)
+    }
+
+    /// Adds an algorithm, which calls then ask for by its name. It replaces any other of that name.
+    #[must_use]
+    pub fn with(mut self, algorithm: Algorithm) -> Self {
+        self.algorithms.insert(algorithm.name().into(), algorithm);
+        self
+    }
+
+    /// Makes all ranks of a communicator in this process.
+    pub fn communicators(&self, ranks: u32, config: &Config) -> Result<Vec<Communicator>, Error> {
+        let compiler = JustInTime {
+            library: self.clone(),
+            schedules: Memo::default(),
+            ptx: Memo::default(),
+            linked: Memo::default(),
+        };
+        Communicator::local(ranks, config, Arc::new(compiler))
+    }
+}
+
+/// Works out each value once, however many ranks ask for it at the same time.
+struct Memo<K, V>(Mutex<HashMap<K, Slot<V>>>);
+type Slot<V> = Arc<OnceLock<Result<V, Error>>>;
+
+impl<K, V> Default for Memo<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + Hash, V: Clone> Memo<K, V> {
+    fn get(&self, key: K, make: impl FnOnce() -> Result<V, Error>) -> Result<V, Error> {
+        let slot = self.0.lock().expect("nothing panics under it").entry(key).or_default().clone();
+        slot.get_or_init(make).clone()
+    }
+}
+
+struct JustInTime {
+    library: Library,
+    schedules: Memo<Recipe, Arc<Verified>>,
+    ptx: Memo<(KernelSpec, u32), Vec<u8>>,
+    linked: Memo<KernelSpec, Arc<HostKernel>>,
+}
+
+fn generator_failed(error: hocket_kernels::Error) -> Error {
+    match error {
+        hocket_kernels::Error::Unsupported(_) => Error::Usage(error.to_string()),
+        hocket_kernels::Error::Llvm(_) => Error::System(error.to_string()),
+    }
+}
+
+impl JustInTime {
+    fn algorithm(&self, name: &str) -> Result<&Algorithm, Error> {
+        self.library
+            .algorithms
+            .get(name)
+            .ok_or_else(|| Error::Usage(format!("the library has no algorithm named `{name}`")))
+    }
+
+    fn code(&self, spec: &KernelSpec, processor: Processor) -> Result<Vec<u8>, Error> {
+        let code = match &self.library.cache {
+            Some(cache) => cache.code(spec, processor),
+            None => hocket_kernels::code(spec, processor),
+        };
+        code.map_err(generator_failed)
+    }
+}
+
+impl Programs for JustInTime {
+    fn collective(
+        &self,
+        algorithm: &str,
+        hardware: &Hardware,
+        root: Rank,
+    ) -> Result<Collective, Error> {
+        self.algorithm(algorithm)?.collective(&Target {
+            nodes: hardware.nodes,
+            root,
+            ..Target::new(hardware.ranks)
+        })
+    }
+
+    fn select(&self, query: &Query) -> Result<Choice, Error> {
+        Ok(selection::select(query))
+    }
+
+    fn program(&self, recipe: &Recipe, rank: Rank) -> Result<RankProgram, Error> {
+        let Recipe { ranks, nodes, root, registered, in_place, protocol, direction, lanes, .. } =
+            *recipe;
+        let target =
+            Target { ranks, nodes, root, registered, in_place, protocol, direction, lanes };
+        let verified = self
+            .schedules
+            .get(recipe.clone(), || self.algorithm(&recipe.algorithm)?.compile(&target))?;
+        RankProgram::new(&verified, rank).map_err(|error| Error::Usage(error.to_string()))
+    }
+
+    fn gpu_kernel(&self, spec: &KernelSpec, capability: u32) -> Result<Vec<u8>, Error> {
+        self.ptx.get((spec.clone(), capability), || self.code(spec, Processor::Gpu(capability)))
+    }
+
+    fn host_kernel(&self, spec: &KernelSpec) -> Result<Arc<dyn HostCode>, Error> {
+        let link = || {
+            HostKernel::link(&self.code(spec, Processor::Host)?)
+                .map(Arc::new)
+                .map_err(generator_failed)
+        };
+        Ok(self.linked.get(spec.clone(), link)?)
+    }
+}

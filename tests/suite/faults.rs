@@ -1,0 +1,145 @@
+//! Calls that cannot succeed end in a sentence, and never in a hang or in wrong data.
+
+use std::time::Duration;
+
+use hocket::{Backend, Call, Communicator, DataType, Error, Kind, Library, Operator, Rank};
+
+use crate::support::*;
+
+on_both!(a_rank_that_skips_a_call_is_named, ranks_that_disagree_all_fail, an_abort_frees_the_peers);
+
+/// Each rank's outcome of `work`, after one call that loads the kernel.
+fn outcomes(
+    backend: Backend,
+    timeout: Duration,
+    call: Call,
+    work: impl Fn(
+        &mut Communicator,
+        &dyn Fn(&mut Communicator, usize) -> Result<(), Error>,
+    ) -> Result<(), Error>
+    + Sync,
+) -> Vec<String> {
+    let communicators = Library::new().communicators(3, &config(backend, timeout)).unwrap();
+    let all_done = std::sync::Barrier::new(3);
+    let run = |mut communicator: Communicator| {
+        let buffer = communicator.allocate(DataType::F32, 1024).unwrap();
+        let once = |communicator: &mut Communicator, count: usize| {
+            communicator.run(&call, Some(buffer.slice(0..count)), Some(buffer.slice(0..count)))?;
+            communicator.synchronize()
+        };
+        all_done.wait();
+        once(&mut communicator, 1024).unwrap();
+        let outcome = work(&mut communicator, &once);
+        all_done.wait();
+        outcome.map_or_else(|error| error.to_string(), |()| "ok".into())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            communicators.into_iter().map(|own| scope.spawn(|| run(own))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn a_rank_that_skips_a_call_is_named(backend: Backend) {
+    for protocol in [hocket::Protocol::Bulk, hocket::Protocol::Packets] {
+        let call = Call::algorithm("allreduce_one_shot").tuning(forcing(protocol));
+        let outcomes =
+            outcomes(
+                backend,
+                Duration::from_secs(1),
+                call,
+                |communicator, once| match communicator.rank() {
+                    Rank(2) => Ok(()),
+                    _ => once(communicator, 1024),
+                },
+            );
+        let names_it = |outcome: &String| {
+            outcome.contains("waited 1s for rank 2 at allreduce_one_shot.coll:4, in call 2")
+        };
+        assert!(outcomes.iter().any(names_it), "{outcomes:?}");
+        assert!(outcomes[..2].iter().all(|outcome| outcome != "ok"), "{outcomes:?}");
+    }
+}
+
+fn ranks_that_disagree_all_fail(backend: Backend) {
+    for (name, protocol) in itertools::iproduct!(
+        ["allreduce_one_shot", "allreduce_ring"],
+        [hocket::Protocol::Bulk, hocket::Protocol::Packets]
+    ) {
+        let call = Call::algorithm(name).tuning(forcing(protocol));
+        let outcomes = outcomes(backend, Duration::from_secs(20), call, |communicator, once| {
+            once(communicator, if communicator.rank() == Rank(1) { 1000 } else { 1024 })
+        });
+        assert!(
+            outcomes.iter().any(|outcome| outcome.contains("disagree on call 2")),
+            "{outcomes:?}"
+        );
+        assert!(
+            outcomes
+                .iter()
+                .all(|outcome| outcome.contains("disagree") || outcome.contains("gave up")),
+            "{outcomes:?}"
+        );
+    }
+}
+
+fn an_abort_frees_the_peers(backend: Backend) {
+    let outcomes = outcomes(
+        backend,
+        Duration::from_secs(20),
+        Call::new(Kind::AllReduce),
+        |communicator, once| {
+            if communicator.rank() == Rank(0) {
+                std::thread::sleep(Duration::from_millis(200));
+                communicator.abort();
+                return Ok(());
+            }
+            once(communicator, 1024)
+        },
+    );
+    assert!(outcomes[1..].iter().all(|outcome| outcome.contains("gave up")), "{outcomes:?}");
+}
+
+#[test]
+fn buffers_that_do_not_fit_are_refused_and_nothing_is_lost() {
+    on_ranks(&Library::new(), Backend::Cpu, 2, |communicator| {
+        let (floats, integers) =
+            (communicator.allocate(DataType::F32, 8)?, communicator.allocate(DataType::I32, 8)?);
+        let refusals = [
+            (
+                communicator.allreduce(floats.slice(0..3), floats.slice(4..8), Operator::Sum),
+                "the buffers have 3 and 4",
+            ),
+            (
+                communicator.allreduce(floats.slice(0..4), floats.slice(1..5), Operator::Sum),
+                "overlap, but not as an in-place",
+            ),
+            (
+                communicator.allreduce(floats.view(), integers.view(), Operator::Sum),
+                "different types",
+            ),
+            (
+                communicator.allreduce(floats.view(), floats.view(), Operator::PreMulSum),
+                "needs a factor of type f32",
+            ),
+            (communicator.alltoall(floats.slice(0..3), floats.slice(4..7)), "2 x count"),
+            (communicator.broadcast(None, floats.view(), Rank(2)), "not one of the 2 ranks"),
+            (communicator.run(&Call::algorithm("none"), None, None), "no algorithm named `none`"),
+            (
+                communicator.run(&Call::new(Kind::AllReduce), None, Some(floats.view())),
+                "needs an input",
+            ),
+            (floats.view().write(&[0_i32; 8]), "holds f32, not i32"),
+        ];
+        for (outcome, expected) in refusals {
+            assert!(
+                matches!(&outcome, Err(Error::Usage(message)) if message.contains(expected)),
+                "{outcome:?}"
+            );
+        }
+        floats.view().write(&[1.5_f32; 8])?;
+        communicator.allreduce(floats.view(), floats.view(), Operator::Sum)?;
+        assert_eq!(floats.view().read::<f32>()?, [3.0; 8]);
+        Ok(())
+    });
+}

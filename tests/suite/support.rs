@@ -1,0 +1,120 @@
+//! Runs checked calls on either back end.
+
+use std::io::Write;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use hocket::trial::Trial;
+use hocket::{
+    Algorithm, Backend, Buffer, Call, Communicator, Config, DataType, Error, Library, Protocol,
+    Rank, Target, Tuning,
+};
+
+/// Makes a test for the CPU and one for the GPU from a function that takes a back end.
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {
+        mod cpu {$(
+            #[test]
+            fn $test() {
+                super::$test(hocket::Backend::Cpu);
+            }
+        )*}
+        mod gpu {$(
+            #[test]
+            fn $test() {
+                crate::support::with_gpu(stringify!($test), || super::$test(hocket::Backend::Cuda));
+            }
+        )*}
+    };
+}
+pub(crate) use on_both;
+
+/// Says so past the harness, which would hide the message of a test that passes.
+pub fn skip(test: &str, reason: &str) {
+    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+}
+
+/// A communicator's blocks must all be resident, so tests take turns on the GPU.
+pub fn with_gpu(name: &str, test: impl FnOnce()) {
+    static GPU: Mutex<()> = Mutex::new(());
+    if Backend::Auto.resolved() != Backend::Cuda {
+        return skip(name, "there is no GPU");
+    }
+    let _turn = GPU.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    test();
+}
+
+pub fn config(backend: Backend, timeout: Duration) -> Config {
+    let mut config = Config::default();
+    (config.backend, config.timeout) = (backend, Some(timeout));
+    config
+}
+
+pub fn on_ranks<T: Send>(
+    library: &Library,
+    backend: Backend,
+    ranks: u32,
+    work: impl Fn(&mut Communicator) -> Result<T, Error> + Sync,
+) -> Vec<T> {
+    let communicators =
+        library.communicators(ranks, &config(backend, Duration::from_secs(20))).unwrap();
+    hocket::on_each_rank(communicators, work).unwrap()
+}
+
+pub fn protocols(communicator: &Communicator) -> &'static [Protocol] {
+    match communicator.hardware().keeps_lines_whole {
+        true => &[Protocol::Bulk, Protocol::Packets, Protocol::Lines],
+        false => &[Protocol::Bulk, Protocol::Packets],
+    }
+}
+
+pub fn forcing(protocol: Protocol) -> Tuning {
+    let mut tuning = Tuning::default();
+    tuning.protocol = Some(protocol);
+    tuning
+}
+
+pub fn buffers(
+    communicator: &mut Communicator,
+    is_registered: bool,
+    data_type: DataType,
+    len: usize,
+) -> Result<[Buffer; 2], Error> {
+    let mut one = || match is_registered {
+        true => communicator.window(data_type, len),
+        false => communicator.allocate(data_type, len),
+    };
+    Ok([one()?, one()?])
+}
+
+pub fn trial(
+    algorithm: &Algorithm,
+    ranks: u32,
+    root: Rank,
+    data_type: DataType,
+    count: usize,
+) -> Trial {
+    let mut target = Target::new(ranks);
+    target.root = root;
+    Trial {
+        count,
+        seed: count as u64,
+        ..Trial::new(algorithm.collective(&target).unwrap(), data_type, 0)
+    }
+}
+
+/// Makes the call, and panics unless every element is right.
+pub fn check(
+    communicator: &mut Communicator,
+    call: Call,
+    trial: &Trial,
+    buffers: &[Buffer; 2],
+) -> Result<(), Error> {
+    let rank = communicator.rank();
+    let bench = trial.set_up(rank, buffers)?;
+    let input = Some(bench.input).filter(|_| trial.collective.uses_input(rank));
+    let output = Some(bench.output).filter(|_| trial.collective.uses_output(rank));
+    communicator.run(&trial.configure(call, rank), input, output)?;
+    assert_eq!(bench.wrong()?, 0, "wrong elements on rank {rank} of {call:?} in {trial:?}");
+    Ok(())
+}
