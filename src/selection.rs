@@ -3,7 +3,7 @@
 //! The thresholds were measured with ranks sharing one H100, and on a two-core CPU.
 
 use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
-use hocket_plan::{Kind, Protocol, Registered};
+use hocket_plan::{Direction, Kind, Protocol, Registered};
 use hocket_runtime::{Choice, Query, Recipe};
 
 const KIB: u64 = 1 << 10;
@@ -25,54 +25,89 @@ pub fn select(query: &Query) -> Choice {
         registered,
         in_place,
         protocol,
-        direction: tuning.direction,
+        direction: tuning.direction.or_else(|| direction(query, protocol)),
         lanes: tuning.blocks.unwrap_or(query.max_blocks),
     };
     let blocks = tuning.blocks.unwrap_or_else(|| blocks(query, protocol));
-    let threads =
-        if query.bytes / u64::from(blocks) <= 4 * KIB { MIN_THREADS } else { MAX_THREADS };
+    let is_sparse = query.bytes / u64::from(blocks) <= 2 * KIB;
     Choice {
         blocks,
-        threads: tuning.threads.unwrap_or(threads),
+        threads: tuning.threads.unwrap_or(if is_sparse { MIN_THREADS } else { MAX_THREADS }),
         slice_bytes: tuning.slice_bytes.unwrap_or_else(|| slice_bytes(query, &recipe, blocks)),
         recipe,
     }
 }
 
+/// The size times the number of peers, which is what a call's cost grows with.
+fn traffic(query: &Query) -> u64 {
+    query.bytes.saturating_mul(u64::from(query.hardware.ranks - 1))
+}
+
 fn protocol(query: &Query) -> Protocol {
-    match query.bytes {
+    let is_direct = query.registered != Registered::NEITHER;
+    let has_lines = query.hardware.keeps_lines_whole;
+    match traffic(query) {
         // A CPU's fence costs nothing, so flags gain nothing.
         _ if query.hardware.gpus == 0 => Protocol::Bulk,
-        bytes if bytes <= 128 * KIB => Protocol::Packets,
-        bytes if bytes <= MIB && query.hardware.keeps_lines_whole => Protocol::Lines,
+        // Flags cost bandwidth, which a few blocks cannot spare.
+        _ if query.bytes > u64::from(query.max_blocks) * 64 * KIB => Protocol::Bulk,
+        bytes if is_direct && bytes > 128 * KIB && query.bytes > 32 * KIB => Protocol::Bulk,
+        bytes if bytes <= 64 * KIB || query.hardware.ranks == 2 && bytes <= 512 * KIB => {
+            Protocol::Packets
+        }
+        bytes if has_lines && bytes < 4 * MIB => Protocol::Lines,
+        bytes if bytes <= MIB => Protocol::Packets,
         _ => Protocol::Bulk,
     }
 }
 
 fn algorithm(query: &Query, protocol: Protocol) -> String {
     let kind = query.kind.expect("a call names a standard collective or an algorithm");
-    let sent = query.bytes * u64::from(query.hardware.ranks - 1);
+    // One hop fewer is worth this much more traffic.
+    let one_shot_limit = match (query.hardware.ranks, protocol) {
+        _ if query.hardware.gpus == 0 => 8 * KIB,
+        (2, _) => 4 * MIB,
+        (_, Protocol::Bulk) if !query.in_place => 3 * MIB,
+        _ => 384 * KIB,
+    };
     match kind {
-        Kind::AllReduce if protocol != Protocol::Bulk && sent <= 256 * KIB => {
-            "allreduce_one_shot".into()
-        }
+        Kind::AllReduce if traffic(query) <= one_shot_limit => "allreduce_one_shot".into(),
         kind => format!("{kind}_direct"),
     }
 }
 
-fn blocks(query: &Query, _protocol: Protocol) -> u32 {
-    match query.hardware.gpus {
+/// Pulling reads an input once for each peer, but needs no fence.
+fn direction(query: &Query, protocol: Protocol) -> Option<Direction> {
+    let is_short_gather = query.kind == Some(Kind::AllGather) && query.bytes <= 4 * MIB;
+    let pulls = protocol == Protocol::Bulk && query.registered.input && is_short_gather;
+    pulls.then_some(Direction::Pull)
+}
+
+fn blocks(query: &Query, protocol: Protocol) -> u32 {
+    let Query { hardware, bytes, max_blocks, .. } = *query;
+    // Leaving half of its multiprocessors free lets a rank's next call be loaded during this one.
+    let is_brief =
+        bytes <= if protocol == Protocol::Bulk && !query.in_place { MIB } else { 256 * KIB };
+    let most = if is_brief { max_blocks.min(hardware.blocks.div_ceil(2)) } else { max_blocks };
+    match hardware.gpus {
         0 => 1,
-        _ => (query.bytes / (2 * KIB)).clamp(1, query.max_blocks.into()) as u32,
+        _ => (bytes / (2 * KIB)).clamp(1, most.into()) as u32,
     }
 }
 
 /// Staged data should be read again while it is still in the cache.
 fn slice_bytes(query: &Query, recipe: &Recipe, blocks: u32) -> u64 {
     let ranks = u64::from(query.hardware.ranks);
-    match query.hardware.gpus {
-        _ if recipe.registered == Registered::BOTH => u64::MAX,
-        0 => 128 * KIB,
-        _ => 16 * MIB / (ranks * ranks * u64::from(blocks)),
-    }
+    let is_staged = recipe.registered == Registered::NEITHER
+        || recipe.in_place && query.kind == Some(Kind::AllToAll);
+    let in_all_blocks = match query.kind {
+        _ if query.hardware.gpus == 0 => return 128 * KIB,
+        _ if recipe.protocol != Protocol::Bulk || !is_staged => return u64::MAX,
+        // Nothing is known of how many chunks it stages, and the scratch sets a limit anyway.
+        _ if query.algorithm.is_some() => 8 * MIB / ranks,
+        Some(Kind::AllGather) => 6 * MIB / ranks,
+        Some(Kind::AllToAll) => 8 * MIB / (ranks * ranks),
+        _ => 16 * MIB / (ranks * ranks),
+    };
+    (in_all_blocks / u64::from(blocks)).max(4 * KIB)
 }

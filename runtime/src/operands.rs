@@ -1,6 +1,6 @@
 //! Checks a call's two buffers against its collective, and finds what follows from them.
 
-use hocket_plan::{Collective, DataType, Kind, Operator, Rank, Registered};
+use hocket_plan::{Collective, DataType, Operator, Rank, Registered};
 
 use crate::View;
 use crate::error::{Result, usage};

@@ -1,6 +1,12 @@
 //! The tests of the whole, in one program so that LLVM is linked once.
 
 mod collectives;
+mod command_line;
+mod explorer;
 mod faults;
+mod kernels;
+mod language;
+mod mutations;
 mod numerics;
+mod random_programs;
 mod support;

@@ -225,12 +225,14 @@ impl<'a> Target<'a> for Gpu<'_, 'a> {
         let together = |how, truth| if as_warp { self.vote(how, truth) } else { truth };
         let (attempts, since) = (ir.var(ir.u32(0)), ir.var(ir.u64(0)));
         ir.repeat(|| {
-            let is_waiting = !together("all", attempt() | self.failed.get());
+            let is_over = attempt() | self.failed.get();
+            let is_waiting = !together("all", is_over);
             attempts.set(attempts.get() + 1);
             ir.when(is_waiting & (attempts.get() & (ATTEMPTS_BETWEEN_CHECKS - 1)).is(0), || {
                 let now = ir.assembly("mov.u64 $0, %globaltimer;", &[timeout_ns.ty()], &[])[0];
                 since.set(since.get().is(0).select(now, since.get()));
-                let has_expired = timeout_ns.below(now.excess_over(since.get()));
+                // Only a thread that still lacks something knows whom to blame.
+                let has_expired = !is_over & timeout_ns.below(now.excess_over(since.get()));
                 self.failed.set(together("any", give_up(has_expired)));
             });
             is_waiting

@@ -1,0 +1,106 @@
+//! Generated code as NVIDIA's assembler sees it, and the cache that keeps it.
+
+use std::collections::HashSet;
+use std::process::Command;
+
+use hocket::{Algorithm, DataType, Operator, Protocol, Rank, Registered, Target};
+use hocket_kernels::{Cache, Processor};
+use hocket_plan::abi::{KernelSpec, RankProgram};
+use itertools::{Itertools, iproduct};
+use strum::VariantArray;
+
+fn spec(
+    name: &str,
+    target: &Target,
+    rank: u32,
+    data_type: DataType,
+    operator: Operator,
+) -> KernelSpec {
+    let verified = Algorithm::load(name).unwrap().compile(target).unwrap();
+    KernelSpec {
+        shape: RankProgram::new(&verified, Rank(rank)).unwrap().shape,
+        data_type,
+        operator,
+        works: 1,
+    }
+}
+
+#[test]
+fn ptx_assembles_without_spills() {
+    let Some(ptxas) = std::env::var_os("HOCKET_PTXAS") else {
+        return crate::support::skip("ptx_assembles_without_spills", "HOCKET_PTXAS is not set");
+    };
+    let forms = [
+        (Registered::BOTH, Protocol::Bulk),
+        (Registered::NEITHER, Protocol::Bulk),
+        (Registered::NEITHER, Protocol::Packets),
+        (Registered::NEITHER, Protocol::Lines),
+    ];
+    let target = |ranks, (registered, protocol)| {
+        let mut target = Target::new(ranks);
+        (target.registered, target.protocol) = (registered, protocol);
+        target
+    };
+    let mut specs = Vec::new();
+    for (algorithm, form) in iproduct!(Algorithm::built_in().collect_vec(), forms) {
+        specs
+            .push((spec(algorithm.name(), &target(8, form), 0, DataType::Bf16, Operator::Sum), 90));
+    }
+    let operators = Operator::VARIANTS.iter().cycle();
+    let shapes = iproduct!([2, 8, 12], forms).collect_vec().into_iter().cycle().step_by(5);
+    for ((&data_type, round), (&operator, (ranks, form))) in
+        iproduct!(DataType::VARIANTS, 0..5).zip(operators.zip(shapes))
+    {
+        specs.push((
+            spec("allreduce_direct", &target(ranks, form), 1, data_type, operator),
+            if round == 0 { 80 } else { 90 },
+        ));
+    }
+
+    let folder = tempfile::tempdir().unwrap();
+    for (spec, capability) in specs.into_iter().unique() {
+        let ptx = hocket_kernels::code(&spec, Processor::Gpu(capability)).unwrap();
+        std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
+        let output = Command::new(&ptxas)
+            .args([
+                &format!("-arch=sm_{capability}"),
+                "--warn-on-spills",
+                "--warn-on-local-memory-usage",
+                "--warning-as-error",
+                "kernel.ptx",
+            ])
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{spec:?}\n{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+#[test]
+fn a_ring_has_one_kernel_whatever_the_rank_and_the_size() {
+    let specs = iproduct!([8, 64], [0, 5]).map(|(ranks, rank)| {
+        spec("allreduce_ring", &Target::new(ranks), rank, DataType::F32, Operator::Sum)
+    });
+    assert_eq!(specs.collect::<HashSet<_>>().len(), 1);
+}
+
+#[test]
+fn the_cache_survives_races_damage_and_a_useless_folder() {
+    let spec = spec("broadcast_direct", &Target::new(2), 0, DataType::F32, Operator::Sum);
+    let expected = hocket_kernels::code(&spec, Processor::Gpu(90)).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let check = |cache: Cache| assert!(cache.code(&spec, Processor::Gpu(90)).unwrap() == expected);
+    std::thread::scope(|scope| {
+        (0..4).for_each(|_| drop(scope.spawn(|| check(Cache(folder.path().into())))))
+    });
+
+    let files = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let entry = files.filter(|path| path.extension().is_none()).exactly_one().unwrap();
+    let whole = std::fs::read(&entry).unwrap();
+    for damaged in [&whole[..whole.len() / 2], &[], &whole.to_ascii_uppercase()] {
+        std::fs::write(&entry, damaged).unwrap();
+        check(Cache(folder.path().into()));
+        assert!(std::fs::read(&entry).unwrap() == whole);
+    }
+    check(Cache(entry.join("below a file")));
+}

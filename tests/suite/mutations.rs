@@ -1,0 +1,143 @@
+//! The verifier rejects every damaged schedule that exhaustive exploration shows to be bad.
+
+use hocket::{Algorithm, Protocol, Rank, Registered, Target};
+use hocket_plan::{Links, Proof, Schedule, SignalKind, verify};
+use itertools::{Itertools, iproduct};
+use rand::rngs::SmallRng;
+use rand::seq::{IndexedMutRandom, IteratorRandom};
+use rand::{RngExt, SeedableRng};
+
+use crate::explorer::finds_fault;
+use crate::random_programs::{Random, random_target};
+
+const MUTATIONS: usize = 9;
+
+/// Damages one lane, if it has what this kind of mutation needs.
+fn mutate(schedule: &mut Schedule, kind: usize, random: &mut SmallRng) -> Option<()> {
+    let lane = schedule.ranks.iter_mut().flatten().choose(random)?;
+    match kind {
+        0 => return lane.closing.pop().map(drop),
+        1 => return lane.agree_first.pop().map(drop),
+        2 => {
+            let first = (1..lane.steps.len()).choose(random)?;
+            lane.steps.swap(first - 1, first);
+            return Some(());
+        }
+        _ => {}
+    }
+    let step = lane.steps.choose_mut(random)?;
+    match kind {
+        3 => _ = step.waits.remove((0..step.waits.len()).choose(random)?),
+        4 => _ = step.signals.remove((0..step.signals.len()).choose(random)?),
+        5 => step.waits.choose_mut(random)?.credit ^= true,
+        6 => step.moves.choose_mut(random)?.from.choose_mut(random)?.chunk ^= 1,
+        7 => step.moves.choose_mut(random)?.to.choose_mut(random)?.chunk ^= 1,
+        _ => {
+            let sources = &mut step.moves.choose_mut(random)?.from;
+            sources.push(sources[random.random_range(0..sources.len())]);
+        }
+    }
+    Some(())
+}
+
+#[test]
+fn bad_mutants_are_rejected() {
+    let built_in = iproduct!(Algorithm::built_in().collect_vec(), [2, 2, 3]);
+    let random = (0..60)
+        .map(|seed| Random::new(seed, 3, 4))
+        .map(|program| (program.algorithm(), program.ranks));
+    let mut caught = [0; MUTATIONS];
+    for ((algorithm, ranks), seed) in built_in.chain(random).zip(0..) {
+        let random = &mut SmallRng::seed_from_u64(seed);
+        let original = algorithm.compile(&random_target(ranks, random)).unwrap().schedule().clone();
+        let Some(is_bad) = finds_fault(&original) else { continue };
+        assert!(!is_bad, "seed {seed}: a verified schedule goes wrong\n{}", original.to_ron());
+        for kind in (0..3 * MUTATIONS).map(|round| round % MUTATIONS) {
+            let mut mutant = original.clone();
+            if mutate(&mut mutant, kind, random).is_some() && finds_fault(&mutant) == Some(true) {
+                assert!(
+                    verify(mutant.clone()).is_err(),
+                    "seed {seed}: a bad schedule passes\n{}",
+                    mutant.to_ron()
+                );
+                caught[kind] += 1;
+            }
+        }
+    }
+    assert!(
+        caught.iter().all(|&count| count >= 10),
+        "too few bad mutants of some kind: {caught:?}"
+    );
+}
+
+fn compiled(name: &str, ranks: u32, registered: Registered, protocol: Protocol) -> Schedule {
+    let mut target = Target::new(ranks);
+    (target.registered, target.protocol) = (registered, protocol);
+    let algorithm = Algorithm::load(name).unwrap();
+    algorithm.compile(&target).unwrap().schedule().clone()
+}
+
+#[test]
+fn no_wait_of_a_built_in_algorithm_is_redundant() {
+    let names = Algorithm::built_in().map(|algorithm| algorithm.name().to_string()).collect_vec();
+    for (name, registered, protocol) in iproduct!(
+        &names,
+        [Registered::NEITHER, Registered::BOTH],
+        [Protocol::Bulk, Protocol::Packets]
+    ) {
+        let original = compiled(name, 4, registered, protocol);
+        for (rank, _, lane) in original.lanes() {
+            let waits = lane
+                .steps
+                .iter()
+                .enumerate()
+                .flat_map(|(at, step)| (0..step.waits.len()).map(move |wait| (Some(at), wait)));
+            for (step, wait) in waits.chain((0..lane.closing.len()).map(|wait| (None, wait))) {
+                let mut mutant = original.clone();
+                let lane = &mut mutant.ranks[rank.index()][0];
+                let dropped = match step {
+                    Some(step) => lane.steps[step].waits.remove(wait),
+                    None => lane.closing.remove(wait),
+                };
+                assert!(
+                    verify(mutant).is_err(),
+                    "{name}, {registered:?}, {protocol}: rank {rank} does not need {dropped:?}"
+                );
+            }
+        }
+    }
+}
+
+/// Faults that no interleaving on a sequentially consistent machine would show.
+#[test]
+fn fences_links_and_averages_are_checked_too() {
+    let first_finding = |damage: &dyn Fn(&mut Schedule)| {
+        let mut schedule = compiled("allreduce_ring", 3, Registered::NEITHER, Protocol::Bulk);
+        damage(&mut schedule);
+        let finding = verify(schedule).unwrap_err().findings.remove(0);
+        (finding.proof, finding.message)
+    };
+    let cases: [(&dyn Fn(&mut Schedule), _, _); 5] = [
+        (
+            &|schedule| schedule.ranks[0][0].steps[0].signals[0].kind = SignalKind::Done,
+            Proof::Race,
+            "nothing orders that",
+        ),
+        (&|schedule| schedule.ranks[1][0].agree_first.clear(), Proof::Race, "without agreeing"),
+        (
+            &|schedule| schedule.links = Links::Only(vec![(Rank(0), Rank(1)), (Rank(2), Rank(1))]),
+            Proof::Bounds,
+            "0 and 2",
+        ),
+        (
+            &|schedule| schedule.ranks[0][0].steps[1].moves[0].completes = true,
+            Proof::Result,
+            "averages",
+        ),
+        (&|schedule| schedule.ranks[0][0].steps[0].moves[0].piece ^= 2, Proof::Bounds, "piece"),
+    ];
+    for (damage, proof, words) in cases {
+        let found = first_finding(damage);
+        assert!(found.0 == proof && found.1.contains(words), "{found:?}");
+    }
+}
