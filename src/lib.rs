@@ -56,3 +56,7 @@ pub fn on_each_rank<T: Send>(
     });
     first_error.into_inner().map_or_else(|| Ok(results.into_iter().flatten().collect()), Err)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/runtime.md")]
+struct Manual;

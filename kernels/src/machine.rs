@@ -82,11 +82,15 @@ impl Machine {
     }
 
     pub fn emit(&self, module: &Module) -> Result<Vec<u8>, Error> {
-        let is_text = self.1 != Processor::Host;
-        let kind = if is_text { FileType::Assembly } else { FileType::Object };
-        let mut code =
-            self.0.write_to_memory_buffer(module, kind).map_err(failed)?.as_slice().to_vec();
-        code.pop_if(|last| is_text && *last == 0);
-        Ok(code)
+        let kind = if self.1 == Processor::Host { FileType::Object } else { FileType::Assembly };
+        let code = self.0.write_to_memory_buffer(module, kind).map_err(failed)?;
+        if kind == FileType::Object {
+            return Ok(code.as_slice().to_vec());
+        }
+        // LLVM's comments number calls across the whole process, so they differ from run to run.
+        let text = String::from_utf8_lossy(code.as_slice());
+        let lines = text.trim_end_matches('\0').lines().filter_map(|line| line.split("//").next());
+        let lines = lines.map(str::trim_end).filter(|line| !line.is_empty());
+        Ok(lines.flat_map(|line| line.bytes().chain([b'\n'])).collect())
     }
 }

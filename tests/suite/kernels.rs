@@ -58,6 +58,7 @@ fn ptx_assembles_without_spills() {
     }
 
     let folder = tempfile::tempdir().unwrap();
+    let mut failures = Vec::new();
     for (spec, capability) in specs.into_iter().unique() {
         let ptx = hocket_kernels::code(&spec, Processor::Gpu(capability)).unwrap();
         std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
@@ -72,8 +73,12 @@ fn ptx_assembles_without_spills() {
             .current_dir(&folder)
             .output()
             .unwrap();
-        assert!(output.status.success(), "{spec:?}\n{}", String::from_utf8_lossy(&output.stderr));
+        if !output.status.success() {
+            let what = (spec.data_type, spec.operator, capability, spec.shape.moves());
+            failures.push(format!("{what:?}\n{}", String::from_utf8_lossy(&output.stderr)));
+        }
     }
+    assert!(failures.is_empty(), "{}", failures.concat());
 }
 
 #[test]

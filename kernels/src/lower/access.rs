@@ -9,6 +9,7 @@ use hocket_plan::abi::Format;
 
 use super::Kernel;
 use crate::ir::Val;
+use crate::target::Side;
 
 /// How a unit of a bare place is accessed.
 #[derive(Clone, Copy)]
@@ -34,6 +35,8 @@ impl Width {
 #[derive(Clone, Copy)]
 pub struct Unit<'a> {
     pub width: Width,
+    /// Where the vectors of its slice start.
+    body_start: Val<'a>,
     /// Where it is in a bare place, and how many of the slice's bytes start there.
     offset: Val<'a>,
     remaining: Val<'a>,
@@ -43,7 +46,19 @@ pub struct Unit<'a> {
     is_stored: Val<'a>,
 }
 
+/// The bytes of a slice that go by vectors. What lies around them goes element by element.
+#[derive(Clone, Copy)]
+pub struct Body<'a> {
+    start: Val<'a>,
+    pub length: Val<'a>,
+}
+
 const THREADS_IN_LINE: u64 = 8;
+/// The threads of a warp that get a shifted vector. Each needs the next thread's load as well, and an
+/// even number keeps their stores on whole sectors.
+const SHIFTING_THREADS: u64 = 30;
+/// The GPU's memory writes less than this much only by reading it first.
+const SECTOR_BYTES: u64 = 32;
 
 impl<'a> Kernel<'_, 'a> {
     fn lane(&self) -> Val<'a> {
@@ -58,22 +73,44 @@ impl<'a> Kernel<'_, 'a> {
         (self.lane() & (THREADS_IN_LINE - 1)).is(THREADS_IN_LINE - 1)
     }
 
+    fn shifts(&self) -> bool {
+        !self.is_aligned && self.target.needs_alignment()
+    }
+
+    /// Whether slices of this format have elements outside their [`Body`].
+    pub(super) fn has_edges(&self, format: Format) -> bool {
+        format == Format::Bare && !self.is_aligned
+    }
+
+    /// Where vectors may be misaligned, they are lined up with the first destination, since loads
+    /// are cheaper to shift than stores.
+    pub(super) fn body(&self, format: Format, length: Val<'a>, destination: Val<'a>) -> Body<'a> {
+        let zero = self.ir.u32(0);
+        if !self.has_edges(format) {
+            return Body { start: zero, length };
+        }
+        let to_sector = (zero - destination.narrow()) & (SECTOR_BYTES - 1);
+        let start = if self.shifts() { to_sector.min(length) } else { zero };
+        Body { start, length: (length - start) & !u64::from(self.target.vector_bytes() - 1) }
+    }
+
     /// The bytes of data that a warp moves in one pass.
     pub(super) fn warp_bytes(&self, format: Format) -> u64 {
         let (threads, (data, stored)) = (u64::from(self.target.warp_size()), format.unit_bytes());
         match format {
+            Format::Bare if self.shifts() => SHIFTING_THREADS * 16,
             Format::Bare => threads * u64::from(self.target.vector_bytes()),
             _ => threads * 16 * data / stored,
         }
     }
 
-    /// This thread's unit in pass `first_pass + pass` over a slice of `length` bytes.
+    /// This thread's unit in pass `first_pass + pass` over `body`.
     pub(super) fn unit(
         &self,
         format: Format,
         first_pass: Val<'a>,
         pass: u32,
-        length: Val<'a>,
+        Body { start: body_start, length }: Body<'a>,
     ) -> Unit<'a> {
         let (lane, pass, stride) = (self.lane(), u64::from(pass), self.warp_bytes(format));
         let (bytes, in_pass) = match format {
@@ -87,15 +124,10 @@ impl<'a> Kernel<'_, 'a> {
         let start = first_pass * stride + in_pass;
         let offset = start + pass * stride;
         let (width, has_data) = match format {
-            Format::Bare if self.is_aligned => (Width::Whole(bytes), offset.below(length)),
-            Format::Bare => {
-                let width = if self.target.needs_alignment() {
-                    Width::Shifted
-                } else {
-                    Width::Whole(bytes)
-                };
-                (width, offset.below(length & !u64::from(bytes - 1)))
+            Format::Bare if self.shifts() => {
+                (Width::Shifted, offset.below(length) & lane.below(SHIFTING_THREADS))
             }
+            Format::Bare => (Width::Whole(bytes), offset.below(length)),
             _ => (
                 if self.is_aligned { Width::Whole(bytes) } else { Width::Ragged(bytes) },
                 offset.below(length),
@@ -111,7 +143,8 @@ impl<'a> Kernel<'_, 'a> {
         let stored_stride = u64::from(self.target.warp_size()) * 16;
         Unit {
             width,
-            offset: start.wide() + pass * stride,
+            body_start,
+            offset: (body_start + start).wide() + pass * stride,
             remaining: length - offset,
             has_data,
             stored_offset: (first_pass * stored_stride + lane * 16).wide() + pass * stored_stride,
@@ -119,22 +152,33 @@ impl<'a> Kernel<'_, 'a> {
         }
     }
 
-    /// Deals out among a warp the elements after a bare slice's last whole vector.
-    pub(super) fn each_tail_element(&self, length: Val<'a>, body: impl FnOnce(Unit<'a>)) {
+    /// Deals out among a warp the elements of a slice that lie before and after its body.
+    pub(super) fn each_edge_element(
+        &self,
+        length: Val<'a>,
+        body: Body<'a>,
+        work: impl FnOnce(Unit<'a>),
+    ) {
         let (ir, bytes) = (self.ir, self.element_bytes());
-        let start =
-            (length & !u64::from(self.target.vector_bytes() - 1)) + self.lane() * u64::from(bytes);
-        ir.count(ir.var(start), length, ir.u32(bytes * self.target.warp_size()), |offset| {
-            let (remaining, offset, yes) = (length - offset, offset.wide(), ir.truth(true));
-            body(Unit {
+        let (first, step) =
+            (self.lane() * u64::from(bytes), ir.u32(bytes * self.target.warp_size()));
+        ir.count(ir.var(first), length - body.length, step, |in_edges| {
+            let offset = in_edges.below(body.start).select(in_edges, in_edges + body.length);
+            work(Unit {
                 width: Width::Whole(bytes),
-                offset,
-                remaining,
-                has_data: yes,
-                stored_offset: offset,
-                is_stored: yes,
+                body_start: body.start,
+                offset: offset.wide(),
+                remaining: length - offset,
+                has_data: ir.truth(true),
+                stored_offset: offset.wide(),
+                is_stored: ir.truth(false),
             });
         });
+    }
+
+    /// How far past an aligned address a place's vectors start.
+    fn skew(&self, place: Val<'a>, units: &[Unit<'a>]) -> Val<'a> {
+        (place.narrow() + units[0].body_start) & 15
     }
 
     /// Reads a unit of a flagged place once. Returns its data, and whether that is this tile's.
@@ -180,16 +224,22 @@ impl<'a> Kernel<'_, 'a> {
         }
     }
 
+    /// Issues the loads of a bare place. [`Kernel::settle`] turns them into its data.
     pub(super) fn read(&self, place: Val<'a>, units: &[Unit<'a>]) -> Vec<Val<'a>> {
         let target = self.target;
-        let skew = place.narrow() & 15;
+        let skew = self.skew(place, units);
         let read = |unit: &Unit<'a>| match unit.width {
             Width::Whole(bytes) => target.load(place + unit.offset, bytes, unit.has_data),
-            // Each of the two vectors holds a byte that is wanted, so neither leaves the allocation.
+            // Every vector holds a byte that is wanted, so none leaves the allocation.
             Width::Shifted => {
-                let address = (place & !15) + unit.offset;
-                let low = target.load(address, 16, unit.has_data);
-                self.shift(low, target.load(address + 16, 16, unit.has_data & skew.is_not(0)), skew)
+                let is_last_wanted = unit.remaining.is(0) & skew.is_not(0);
+                let is_within =
+                    unit.remaining.compare(inkwell::IntPredicate::SGT, 0) | is_last_wanted;
+                target.load(
+                    place - skew.wide() + unit.offset,
+                    16,
+                    is_within & self.lane().below(SHIFTING_THREADS + 1),
+                )
             }
             Width::Ragged(bytes) => {
                 let (address, is_whole) = (place + unit.offset, self.is_whole(place, unit, bytes));
@@ -210,6 +260,29 @@ impl<'a> Kernel<'_, 'a> {
         units.iter().map(read).collect()
     }
 
+    /// This is apart from `read`, so that all places' loads are in flight before any is waited for.
+    pub(super) fn settle(
+        &self,
+        place: Val<'a>,
+        units: &[Unit<'a>],
+        loaded: Vec<Val<'a>>,
+    ) -> Vec<Val<'a>> {
+        let Width::Shifted = units[0].width else { return loaded };
+        let skew = self.skew(place, units);
+        let data: Vec<_> = loaded.into_iter().map(|vector| self.ir.var(vector)).collect();
+        self.ir.when(skew.is_not(0), || {
+            for vector in &data {
+                vector.set(self.shift(vector.get(), self.beside(vector.get(), Side::Next), skew));
+            }
+        });
+        data.iter().map(|vector| vector.get()).collect()
+    }
+
+    fn beside(&self, vector: Val<'a>, side: Side) -> Val<'a> {
+        let words = vector.split().into_iter().map(|word| self.target.neighbours(word, side));
+        Val::join(&words.collect::<Vec<_>>())
+    }
+
     pub(super) fn write(&self, place: Val<'a>, units: &[Unit<'a>], data: &[Val<'a>]) {
         let (ir, target) = (self.ir, self.target);
         let each = |write: &dyn Fn(&Unit<'a>, Val<'a>, Val<'a>)| {
@@ -221,7 +294,7 @@ impl<'a> Kernel<'_, 'a> {
         match units[0].width {
             Width::Whole(_) => each(&whole),
             Width::Shifted => {
-                let skew = place.narrow() & 15;
+                let skew = self.skew(place, units);
                 ir.either(
                     skew.is(0),
                     || each(&whole),
@@ -246,13 +319,10 @@ impl<'a> Kernel<'_, 'a> {
     /// Writes the aligned vector that this thread's data starts in, with its neighbour's help. The
     /// threads at the warp's two ends write their loose elements one by one.
     fn write_shifted(&self, unit: &Unit<'a>, address: Val<'a>, data: Val<'a>, skew: Val<'a>) {
-        let previous: Vec<Val> =
-            data.split().into_iter().map(|word| self.target.neighbours(word)).collect();
         let in_first_vector = self.ir.u32(16) - skew;
         let is_first = self.lane().is(0);
-        let is_last =
-            self.lane().is(u64::from(self.target.warp_size() - 1)) | unit.remaining.below(32);
-        let vector = self.shift(Val::join(&previous), data, in_first_vector);
+        let is_last = self.lane().is(SHIFTING_THREADS - 1) | unit.remaining.below(32);
+        let vector = self.shift(self.beside(data, Side::Previous), data, in_first_vector);
         self.target.store(address - skew.wide(), vector, 16, unit.has_data & !is_first);
         self.write_elements(address, data, |start| {
             unit.has_data & start.below(in_first_vector).select(is_first, is_last)

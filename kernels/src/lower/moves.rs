@@ -52,28 +52,30 @@ impl<'a> Kernel<'_, 'a> {
     fn unrolling(&self, shape: MoveShape) -> u32 {
         let element_bytes = self.spec.data_type.bytes() as u32;
         let loads = match (shape.format, self.is_aligned) {
-            (Format::Bare, true) => self.target.loads_in_flight(),
-            (Format::Bare, false) | (_, true) => self.target.loads_in_flight() / 2,
+            (Format::Bare, _) => self.target.loads_in_flight(),
+            (_, true) => self.target.loads_in_flight() / 2,
             (_, false) => self.target.loads_in_flight() / 8 * element_bytes.min(2),
         };
         let units = match shape.sources {
             Fan::Few { flagged, bare } => loads / u32::from(flagged + bare),
             Fan::Many => (loads / 2).min(2 * element_bytes),
         };
-        units.clamp(1, if shape.format == Format::Bare { 8 } else { 4 })
+        units.clamp(1, if shape.format == Format::Bare && self.is_aligned { 8 } else { 4 })
     }
 
     fn each_segment(
         &self,
         shape: MoveShape,
         batch: Batch<'a>,
-        body: impl Fn(&Mover<'_, 'a>, &[Unit<'a>]),
+        work: impl Fn(&Mover<'_, 'a>, &[Unit<'a>]),
     ) {
         let (ir, target) = (self.ir, self.target);
         let warp_size = u64::from(target.warp_size());
         let (unrolling, stride) = (self.unrolling(shape), self.warp_bytes(shape.format));
-        let segments = (work!(self, slice_bytes) + (stride * u64::from(unrolling) - 1))
-            / (stride * u64::from(unrolling));
+        let segment_bytes = stride * u64::from(unrolling);
+        // The edges are a segment of their own, the first, so that another warp can begin the body.
+        let edges = u64::from(self.has_edges(shape.format));
+        let segments = (work!(self, slice_bytes) + (segment_bytes - 1)) / segment_bytes + edges;
         let segment = ir.var(target.thread() / warp_size);
         let flag = (self.clock_at(batch.tile) | FLAG_BIT).narrow();
 
@@ -83,18 +85,28 @@ impl<'a> Kernel<'_, 'a> {
                 let head = self.resolved(first);
                 let arithmetic = Arithmetic::new(self);
                 let mover = Mover { kernel: self, shape, batch, first, head, flag, arithmetic };
-                if shape.format == Format::Bare && !self.is_aligned {
-                    ir.when(segment.get().is(0), || {
-                        self.each_tail_element(head.length(), |unit| body(&mover, &[unit]))
-                    });
-                }
+                let destination = self.resolved(first + batch.sources).address;
+                let body = self.body(shape.format, head.length(), destination);
                 ir.count(segment, segments, target.threads() / warp_size, |segment| {
-                    let first_pass = segment * u64::from(unrolling);
-                    ir.when((first_pass * stride).below(head.length()), || {
-                        let units = (0..unrolling)
-                            .map(|pass| self.unit(shape.format, first_pass, pass, head.length()));
-                        body(&mover, &units.collect::<Vec<_>>());
-                    });
+                    let vectors = || {
+                        let first_pass = (segment - edges) * u64::from(unrolling);
+                        ir.when((first_pass * stride).below(body.length), || {
+                            let units = (0..unrolling)
+                                .map(|pass| self.unit(shape.format, first_pass, pass, body));
+                            work(&mover, &units.collect::<Vec<_>>());
+                        });
+                    };
+                    match edges {
+                        0 => vectors(),
+                        _ => {
+                            let elements = || {
+                                self.each_edge_element(head.length(), body, |unit| {
+                                    work(&mover, &[unit])
+                                })
+                            };
+                            ir.either(segment.is(0), elements, vectors);
+                        }
+                    }
                 });
             });
             segment.set(segment.get() - segments);
@@ -150,8 +162,16 @@ impl<'a> Mover<'_, 'a> {
         received
     }
 
-    fn read(&self, index: Val<'a>, units: &[Unit<'a>]) -> Vec<Val<'a>> {
-        self.kernel.read(self.place(index).address, units)
+    /// Reads bare sources.
+    fn read(&self, sources: &[Val<'a>], units: &[Unit<'a>]) -> Vec<Vec<Val<'a>>> {
+        let addresses: Vec<Val> = sources.iter().map(|&index| self.place(index).address).collect();
+        let loaded: Vec<_> =
+            addresses.iter().map(|&address| self.kernel.read(address, units)).collect();
+        addresses
+            .into_iter()
+            .zip(loaded)
+            .map(|(address, loaded)| self.kernel.settle(address, units, loaded))
+            .collect()
     }
 
     fn transfer(&self, units: &[Unit<'a>]) {
@@ -194,8 +214,11 @@ impl<'a> Mover<'_, 'a> {
     fn reduce_few(&self, flagged: u8, bare: u8, units: &[Unit<'a>]) -> Vec<Val<'a>> {
         let (ir, arithmetic) = (self.kernel.ir, &self.arithmetic);
         let bare = self.numbered(flagged..flagged + bare);
-        let own: Vec<(Vec<Val>, Val)> =
-            bare.iter().map(|&index| (self.read(index, units), self.is_input(index))).collect();
+        let own: Vec<(Vec<Val>, Val)> = self
+            .read(&bare, units)
+            .into_iter()
+            .zip(bare.iter().map(|&index| self.is_input(index)))
+            .collect();
         let received = self.receive(&self.numbered(0..flagged), units);
         let received: Vec<(Vec<Val>, Val)> =
             received.into_iter().map(|data| (data, ir.truth(false))).collect();
@@ -241,7 +264,7 @@ impl<'a> Mover<'_, 'a> {
             self.by_format(
                 self.place(index),
                 || keep(self.receive(&[index], units).remove(0)),
-                || keep(self.read(index, units)),
+                || keep(self.read(&[index], units).remove(0)),
             );
             for (total, data) in totals.iter().zip(&data) {
                 let next = arithmetic.start(data.get(), self.is_input(index));

@@ -21,6 +21,12 @@ pub enum Order {
     Acquire,
 }
 
+#[derive(Clone, Copy)]
+pub enum Side {
+    Previous,
+    Next,
+}
+
 /// Accesses to words that other ranks, or the host, use at the same time.
 pub trait Atomics<'a> {
     fn load_word(&self, address: Val<'a>, order: Order) -> Val<'a>;
@@ -85,6 +91,6 @@ pub trait Target<'a> {
     fn store_flagged(&self, address: Val<'a>, data: Val<'a>, active: Val<'a>);
     /// Brings the warp's threads together, so that their next stores leave as one.
     fn converge(&self);
-    /// The word of the warp's previous thread.
-    fn neighbours(&self, word: Val<'a>) -> Val<'a>;
+    /// The word of the thread beside this one in the warp.
+    fn neighbours(&self, word: Val<'a>, side: Side) -> Val<'a>;
 }

@@ -151,7 +151,7 @@ impl<'a> LaneEncoder<'a> {
         let origin = lane.steps.iter().flat_map(|step| &step.moves).last().map(|one| one.origin);
         let closing = lane.closing.iter().map(|wait| self.wait(wait, flags::LAST_TILE, origin));
         let agreements =
-            lane.agree_last.iter().map(|&peer| (Entry::agree_last(peer), (Some(peer), None)));
+            lane.agree_last.iter().map(|&peer| (Entry::agree_last(peer), (Some(peer), origin)));
         for waits in closing.chain(agreements).collect_vec().chunks(MAX_COUNTERS) {
             self.emit(Stage { waits: waits.len() as u32, ..Stage::default() }, waits.to_vec());
         }
