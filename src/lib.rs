@@ -23,8 +23,8 @@ pub mod trial;
 pub use algorithm::{Algorithm, Target};
 pub use hocket_plan::{DataType, Direction, Kind, Operator, Protocol, Rank, Registered, Verified};
 pub use hocket_runtime::{
-    Backend, Buffer, Call, Communicator, Config, Element, Error, Graph, Hardware, Stream, Tuning,
-    View,
+    Backend, Buffer, Call, Communicator, Config, Element, Error, Graph, Hardware, Stream, Transfer,
+    Tuning, View,
 };
 pub use library::Library;
 

@@ -1,9 +1,9 @@
-//! The standard collectives by name. Each is [`Communicator::run`] with its [`Call`].
+//! The standard collectives by name. Each is a [`Call`] or a group of [`Transfer`]s.
 
 use hocket_plan::{Kind, Operator, Rank};
 
-use crate::error::Result;
-use crate::{Call, Communicator, View};
+use crate::error::{Result, usage};
+use crate::{Call, Communicator, Transfer, View};
 
 impl Communicator {
     /// Every rank gets the reduction of all inputs.
@@ -50,6 +50,59 @@ impl Communicator {
     /// Rank `r` gets part `r` of the root's input.
     pub fn scatter(&mut self, input: Option<View>, output: View, root: Rank) -> Result<()> {
         self.run(&Call::new(Kind::Scatter).root(root), input, Some(output))
+    }
+
+    /// Sends `inputs[r]` to rank `r`, and receives `outputs[r]` from it. Parts may be uneven or empty.
+    pub fn alltoallv(&mut self, inputs: &[View], outputs: &[View]) -> Result<()> {
+        self.check_parts(inputs)?;
+        self.scatter_and_gather(|rank| inputs[rank.index()], outputs)
+    }
+
+    /// Every rank gets rank `r`'s input in `outputs[r]`. Parts may be uneven or empty.
+    pub fn allgatherv(&mut self, input: View, outputs: &[View]) -> Result<()> {
+        self.scatter_and_gather(|_| input, outputs)
+    }
+
+    /// Rank `r` gets the reduction of every rank's `inputs[r]`. Parts may be uneven or empty.
+    pub fn reduce_scatterv(
+        &mut self,
+        inputs: &[View],
+        output: View,
+        operator: Operator,
+    ) -> Result<()> {
+        self.check_parts(inputs)?;
+        let own = inputs[self.rank().index()].len();
+        if own != output.len() {
+            return usage(format!(
+                "this rank's part has {own} elements, but its output has {}",
+                output.len()
+            ));
+        }
+        (0..)
+            .map(Rank)
+            .zip(inputs)
+            .try_for_each(|(root, &input)| self.reduce(input, Some(output), operator, root))
+    }
+
+    fn scatter_and_gather<'v>(
+        &mut self,
+        input_for: impl Fn(Rank) -> View<'v>,
+        outputs: &[View<'v>],
+    ) -> Result<()> {
+        self.check_parts(outputs)?;
+        let both_ways = |(peer, &output)| {
+            [Transfer::Send(input_for(peer), peer), Transfer::Receive(output, peer)]
+        };
+        self.exchange((0..).map(Rank).zip(outputs).flat_map(both_ways))
+    }
+
+    fn check_parts(&self, parts: &[View]) -> Result<()> {
+        match parts.len() == self.ranks() as usize {
+            true => Ok(()),
+            false => {
+                usage(format!("{} ranks need as many parts, not {}", self.ranks(), parts.len()))
+            }
+        }
     }
 
     /// No rank's later calls begin until every rank has reached this one.

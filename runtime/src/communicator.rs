@@ -1,24 +1,18 @@
 //! One rank's handle on a group of ranks.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use hocket_plan::abi::{
-    BlockState, Failure, MAX_THREADS, MIN_THREADS, Slicing, Status, VECTOR_BYTES, Work, Workspace,
-};
-use hocket_plan::{Collective, DataType, Kind, Machine, Operator, Rank};
+use hocket_plan::abi::{BlockState, Slicing, VECTOR_BYTES, Work, Workspace};
+use hocket_plan::{Collective, DataType, Machine, Operator, Rank};
 use rustc_hash::FxHashMap;
 
-use crate::call::Subject;
-use crate::device::{self, Device, Launch, Memory};
+use crate::channels::Channels;
+use crate::device::{Device, Launch, Memory};
 use crate::error::{Error, Result, out_of_memory, usage};
 use crate::meeting::Meeting;
-use crate::operands::Operands;
-use crate::prepared::{CallKey, Loaded, Plan, digest, kernel_spec};
-use crate::{
-    Backend, Buffer, Call, Choice, Config, Hardware, Programs, Query, Recipe, Stream, View, cpu,
-    cuda,
-};
+use crate::prepared::{CallKey, Loaded, Plan, digest};
+use crate::transfers::Transfers;
+use crate::{Backend, Buffer, Call, Config, Hardware, Programs, Recipe, Stream, View, cpu, cuda};
 
 /// The clock starts this near the point where flags repeat, so every long run exercises that path.
 const FIRST_CLOCK: u64 = (1 << 32) - 4096;
@@ -28,19 +22,21 @@ const FIRST_CLOCK: u64 = (1 << 32) - 4096;
 /// On a GPU a call returns once it is queued on the rank's [`Stream`]. On the CPU it runs on the
 /// calling thread. Either way, each rank needs a thread of its own.
 pub struct Communicator {
-    rank: Rank,
-    hardware: Hardware,
-    programs: Arc<dyn Programs>,
-    meeting: Arc<Meeting>,
+    pub(crate) rank: Rank,
+    pub(crate) hardware: Hardware,
+    pub(crate) programs: Arc<dyn Programs>,
+    pub(crate) meeting: Arc<Meeting>,
     layout: Workspace,
-    workspace: Memory,
+    pub(crate) workspace: Memory,
+    pub(crate) channels: Channels,
+    pub(crate) transfers: Transfers,
     /// What a barrier reduces.
     pub(crate) token: Option<Buffer>,
     windows: u64,
-    algorithms: Vec<(String, Rank, Arc<Collective>)>,
-    loaded: FxHashMap<(Recipe, DataType, Operator), Arc<Loaded>>,
-    plans: FxHashMap<CallKey, Plan>,
-    device: Arc<dyn Device>,
+    pub(crate) algorithms: Vec<(String, Rank, Arc<Collective>)>,
+    pub(crate) loaded: FxHashMap<(Recipe, DataType, Operator), Arc<Loaded>>,
+    pub(crate) plans: FxHashMap<CallKey, Plan>,
+    pub(crate) device: Arc<dyn Device>,
 }
 
 impl Communicator {
@@ -55,6 +51,7 @@ impl Communicator {
         let hardware = Hardware { nodes: config.nodes, ..hardware };
         let layout = Workspace { ranks, blocks: hardware.blocks, staging };
         let workspaces = devices[0].allocate_window(layout.bytes())?;
+        let channels = Channels::allocate(&*devices[0], &hardware)?;
         let state =
             BlockState { clock: FIRST_CLOCK, previous_clock: FIRST_CLOCK, ..BlockState::default() };
         let states = vec![state; layout.blocks as usize];
@@ -67,8 +64,10 @@ impl Communicator {
             }?;
             let token =
                 Buffer::new(device.clone(), device.allocate(VECTOR_BYTES)?, None, DataType::U32, 4);
-            Ok(Self {
+            let mut communicator = Self {
                 rank,
+                channels: channels.for_rank(rank),
+                transfers: Transfers::default(),
                 hardware: hardware.clone(),
                 programs: programs.clone(),
                 meeting: meeting.clone(),
@@ -80,7 +79,12 @@ impl Communicator {
                 loaded: FxHashMap::default(),
                 plans: FxHashMap::default(),
                 device,
-            })
+            };
+            // Only two ranks take part in a transfer, so there is no later moment when all can load.
+            if hardware.gpus > 0 {
+                communicator.load_transfers()?;
+            }
+            Ok(communicator)
         };
         devices.into_iter().zip((0..).map(Rank)).map(open).collect()
     }
@@ -150,23 +154,6 @@ impl Communicator {
         self.check_health()
     }
 
-    /// Makes this rank's calls give up at their next long wait, and with them its peers'.
-    pub fn abort(&self) {
-        self.device.status()[std::mem::offset_of!(Status, abort) / 8].store(1, Ordering::Relaxed);
-        self.meeting.cancel(format!("rank {} aborted", self.rank));
-        let poison = u64::from(self.rank.0) + 1;
-        for peer in (0..self.ranks()).filter(|&peer| peer != self.rank.0) {
-            let distance = u64::from(peer)
-                .wrapping_sub(self.rank.0.into())
-                .wrapping_mul(self.workspace.stride);
-            // SAFETY: this is a word of a peer's workspace that exists to be written by other ranks.
-            unsafe {
-                self.device
-                    .post(self.workspace.address.wrapping_add(distance) + Workspace::POISON, poison)
-            };
-        }
-    }
-
     /// Makes a call. A rank whose collective has no use for a buffer may pass `None`. The call is in
     /// place if the buffers overlap as they do for NCCL.
     pub fn run(&mut self, call: &Call, input: Option<View>, output: Option<View>) -> Result<()> {
@@ -209,14 +196,8 @@ impl Communicator {
             output,
             output_stride,
             fingerprint: (digest((loaded.identity, slicing, windows)) >> 32) as u32,
-            status: self.device.status().as_ptr() as u64,
-            timeout_ns: self
-                .meeting
-                .timeout
-                .and_then(|timeout| timeout.as_nanos().try_into().ok())
-                .unwrap_or(u64::MAX),
             factor: call.factor.map_or(0, |(bits, _)| bits),
-            ..loaded.work(&self.layout, &self.workspace, &slicing)
+            ..self.watched(loaded.work(&self.layout, &self.workspace, &slicing))
         };
         let launch = Launch {
             kernel: &loaded.kernel,
@@ -232,193 +213,21 @@ impl Communicator {
         self.check_health()
     }
 
-    /// How a call would be run. Like the call, this compiles what it needs together with the peers.
-    pub fn choice(
-        &mut self,
-        call: &Call,
-        input: Option<View>,
-        output: Option<View>,
-    ) -> Result<Choice> {
-        let (key, _) = self.plan(call, input, output)?;
-        Ok(self.plans[&key].choice.clone())
+    /// Gives a work its deadline, and the place to report a failure.
+    pub(crate) fn watched(&self, work: Work) -> Work {
+        let timeout_ns =
+            self.meeting.timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
+        Work {
+            status: self.device.status().as_ptr() as u64,
+            timeout_ns: timeout_ns.unwrap_or(u64::MAX),
+            ..work
+        }
     }
 
-    /// Checks a call, and makes sure that `plans` has its key.
-    fn plan<'v>(
-        &mut self,
-        call: &Call,
-        input: Option<View<'v>>,
-        output: Option<View<'v>>,
-    ) -> Result<(CallKey, Operands<'v>)> {
-        if call.root.0 >= self.ranks() {
-            return usage(format!(
-                "the root, {}, is not one of the {} ranks",
-                call.root,
-                self.ranks()
-            ));
-        }
-        if [input, output]
-            .iter()
-            .flatten()
-            .any(|view| !Arc::ptr_eq(&view.buffer.device, &self.device))
-        {
-            return usage("a buffer belongs to another rank or communicator");
-        }
-        let standard;
-        let (algorithm, collective) = match call.subject {
-            Subject::Standard(kind) => {
-                standard = Collective::standard(kind, self.ranks(), call.root);
-                (None, &standard)
-            }
-            Subject::Algorithm(name) => {
-                let index = self.find_algorithm(name, call.root)?;
-                (Some(index), &*self.algorithms[index].2)
-            }
-        };
-        let kind = collective.kind();
-        let operator = if kind.is_none_or(Kind::reduces) { call.operator } else { Operator::Sum };
-        let operands = Operands::check(collective, self.rank, operator, input, output)?;
-        match operator {
-            Operator::Avg | Operator::PreMulSum if kind.is_none() => {
-                return usage(format!("{operator} needs a standard collective"));
-            }
-            Operator::PreMulSum
-                if call.factor.is_none_or(|(_, bytes)| bytes != operands.data_type.bytes()) =>
-            {
-                return usage(format!(
-                    "a pre-multiplied sum needs a factor of type {}",
-                    operands.data_type
-                ));
-            }
-            _ => {}
-        }
-        let parts = collective.input_parts().max(collective.output_parts());
-        let key = CallKey {
-            kind,
-            algorithm,
-            root: if kind.is_some_and(Kind::has_root) { call.root } else { Rank(0) },
-            bytes: (operands.part_bytes * u64::from(parts)).next_power_of_two(),
-            registered: operands.registered,
-            in_place: operands.may_alias,
-            data_type: operands.data_type,
-            operator,
-            tuning: call.tuning,
-        };
-        if !self.plans.contains_key(&key) {
-            let choice = self.select(&key)?;
-            let loaded = self.load(&choice.recipe, &key)?;
-            tracing::info!(rank = self.rank.0, bytes = key.bytes, ?choice, "chose");
-            self.plans.insert(key, Plan { loaded, choice });
-        }
-        Ok((key, operands))
-    }
-
-    fn find_algorithm(&mut self, name: &str, root: Rank) -> Result<usize> {
-        if let Some(index) =
-            self.algorithms.iter().position(|known| known.0 == name && known.1 == root)
-        {
-            return Ok(index);
-        }
-        let collective =
-            self.meeting.excused(|| self.programs.collective(name, &self.hardware, root))?;
-        self.algorithms.push((name.into(), root, Arc::new(collective)));
-        Ok(self.algorithms.len() - 1)
-    }
-
-    fn select(&self, key: &CallKey) -> Result<Choice> {
-        let CallKey { kind, root, bytes, registered, in_place, tuning, .. } = *key;
-        let max_blocks = tuning.max_blocks.unwrap_or(u32::MAX).min(self.hardware.blocks);
-        if let Some(blocks) =
-            tuning.blocks.or(Some(max_blocks)).filter(|blocks| !(1..=max_blocks).contains(blocks))
-        {
-            return usage(format!(
-                "this call can use 1 to {} blocks, not {blocks}",
-                max_blocks.max(1)
-            ));
-        }
-        if tuning.threads.is_some_and(|threads| {
-            threads % 32 != 0 || !(MIN_THREADS..=MAX_THREADS).contains(&threads)
-        }) {
-            return usage(format!(
-                "a block has {MIN_THREADS} to {MAX_THREADS} threads, in steps of 32"
-            ));
-        }
-        let algorithm = key.algorithm.map(|index| &*self.algorithms[index].0);
-        let hardware = &self.hardware;
-        self.programs.select(&Query {
-            hardware,
-            kind,
-            algorithm,
-            root,
-            bytes,
-            registered,
-            in_place,
-            max_blocks,
-            tuning,
-        })
-    }
-
-    fn load(&mut self, recipe: &Recipe, key: &CallKey) -> Result<Arc<Loaded>> {
-        let name = (recipe.clone(), key.data_type, key.operator);
-        if let Some(loaded) = self.loaded.get(&name) {
-            return Ok(loaded.clone());
-        }
-        let program = self.meeting.excused(|| self.programs.program(recipe, self.rank))?;
-        let lacks_window = (program.registered.input && !key.registered.input)
-            || (program.registered.output && !key.registered.output);
-        let objection = match () {
-            _ if lacks_window => Some("needs registered buffers"),
-            _ if key.in_place && !program.in_place => {
-                Some("needs two registered buffers that do not overlap")
-            }
-            _ if program.widest > recipe.lanes => {
-                Some("has more lanes than the call may use blocks")
-            }
-            _ if program.scratch.slots[2] > 0 && !self.hardware.keeps_lines_whole => Some(
-                "uses the lines protocol, but 128-byte stores are not known to arrive whole here",
-            ),
-            _ => None,
-        };
-        if let Some(objection) = objection {
-            return usage(format!("this schedule of {} {objection}", program.name));
-        }
-
-        let identity = digest(&name);
-        let spec = kernel_spec(&program, key.data_type, key.operator);
-        let table = bytemuck::cast_slice(&program.table);
-        let (kernel, table) =
-            self.device.load(&*self.programs, &spec, table, &self.meeting, identity)?;
-        let loaded = Arc::new(Loaded { program, kernel, table, identity });
-        self.loaded.insert(name, loaded.clone());
-        Ok(loaded)
-    }
-
-    fn check_health(&self) -> Result<()> {
-        device::failure(self.device.status())
-            .map_or(Ok(()), |status| Err(Error::Poisoned(self.explain(&status))))
-    }
-
-    fn explain(&self, status: &Status) -> String {
-        let loaded = self.loaded.values().find(|loaded| loaded.table.address == status.table);
-        let program = &loaded.expect("tables live as long as the communicator").program;
-        let (awaited, origin) = program.blame(status.entry as usize);
-        let place =
-            origin.map_or_else(|| format!("in {}", program.name), |origin| format!("at {origin}"));
-        let (rank, peer, call) = (self.rank, status.peer, status.call);
-        match Failure::from_repr(status.failure) {
-            Some(Failure::TimedOut) => {
-                let awaited =
-                    awaited.map_or("another of its lanes".into(), |peer| format!("rank {peer}"));
-                let waited = self.meeting.timeout.unwrap_or_default();
-                format!("rank {rank} waited {waited:?} for {awaited} {place}, in call {call}")
-            }
-            Some(Failure::Mismatch) => format!(
-                "ranks {rank} and {peer} disagree on call {call}: its collective, count, type, operator, root, window or tuning differs"
-            ),
-            Some(Failure::PeerFailed) => {
-                format!("rank {rank} gave up {place}, in call {call}, because rank {peer} had")
-            }
-            _ => format!("rank {rank} was aborted {place}, in call {call}"),
+    pub(crate) fn check_owner(&self, view: &View) -> Result<()> {
+        match Arc::ptr_eq(&view.buffer.device, &self.device) {
+            true => Ok(()),
+            false => usage("a buffer belongs to another rank or communicator"),
         }
     }
 }

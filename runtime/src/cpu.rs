@@ -133,7 +133,7 @@ impl Device for Cpu {
         spec: &KernelSpec,
         table: &[u8],
         meeting: &Meeting,
-        _: u64,
+        _: Option<u64>,
     ) -> Result<(Kernel, Memory)> {
         let code = meeting.excused(|| programs.host_kernel(spec))?;
         let memory = self.allocate(table.len() as u64)?;

@@ -78,14 +78,15 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// `address` is an aligned word of a window, which is only ever accessed atomically.
     unsafe fn post(&self, address: u64, word: u64);
-    /// Loads a kernel and a table. All ranks do so in the same order, with the same `purpose`.
+    /// Loads a kernel and a table. All ranks do so in the same order and with the same `purpose`,
+    /// which is `None` only if no kernel can be running.
     fn load(
         &self,
         programs: &dyn Programs,
         spec: &KernelSpec,
         table: &[u8],
         meeting: &Meeting,
-        purpose: u64,
+        purpose: Option<u64>,
     ) -> Result<(Kernel, Memory)>;
     /// Starts a launch after the calls so far.
     ///

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod call;
+mod channels;
 mod collectives;
 mod communicator;
 mod config;
@@ -13,10 +14,13 @@ mod cpu;
 mod cuda;
 mod device;
 mod error;
+mod health;
 mod meeting;
 mod operands;
+mod planning;
 mod prepared;
 mod programs;
+mod transfers;
 
 pub use buffer::{Buffer, Element, View};
 pub use call::{Call, Tuning};
@@ -25,3 +29,4 @@ pub use config::{Backend, Config};
 pub use cuda::{Graph, Stream};
 pub use error::Error;
 pub use programs::{Choice, Hardware, Programs, Query, Recipe};
+pub use transfers::Transfer;

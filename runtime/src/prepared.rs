@@ -33,7 +33,7 @@ pub struct CallKey {
 /// A program with its kernel, on the device.
 pub struct Loaded {
     pub program: RankProgram,
-    pub kernel: Kernel,
+    pub kernel: Arc<Kernel>,
     pub table: Memory,
     /// Stands for the schedule, the type and the operator in a call's fingerprint.
     pub identity: u64,

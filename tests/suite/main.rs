@@ -10,3 +10,4 @@ mod mutations;
 mod numerics;
 mod random_programs;
 mod support;
+mod transfers;

@@ -50,8 +50,14 @@ impl<'m, 'a> Arithmetic<'m, 'a> {
         }
         let factor = work!(self.kernel, factor).reinterpret(self.kernel.ir.words(2).ty());
         let factor = self.widen(factor)[0].lane(0);
-        let scale = |part: Val<'a>| self.apply(Operator::Prod, part, factor.spread_like(part));
-        parts.into_iter().map(|part| is_input.select(scale(part), part)).collect()
+        let factor = match self.data_type.is_float() {
+            true => is_input.select(factor, 1.0),
+            false => is_input.select(factor, 1),
+        };
+        parts
+            .into_iter()
+            .map(|part| self.apply(Operator::Prod, part, factor.spread_like(part)))
+            .collect()
     }
 
     pub fn combine(&self, a: Partial<'a>, b: Partial<'a>) -> Partial<'a> {

@@ -65,6 +65,7 @@ pub fn define<'a>(ir: &Ir<'a>, atomics: &dyn Atomics<'a>) -> FunctionValue<'a> {
         let report = |offset: usize, value| atomics.store_word(status + offset as u64, value);
         report(offset_of!(Status, peer), culprit.get());
         report(offset_of!(Status, table), table);
+        report(offset_of!(Status, workspace), workspace);
         report(offset_of!(Status, entry), entry);
         report(offset_of!(Status, call), call);
         atomics.fence();

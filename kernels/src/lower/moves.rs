@@ -4,7 +4,8 @@
 //! stage's moves in turn. So a few short moves run side by side, and long ones keep every warp busy.
 //! In a segment, each thread issues all its loads before it uses the first.
 
-use hocket_plan::abi::{EntryKind, Fan, Format, MoveShape, flags};
+use hocket_plan::Operator;
+use hocket_plan::abi::{EntryKind, Fan, Format, KernelSpec, MoveShape, flags};
 
 use super::access::{Unit, Width};
 use super::arithmetic::{Arithmetic, Partial};
@@ -50,17 +51,22 @@ impl<'a> Kernel<'_, 'a> {
 
     /// How many units each thread moves at a time: as many as its registers hold.
     fn unrolling(&self, shape: MoveShape) -> u32 {
-        let element_bytes = self.spec.data_type.bytes() as u32;
+        let KernelSpec { data_type, operator, .. } = *self.spec;
         let loads = match (shape.format, self.is_aligned) {
             (Format::Bare, _) => self.target.loads_in_flight(),
             (_, true) => self.target.loads_in_flight() / 2,
-            (_, false) => self.target.loads_in_flight() / 8 * element_bytes.min(2),
+            (_, false) => self.target.loads_in_flight() / 4,
         };
-        let units = match shape.sources {
-            Fan::Few { flagged, bare } => loads / u32::from(flagged + bare),
-            Fan::Many => (loads / 2).min(2 * element_bytes),
+        let sources = match shape.sources {
+            Fan::Few { flagged, bare } => u32::from(flagged + bare),
+            Fan::Many => 4,
         };
-        units.clamp(1, if shape.format == Format::Bare && self.is_aligned { 8 } else { 4 })
+        // Widening bytes, dividing and scaling all take registers of their own.
+        let is_copy = shape.format == Format::Bare && !shape.reduces();
+        let widens = data_type.bytes() == 1 && !(is_copy && self.is_aligned);
+        let scales = matches!(operator, Operator::Avg | Operator::PreMulSum);
+        let units = (loads / sources).min(if is_copy { 8 } else { 4 });
+        (units >> (u32::from(widens) + u32::from(scales))).max(1)
     }
 
     fn each_segment(

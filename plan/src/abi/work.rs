@@ -129,6 +129,8 @@ pub struct Status {
     pub peer: u64,
     /// The address of the table that was running.
     pub table: u64,
+    /// The address of its workspace.
+    pub workspace: u64,
     /// The entry of the table that was waiting.
     pub entry: u64,
     /// The number of the call.

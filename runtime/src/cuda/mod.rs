@@ -242,13 +242,14 @@ impl Device for Gpu {
         spec: &KernelSpec,
         table: &[u8],
         meeting: &Meeting,
-        purpose: u64,
+        purpose: Option<u64>,
     ) -> Result<(Kernel, Memory)> {
         let ptx = meeting.excused(|| programs.gpu_kernel(spec, self.capability))?;
-        meeting.attend(purpose, || Ok(None))?;
+        let meet = || purpose.map(|purpose| meeting.attend(purpose, || Ok(None))).transpose();
+        meet()?;
         let loaded = meeting
             .excused(|| with_relaxed_capture(|| Ok((self.load_module(ptx)?, self.upload(table)?))));
-        meeting.attend(purpose, || Ok(None))?;
+        meet()?;
         loaded
     }
 

@@ -1,0 +1,169 @@
+//! From a call to the loaded program that runs it. Only a call's first time does any work here.
+
+use std::sync::Arc;
+
+use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
+use hocket_plan::{Collective, Kind, Operator, Rank};
+
+use crate::call::Subject;
+use crate::error::{Result, usage};
+use crate::operands::Operands;
+use crate::prepared::{CallKey, Loaded, Plan, digest, kernel_spec};
+use crate::{Call, Choice, Communicator, Query, Recipe, View};
+
+impl Communicator {
+    /// How a call would be run. Like the call, this compiles what it needs together with the peers.
+    pub fn choice(
+        &mut self,
+        call: &Call,
+        input: Option<View>,
+        output: Option<View>,
+    ) -> Result<Choice> {
+        let (key, _) = self.plan(call, input, output)?;
+        Ok(self.plans[&key].choice.clone())
+    }
+
+    /// Checks a call, and makes sure that `plans` has its key.
+    pub(crate) fn plan<'v>(
+        &mut self,
+        call: &Call,
+        input: Option<View<'v>>,
+        output: Option<View<'v>>,
+    ) -> Result<(CallKey, Operands<'v>)> {
+        if call.root.0 >= self.ranks() {
+            return usage(format!(
+                "the root, {}, is not one of the {} ranks",
+                call.root,
+                self.ranks()
+            ));
+        }
+        [input, output].iter().flatten().try_for_each(|view| self.check_owner(view))?;
+        let standard;
+        let (algorithm, collective) = match call.subject {
+            Subject::Standard(kind) => {
+                standard = Collective::standard(kind, self.ranks(), call.root);
+                (None, &standard)
+            }
+            Subject::Algorithm(name) => {
+                let index = self.find_algorithm(name, call.root)?;
+                (Some(index), &*self.algorithms[index].2)
+            }
+        };
+        let kind = collective.kind();
+        let operator = if kind.is_none_or(Kind::reduces) { call.operator } else { Operator::Sum };
+        let operands = Operands::check(collective, self.rank, operator, input, output)?;
+        match operator {
+            Operator::Avg | Operator::PreMulSum if kind.is_none() => {
+                return usage(format!("{operator} needs a standard collective"));
+            }
+            Operator::PreMulSum
+                if call.factor.is_none_or(|(_, bytes)| bytes != operands.data_type.bytes()) =>
+            {
+                return usage(format!(
+                    "a pre-multiplied sum needs a factor of type {}",
+                    operands.data_type
+                ));
+            }
+            _ => {}
+        }
+        let parts = collective.input_parts().max(collective.output_parts());
+        let key = CallKey {
+            kind,
+            algorithm,
+            root: if kind.is_some_and(Kind::has_root) { call.root } else { Rank(0) },
+            bytes: (operands.part_bytes * u64::from(parts)).next_power_of_two(),
+            registered: operands.registered,
+            in_place: operands.may_alias,
+            data_type: operands.data_type,
+            operator,
+            tuning: call.tuning,
+        };
+        if !self.plans.contains_key(&key) {
+            let choice = self.select(&key)?;
+            let loaded = self.load(&choice.recipe, &key)?;
+            tracing::info!(rank = self.rank.0, bytes = key.bytes, ?choice, "chose");
+            self.plans.insert(key, Plan { loaded, choice });
+        }
+        Ok((key, operands))
+    }
+
+    fn find_algorithm(&mut self, name: &str, root: Rank) -> Result<usize> {
+        if let Some(index) =
+            self.algorithms.iter().position(|known| known.0 == name && known.1 == root)
+        {
+            return Ok(index);
+        }
+        let collective =
+            self.meeting.excused(|| self.programs.collective(name, &self.hardware, root))?;
+        self.algorithms.push((name.into(), root, Arc::new(collective)));
+        Ok(self.algorithms.len() - 1)
+    }
+
+    fn select(&self, key: &CallKey) -> Result<Choice> {
+        let CallKey { kind, root, bytes, registered, in_place, tuning, .. } = *key;
+        let max_blocks = tuning.max_blocks.unwrap_or(u32::MAX).min(self.hardware.blocks);
+        if let Some(blocks) =
+            tuning.blocks.or(Some(max_blocks)).filter(|blocks| !(1..=max_blocks).contains(blocks))
+        {
+            return usage(format!(
+                "this call can use 1 to {} blocks, not {blocks}",
+                max_blocks.max(1)
+            ));
+        }
+        if tuning.threads.is_some_and(|threads| {
+            threads % 32 != 0 || !(MIN_THREADS..=MAX_THREADS).contains(&threads)
+        }) {
+            return usage(format!(
+                "a block has {MIN_THREADS} to {MAX_THREADS} threads, in steps of 32"
+            ));
+        }
+        let algorithm = key.algorithm.map(|index| &*self.algorithms[index].0);
+        let hardware = &self.hardware;
+        self.programs.select(&Query {
+            hardware,
+            kind,
+            algorithm,
+            root,
+            bytes,
+            registered,
+            in_place,
+            max_blocks,
+            tuning,
+        })
+    }
+
+    fn load(&mut self, recipe: &Recipe, key: &CallKey) -> Result<Arc<Loaded>> {
+        let name = (recipe.clone(), key.data_type, key.operator);
+        if let Some(loaded) = self.loaded.get(&name) {
+            return Ok(loaded.clone());
+        }
+        let program = self.meeting.excused(|| self.programs.program(recipe, self.rank))?;
+        let lacks_window = (program.registered.input && !key.registered.input)
+            || (program.registered.output && !key.registered.output);
+        let objection = match () {
+            _ if lacks_window => Some("needs registered buffers"),
+            _ if key.in_place && !program.in_place => {
+                Some("needs two registered buffers that do not overlap")
+            }
+            _ if program.widest > recipe.lanes => {
+                Some("has more lanes than the call may use blocks")
+            }
+            _ if program.scratch.slots[2] > 0 && !self.hardware.keeps_lines_whole => Some(
+                "uses the lines protocol, but 128-byte stores are not known to arrive whole here",
+            ),
+            _ => None,
+        };
+        if let Some(objection) = objection {
+            return usage(format!("this schedule of {} {objection}", program.name));
+        }
+
+        let identity = digest(&name);
+        let spec = kernel_spec(&program, key.data_type, key.operator);
+        let table = bytemuck::cast_slice(&program.table);
+        let (kernel, table) =
+            self.device.load(&*self.programs, &spec, table, &self.meeting, Some(identity))?;
+        let loaded = Arc::new(Loaded { program, kernel: Arc::new(kernel), table, identity });
+        self.loaded.insert(name, loaded.clone());
+        Ok(loaded)
+    }
+}
