@@ -2,8 +2,10 @@
 
 mod collectives;
 mod command_line;
+mod damaged_files;
 mod explorer;
 mod faults;
+mod flags;
 mod kernels;
 mod language;
 mod mutations;

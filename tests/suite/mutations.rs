@@ -117,7 +117,8 @@ fn fences_links_and_averages_are_checked_too() {
         let finding = verify(schedule).unwrap_err().findings.remove(0);
         (finding.proof, finding.message)
     };
-    let cases: [(&dyn Fn(&mut Schedule), _, _); 5] = [
+    type Damage = &'static dyn Fn(&mut Schedule);
+    let cases: [(Damage, _, _); 5] = [
         (
             &|schedule| schedule.ranks[0][0].steps[0].signals[0].kind = SignalKind::Done,
             Proof::Race,

@@ -87,7 +87,8 @@ impl Random {
         let part = |part| {
             self.values
                 .get(&(buffer, rank, part))
-                .map_or_else(|| &untouched[part * COUNT..][..COUNT], |values| values)
+                .map(Vec::as_slice)
+                .unwrap_or_else(|| &untouched[part * COUNT..][..COUNT])
         };
         (0..self.parts).flat_map(part).copied().collect()
     }

@@ -31,7 +31,7 @@ pub(crate) use on_both;
 
 /// Says so past the harness, which would hide the message of a test that passes.
 pub fn skip(test: &str, reason: &str) {
-    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+    std::io::stderr().write_all(format!("skipped {test}: {reason}\n").as_bytes()).unwrap();
 }
 
 /// A communicator's blocks must all be resident, so tests take turns on the GPU.

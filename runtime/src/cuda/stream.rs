@@ -30,8 +30,8 @@ impl Stream {
         // SAFETY: the driver fills it in.
         let raw = unsafe { output(|raw| cuda!(cuStreamCreate(raw, flags))) }? as usize;
         let keep = context.clone();
-        // SAFETY: the last user is gone, and the context is still retained.
         let owner = Cleanup::new(move || {
+            // SAFETY: the last user is gone, and the context is still retained.
             keep.bind().and_then(|()| unsafe { cuda!(cuStreamDestroy_v2(raw as _)) })
         });
         Ok(Self { raw, context: context.clone(), _owner: Arc::new(owner) })
