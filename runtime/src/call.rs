@@ -17,6 +17,8 @@ pub struct Tuning {
     pub max_blocks: Option<u32>,
     /// The thread blocks that it should use, if it has enough elements for them.
     pub blocks: Option<u32>,
+    /// The blocks in a thread-block cluster: 1, 2, 4 or 8. More than one needs Hopper or later.
+    pub cluster: Option<u32>,
     /// The threads in a block: a multiple of 32 from 256 to 512.
     pub threads: Option<u32>,
     /// The most bytes of a chunk that a block takes in one tile.

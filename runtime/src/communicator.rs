@@ -163,12 +163,12 @@ impl Communicator {
         if operands.part_bytes == 0 {
             return Ok(());
         }
-        let program = &loaded.program;
+        let (program, cluster) = (&loaded.program, key.tuning.cluster.unwrap_or(1));
         let slicing = Slicing::new(
             program,
             &self.layout,
             operands.part_bytes,
-            choice.blocks / program.widest,
+            (choice.blocks / (program.widest * cluster), cluster),
             choice.slice_bytes,
         );
         let Some(slicing) = slicing else {
@@ -204,6 +204,7 @@ impl Communicator {
             blocks: work.blocks,
             works: &mut [work],
             threads: choice.threads,
+            cluster,
             is_aligned: (input | output | operands.part_bytes).is_multiple_of(VECTOR_BYTES),
             peers: &program.peers,
         };

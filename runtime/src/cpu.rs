@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use hocket_plan::abi::{Frame, HostFunction, KernelSpec};
+use hocket_plan::abi::{BlockState, Frame, HostFunction, KernelSpec, Workspace};
 use hocket_plan::{MAX_LANES, Rank};
 use memmap2::{MmapMut, MmapRaw};
 
@@ -142,6 +142,10 @@ impl Device for Cpu {
         Ok((Kernel { entries: [code.function() as usize; 2], _owner: Arc::new(code) }, memory))
     }
 
+    fn blocks_in_clusters(&self, _: &Kernel, _: u32) -> Result<u32> {
+        usage("the CPU has no thread-block clusters")
+    }
+
     unsafe fn launch(&self, launch: Launch) -> Result<()> {
         // SAFETY: `load` stored a function of this type.
         let function =
@@ -152,6 +156,16 @@ impl Device for Cpu {
         }
         let frames = &mut frames[..launch.blocks as usize];
         frames.iter_mut().for_each(|frame| (frame.resume, frame.position) = (Frame::START, [0; 3]));
+
+        // The host can hand the state to the blocks that run, which spares the kernel all the others'.
+        for work in launch.works.iter_mut().filter(|work| work.blocks > 0) {
+            let states = (work.workspace + Workspace::STATES) as *mut BlockState;
+            // SAFETY: the workspace has a state for each block, and only this rank uses them.
+            unsafe {
+                (1..work.blocks as usize).for_each(|block| states.add(block).write(states.read()))
+            };
+            work.states = work.blocks;
+        }
 
         let (mut idle_turns, mut idle_since, mut has_expired) = (0, None, false);
         while frames.iter().any(|frame| frame.resume != Frame::FINISHED) {

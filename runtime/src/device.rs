@@ -44,6 +44,8 @@ pub struct Launch<'a> {
     pub works: &'a mut [Work],
     pub blocks: u32,
     pub threads: u32,
+    /// The blocks in a cluster.
+    pub cluster: u32,
     pub is_aligned: bool,
     /// The ranks that may be waiting for this one.
     pub peers: &'a [Rank],
@@ -88,6 +90,8 @@ pub trait Device: Send + Sync {
         meeting: &Meeting,
         purpose: Option<u64>,
     ) -> Result<(Kernel, Memory)>;
+    /// How many blocks of a kernel this rank can have resident in clusters of this size.
+    fn blocks_in_clusters(&self, kernel: &Kernel, cluster: u32) -> Result<u32>;
     /// Starts a launch after the calls so far.
     ///
     /// # Safety

@@ -79,12 +79,30 @@ impl Communicator {
             tuning: call.tuning,
         };
         if !self.plans.contains_key(&key) {
-            let choice = self.select(&key)?;
+            let mut choice = self.select(&key)?;
             let loaded = self.load(&choice.recipe, &key)?;
+            if let Some(cluster @ 2..) = key.tuning.cluster {
+                choice.blocks = self.fit_clusters(&loaded, &choice, cluster)?;
+            }
             tracing::info!(rank = self.rank.0, bytes = key.bytes, ?choice, "chose");
             self.plans.insert(key, Plan { loaded, choice });
         }
         Ok((key, operands))
+    }
+
+    /// The chosen blocks, lowered to the clusters that can be resident. Every lane gets at least one.
+    fn fit_clusters(&self, loaded: &Loaded, choice: &Choice, cluster: u32) -> Result<u32> {
+        // Ranks must get one answer, so they ask about the kernel that they all have. Like the largest
+        // of the others, it fills a multiprocessor.
+        let kernel = self.transfers.kernel().unwrap_or(&loaded.kernel);
+        let most = self.device.blocks_in_clusters(kernel, cluster)?.min(choice.recipe.lanes);
+        let least = loaded.program.widest * cluster;
+        if least > most {
+            return usage(format!(
+                "clusters of {cluster} need {least} blocks, and this call can use {most}"
+            ));
+        }
+        Ok(choice.blocks.clamp(least, most) / least * least)
     }
 
     fn find_algorithm(&mut self, name: &str, root: Rank) -> Result<usize> {
@@ -116,6 +134,9 @@ impl Communicator {
             return usage(format!(
                 "a block has {MIN_THREADS} to {MAX_THREADS} threads, in steps of 32"
             ));
+        }
+        if !matches!(tuning.cluster, None | Some(1 | 2 | 4 | 8)) {
+            return usage("a cluster has 1, 2, 4 or 8 blocks");
         }
         let algorithm = key.algorithm.map(|index| &*self.algorithms[index].0);
         let hardware = &self.hardware;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hocket_plan::abi::{KernelShape, KernelSpec, MAX_THREADS, Slicing, VECTOR_BYTES, Work};
 use hocket_plan::{DataType, Operator, Protocol, Rank, Registered};
 
-use crate::device::{Launch, Memory};
+use crate::device::{Kernel, Launch, Memory};
 use crate::error::{Result, usage};
 use crate::prepared::{Loaded, digest};
 use crate::{Communicator, Recipe, View};
@@ -58,6 +58,12 @@ pub struct Transfers {
     /// For each peer, the group's sends and receives so far.
     turns: Vec<[u32; 2]>,
     peers: Vec<Rank>,
+}
+
+impl Transfers {
+    pub fn kernel(&self) -> Option<&Kernel> {
+        self.roles.first().map(|role| &*role.kernel)
+    }
 }
 
 impl Communicator {
@@ -222,6 +228,7 @@ impl Communicator {
                 works: &mut works,
                 blocks,
                 threads: MAX_THREADS,
+                cluster: 1,
                 is_aligned,
                 peers,
             };
@@ -247,7 +254,7 @@ impl Communicator {
         };
         let layout = &self.channels.layout;
         let slicing =
-            Slicing::new(&role.program, layout, one.bytes, self.blocks_for(one), u64::MAX);
+            Slicing::new(&role.program, layout, one.bytes, (self.blocks_for(one), 1), u64::MAX);
         let slicing = slicing.expect("a channel has room for one slot");
         let work = role.work(layout, &self.channels.workspace(one.from, one.to), &slicing);
         Work {

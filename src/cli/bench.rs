@@ -185,7 +185,7 @@ impl Bench {
             or_default(&self.slices)
         );
         let tuning = |forced| {
-            let mut tuning = Tuning::default();
+            let mut tuning = self.execution.tuning();
             (
                 tuning.protocol,
                 tuning.direction,
@@ -193,7 +193,6 @@ impl Bench {
                 tuning.threads,
                 tuning.slice_bytes,
             ) = forced;
-            tuning.max_blocks = self.execution.max_blocks;
             tuning
         };
         all.map(tuning).take(if self.peer_ranks.is_some() { 1 } else { usize::MAX }).collect()

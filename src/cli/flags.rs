@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use hocket::trial::Trial;
-use hocket::{Algorithm, Backend, Config, Error, Operator, Rank, Target};
+use hocket::{Algorithm, Backend, Config, Error, Operator, Rank, Target, Tuning};
 use hocket_plan::Definition;
 use strum::{Display, EnumString, VariantNames};
 
@@ -91,6 +91,9 @@ pub struct Execution {
     /// The most thread blocks that a rank may use
     #[arg(long)]
     pub max_blocks: Option<u32>,
+    /// The thread blocks in a cluster
+    #[arg(long)]
+    cluster: Option<u32>,
     /// How long one wait may last, or 0 for ever
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     timeout: Duration,
@@ -103,6 +106,12 @@ impl Execution {
         config.nodes = target.nodes;
         config.timeout = Some(self.timeout).filter(|timeout| !timeout.is_zero());
         config
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        let mut tuning = Tuning::default();
+        (tuning.max_blocks, tuning.cluster) = (self.max_blocks, self.cluster);
+        tuning
     }
 
     pub fn trial(&self, trial: Trial) -> Trial {

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use hocket::trial::Trial;
-use hocket::{Buffer, Call, Communicator, DataType, Error, Hardware, Library, Tuning};
+use hocket::{Buffer, Call, Communicator, DataType, Error, Hardware, Library};
 use serde_json::json;
 
 use super::Report;
@@ -54,9 +54,8 @@ impl Run {
         let trial = Trial::new(verified.schedule().collective.clone(), self.data_type, self.size);
         let trial = Trial { seed: self.seed, ..self.execution.trial(trial) };
         self.execution.check_memory(&trial)?;
-        let mut tuning = Tuning::default();
-        (tuning.protocol, tuning.direction, tuning.max_blocks) =
-            (self.check.protocol, self.check.direction, self.execution.max_blocks);
+        let mut tuning = self.execution.tuning();
+        (tuning.protocol, tuning.direction) = (self.check.protocol, self.check.direction);
         let call = Call::algorithm(algorithm.name()).root(target.root).tuning(tuning);
 
         let communicators = Library::new()

@@ -15,6 +15,8 @@ use crate::support::*;
 on_both!(
     every_algorithm_in_every_form,
     many_tiles_and_blocks,
+    budgets_and_clusters_are_honoured_or_refused,
+    a_repeated_call_allocates_nothing,
     more_ranks_than_an_unrolled_move_takes,
     allreduce_at_every_size,
     a_mix_of_calls_with_ranks_out_of_step,
@@ -67,6 +69,50 @@ fn many_tiles_and_blocks(backend: Backend) {
                 check(communicator, Call::algorithm(name).tuning(tuning), &trial, &buffers)?;
             }
         }
+        Ok(())
+    });
+}
+
+fn budgets_and_clusters_are_honoured_or_refused(backend: Backend) {
+    on_ranks(&Library::new(), backend, 4, |communicator| {
+        let buffers = buffers(communicator, false, DataType::F32, 1 << 21)?;
+        for (budget, cluster, count) in iproduct!([1, 6, 32], [1, 2, 8], [1, 2_000_000]) {
+            let mut tuning = Tuning::default();
+            (tuning.max_blocks, tuning.cluster) = (Some(budget), Some(cluster));
+            let call = Call::new(Kind::AllReduce).tuning(tuning);
+            let views = buffers.each_ref().map(|buffer| Some(buffer.slice(0..count)));
+            let choice = communicator.choice(&call, views[0], views[1]);
+            if cluster > budget || cluster > 1 && backend == Backend::Cpu {
+                assert!(choice.unwrap_err().to_string().contains("clusters"));
+                continue;
+            }
+            let blocks = choice?.blocks;
+            assert!(blocks <= budget && blocks % cluster == 0, "{blocks} blocks for {tuning:?}");
+            let collective = Collective::standard(Kind::AllReduce, 4, Rank(0));
+            check(
+                communicator,
+                call,
+                &Trial { count, ..Trial::new(collective, DataType::F32, 0) },
+                &buffers,
+            )?;
+        }
+        Ok(())
+    });
+}
+
+fn a_repeated_call_allocates_nothing(backend: Backend) {
+    on_ranks(&Library::new(), backend, 2, |communicator| {
+        let [from, to] = buffers(communicator, false, DataType::F32, 1000)?;
+        let mut calls = || {
+            communicator.allreduce(from.view(), to.view(), Operator::Sum).unwrap();
+            communicator
+                .run(&Call::algorithm("allreduce_ring"), Some(from.view()), Some(to.view()))
+                .unwrap();
+            let halves = [&from, &to].map(|buffer| [buffer.slice(0..500), buffer.slice(500..1000)]);
+            communicator.alltoallv(&halves[0], &halves[1]).unwrap();
+        };
+        assert!(allocation_counter::measure(&mut calls).count_total > 0);
+        assert_eq!(allocation_counter::measure(&mut calls).count_total, 0);
         Ok(())
     });
 }
@@ -165,6 +211,28 @@ fn ranks_choose_for_themselves_whether_to_be_in_place(backend: Backend) {
             let trial = trial(&algorithm, 3, Rank(2), DataType::F32, 3001);
             let trial = Trial { in_place: communicator.rank().0 == in_place_rank, ..trial };
             check(communicator, Call::algorithm(algorithm.name()).root(Rank(2)), &trial, &buffers)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs 4 GiB of memory"]
+fn a_count_above_2_to_the_31() {
+    const COUNT: usize = (1 << 31) + 12_345;
+    on_ranks(&Library::new(), Backend::Auto, 2, |communicator| {
+        let buffer = communicator.allocate(DataType::U8, COUNT)?;
+        let samples = [0, 1 << 30, (1 << 31) - 500, COUNT - 1000]
+            .map(|start| buffer.slice(start..start + 1000));
+        let numbers = |sample: usize, times: usize| {
+            (0..1000).map(|index| ((sample + index) * times) as u8).collect::<Vec<u8>>()
+        };
+        for (index, sample) in samples.iter().enumerate() {
+            sample.write(&numbers(index, 1 + communicator.rank().index()))?;
+        }
+        communicator.allreduce(buffer.view(), buffer.view(), Operator::Sum)?;
+        for (index, sample) in samples.iter().enumerate() {
+            assert_eq!(sample.read::<u8>()?, numbers(index, 3));
         }
         Ok(())
     });

@@ -38,14 +38,14 @@ pub struct Slicing {
 }
 
 impl Slicing {
-    /// Divides a call among at most `slices` blocks a lane, with slices as near `slice_bytes` as
-    /// the scratch allows. `None` if even one vector a chunk does not fit, or the call is so large
-    /// that its flags would repeat.
+    /// Divides a call among at most `clusters` times `cluster` blocks a lane, with slices as near
+    /// `slice_bytes` as the scratch allows. `None` if even one vector a chunk does not fit, or the call
+    /// is so large that its flags would repeat.
     pub fn new(
         program: &RankProgram,
         workspace: &Workspace,
         part_bytes: u64,
-        slices: u32,
+        (clusters, cluster): (u32, u32),
         slice_bytes: u64,
     ) -> Option<Self> {
         // Whole cache lines keep blocks from sharing one, where there is enough data to matter.
@@ -53,12 +53,14 @@ impl Slicing {
             bytes.max(1).next_multiple_of(if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES })
         };
         let chunk_bytes = round(part_bytes.div_ceil(program.pieces.into()));
-        let mut slices = u64::from(slices).clamp(1, chunk_bytes / VECTOR_BYTES);
-        let room = loop {
-            match largest_slice(program, workspace, slices) {
-                0 if slices == 1 => return None,
-                0 => slices /= 2,
-                room => break room,
+        let cluster = u64::from(cluster);
+        let mut clusters =
+            u64::from(clusters).clamp(1, chunk_bytes.div_ceil(VECTOR_BYTES * cluster));
+        let (slices, room) = loop {
+            match largest_slice(program, workspace, clusters * cluster) {
+                0 if clusters == 1 => return None,
+                0 => clusters /= 2,
+                room => break (clusters * cluster, room),
             }
         };
         let limit = room.min(round(slice_bytes.min(MAX_SLICE_BYTES)));

@@ -1,6 +1,7 @@
 //! Ranks on NVIDIA GPUs.
 
 mod driver;
+mod launch;
 mod memory;
 mod stream;
 
@@ -36,6 +37,7 @@ struct Group {
     windows: Arc<Windows>,
     /// The multiprocessors that are one rank's.
     share: u32,
+    ranks_on_gpu: u32,
 }
 
 struct Gpu {
@@ -84,6 +86,7 @@ pub fn open(ranks: u32) -> Result<Opened> {
         side_streams: contexts.iter().map(Stream::new).collect::<Result<_>>()?,
         windows: Arc::new(Windows::new(of_rank, gpus as usize)),
         share,
+        ranks_on_gpu,
     });
     let devices =
         (0..ranks as usize).map(|rank| Ok(Arc::new(Gpu::new(&group, rank)?) as Arc<dyn Device>));
@@ -253,38 +256,21 @@ impl Device for Gpu {
         loaded
     }
 
-    unsafe fn launch(
-        &self,
-        Launch { kernel, works, blocks, threads, is_aligned, .. }: Launch,
-    ) -> Result<()> {
-        let (overlaps, yields) = self.overlap(blocks);
-        works.iter_mut().for_each(|work| work.yields_early = yields.into());
-        // SAFETY: the caller's promise. The attribute is plain data, and the driver copies the works.
-        unsafe {
-            let mut overlap: sys::CUlaunchAttribute = std::mem::zeroed();
-            overlap.id =
-                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-            overlap.value.programmaticStreamSerializationAllowed = 1;
-            let config = sys::CUlaunchConfig {
-                gridDimX: blocks,
-                gridDimY: 1,
-                gridDimZ: 1,
-                blockDimX: threads,
-                blockDimY: 1,
-                blockDimZ: 1,
-                sharedMemBytes: 0,
-                hStream: self.stream.raw()?,
-                attrs: &mut overlap,
-                numAttrs: overlaps.into(),
-            };
-            let function = kernel.entries[usize::from(is_aligned)] as _;
-            cuda!(cuLaunchKernelEx(
-                &config,
-                function,
-                [works.as_mut_ptr().cast()].as_mut_ptr(),
-                std::ptr::null_mut()
-            ))
+    fn blocks_in_clusters(&self, kernel: &Kernel, cluster: u32) -> Result<u32> {
+        if self.capability < 90 {
+            return usage("thread-block clusters need a GPU of compute capability 9.0 or later");
         }
+        launch::resident_blocks(&self.stream, kernel, cluster)
+            .map(|blocks| blocks / self.group.ranks_on_gpu)
+    }
+
+    unsafe fn launch(&self, launch: Launch) -> Result<()> {
+        // Clusters need room in particular places, which a waiting launch could take.
+        let weight = if launch.cluster == 1 { launch.blocks } else { self.group.share };
+        let (overlaps, yields) = self.overlap(weight);
+        launch.works.iter_mut().for_each(|work| work.yields_early = yields.into());
+        // SAFETY: the caller's promise.
+        unsafe { launch::start(&self.stream, launch, overlaps) }
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -1,0 +1,72 @@
+//! Launching a kernel with its attributes.
+
+use cudarc::driver::sys::{self, CUlaunchAttributeID::*};
+use hocket_plan::abi::MAX_THREADS;
+
+use super::Stream;
+use super::driver::{cuda, output};
+use crate::device::{Kernel, Launch};
+use crate::error::Result;
+
+/// Calls `act` with the driver's description of a launch.
+fn configure<T>(
+    stream: &Stream,
+    [blocks, threads, cluster]: [u32; 3],
+    overlaps: bool,
+    act: impl FnOnce(&sys::CUlaunchConfig) -> Result<T>,
+) -> Result<T> {
+    // SAFETY: attributes are plain data, and zero is the one that the driver ignores.
+    let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+    let mut count = 0;
+    if overlaps {
+        attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[count].value.programmaticStreamSerializationAllowed = 1;
+        count += 1;
+    }
+    if cluster > 1 {
+        attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        let value = &mut attributes[count].value;
+        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (cluster, 1, 1);
+        count += 1;
+    }
+    act(&sys::CUlaunchConfig {
+        gridDimX: blocks,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: 0,
+        hStream: stream.raw()?,
+        attrs: attributes.as_mut_ptr(),
+        numAttrs: count as u32,
+    })
+}
+
+/// Queues a launch. If it `overlaps`, it is loaded while the stream's previous kernel still runs.
+///
+/// # Safety
+/// As for [`crate::device::Device::launch`].
+pub unsafe fn start(stream: &Stream, launch: Launch, overlaps: bool) -> Result<()> {
+    let Launch { kernel, works, blocks, threads, cluster, is_aligned, .. } = launch;
+    let function = kernel.entries[usize::from(is_aligned)] as _;
+    let mut parameters = [works.as_mut_ptr().cast()];
+    configure(stream, [blocks, threads, cluster], overlaps, |config| {
+        // SAFETY: the caller's promise, and the driver copies the works.
+        unsafe {
+            cuda!(cuLaunchKernelEx(config, function, parameters.as_mut_ptr(), std::ptr::null_mut()))
+        }
+    })
+}
+
+/// The most blocks of the kernel that the GPU holds at once, in clusters of this size.
+pub fn resident_blocks(stream: &Stream, kernel: &Kernel, cluster: u32) -> Result<u32> {
+    configure(stream, [cluster, MAX_THREADS, cluster], false, |config| {
+        // SAFETY: the driver fills it in.
+        let clusters = |&entry: &usize| unsafe {
+            output(|count| cuda!(cuOccupancyMaxActiveClusters(count, entry as _, config)))
+        };
+        let fewest = clusters(&kernel.entries[0])?.min(clusters(&kernel.entries[1])?) as u32;
+        Ok(fewest * cluster)
+    })
+}
