@@ -9,7 +9,6 @@ use hocket_plan::abi::Format;
 
 use super::Kernel;
 use crate::ir::Val;
-use crate::target::Side;
 
 /// How a unit of a bare place is accessed.
 #[derive(Clone, Copy)]
@@ -36,14 +35,20 @@ impl Width {
 pub struct Unit<'a> {
     pub width: Width,
     /// Where the vectors of its slice start.
-    body_start: Val<'a>,
+    pub body_start: Val<'a>,
     /// Where it is in a bare place, and how many of the slice's bytes start there.
-    offset: Val<'a>,
-    remaining: Val<'a>,
-    has_data: Val<'a>,
+    pub offset: Val<'a>,
+    pub remaining: Val<'a>,
+    pub has_data: Val<'a>,
     /// Where it is in a flagged place, and whether anything is stored there.
     stored_offset: Val<'a>,
     is_stored: Val<'a>,
+}
+
+impl<'a> Unit<'a> {
+    pub fn only_if(self, condition: Val<'a>) -> Self {
+        Self { has_data: self.has_data & condition, ..self }
+    }
 }
 
 /// The bytes of a slice that go by vectors. What lies around them goes element by element.
@@ -54,18 +59,15 @@ pub struct Body<'a> {
 }
 
 const THREADS_IN_LINE: u64 = 8;
-/// The threads of a warp that get a shifted vector. Each needs the next thread's load as well, and an
-/// even number keeps their stores on whole sectors.
-const SHIFTING_THREADS: u64 = 30;
 /// The GPU's memory writes less than this much only by reading it first.
 const SECTOR_BYTES: u64 = 32;
 
 impl<'a> Kernel<'_, 'a> {
-    fn lane(&self) -> Val<'a> {
+    pub(super) fn lane(&self) -> Val<'a> {
         self.target.thread() & u64::from(self.target.warp_size() - 1)
     }
 
-    fn element_bytes(&self) -> u32 {
+    pub(super) fn element_bytes(&self) -> u32 {
         self.spec.data_type.bytes() as u32
     }
 
@@ -73,7 +75,7 @@ impl<'a> Kernel<'_, 'a> {
         (self.lane() & (THREADS_IN_LINE - 1)).is(THREADS_IN_LINE - 1)
     }
 
-    fn shifts(&self) -> bool {
+    pub(super) fn shifts(&self) -> bool {
         !self.is_aligned && self.target.needs_alignment()
     }
 
@@ -89,8 +91,10 @@ impl<'a> Kernel<'_, 'a> {
         if !self.has_edges(format) {
             return Body { start: zero, length };
         }
-        let to_sector = (zero - destination.narrow()) & (SECTOR_BYTES - 1);
-        let start = if self.shifts() { to_sector.min(length) } else { zero };
+        // Both edges together must have no more elements than a warp has threads.
+        let boundary = SECTOR_BYTES.min(16 * u64::from(self.element_bytes()));
+        let to_boundary = (zero - destination.narrow()) & (boundary - 1);
+        let start = if self.shifts() { to_boundary.min(length) } else { zero };
         Body { start, length: (length - start) & !u64::from(self.target.vector_bytes() - 1) }
     }
 
@@ -98,7 +102,6 @@ impl<'a> Kernel<'_, 'a> {
     pub(super) fn warp_bytes(&self, format: Format) -> u64 {
         let (threads, (data, stored)) = (u64::from(self.target.warp_size()), format.unit_bytes());
         match format {
-            Format::Bare if self.shifts() => SHIFTING_THREADS * 16,
             Format::Bare => threads * u64::from(self.target.vector_bytes()),
             _ => threads * 16 * data / stored,
         }
@@ -124,9 +127,7 @@ impl<'a> Kernel<'_, 'a> {
         let start = first_pass * stride + in_pass;
         let offset = start + pass * stride;
         let (width, has_data) = match format {
-            Format::Bare if self.shifts() => {
-                (Width::Shifted, offset.below(length) & lane.below(SHIFTING_THREADS))
-            }
+            Format::Bare if self.shifts() => (Width::Shifted, offset.below(length)),
             Format::Bare => (Width::Whole(bytes), offset.below(length)),
             _ => (
                 if self.is_aligned { Width::Whole(bytes) } else { Width::Ragged(bytes) },
@@ -152,33 +153,19 @@ impl<'a> Kernel<'_, 'a> {
         }
     }
 
-    /// Deals out among a warp the elements of a slice that lie before and after its body.
-    pub(super) fn each_edge_element(
-        &self,
-        length: Val<'a>,
-        body: Body<'a>,
-        work: impl FnOnce(Unit<'a>),
-    ) {
-        let (ir, bytes) = (self.ir, self.element_bytes());
-        let (first, step) =
-            (self.lane() * u64::from(bytes), ir.u32(bytes * self.target.warp_size()));
-        ir.count(ir.var(first), length - body.length, step, |in_edges| {
-            let offset = in_edges.below(body.start).select(in_edges, in_edges + body.length);
-            work(Unit {
-                width: Width::Whole(bytes),
-                body_start: body.start,
-                offset: offset.wide(),
-                remaining: length - offset,
-                has_data: ir.truth(true),
-                stored_offset: offset.wide(),
-                is_stored: ir.truth(false),
-            });
-        });
-    }
-
-    /// How far past an aligned address a place's vectors start.
-    fn skew(&self, place: Val<'a>, units: &[Unit<'a>]) -> Val<'a> {
-        (place.narrow() + units[0].body_start) & 15
+    /// The `index`-th of the elements that lie before and after a slice's body, if there is one.
+    pub(super) fn edge(&self, index: Val<'a>, length: Val<'a>, body: Body<'a>) -> Unit<'a> {
+        let in_edges = index * u64::from(self.element_bytes());
+        let offset = in_edges.below(body.start).select(in_edges, in_edges + body.length);
+        Unit {
+            width: Width::Whole(self.element_bytes()),
+            body_start: body.start,
+            offset: offset.wide(),
+            remaining: length - offset,
+            has_data: offset.below(length),
+            stored_offset: offset.wide(),
+            is_stored: self.ir.truth(false),
+        }
     }
 
     /// Reads a unit of a flagged place once. Returns its data, and whether that is this tile's.
@@ -227,20 +214,9 @@ impl<'a> Kernel<'_, 'a> {
     /// Issues the loads of a bare place. [`Kernel::settle`] turns them into its data.
     pub(super) fn read(&self, place: Val<'a>, units: &[Unit<'a>]) -> Vec<Val<'a>> {
         let target = self.target;
-        let skew = self.skew(place, units);
         let read = |unit: &Unit<'a>| match unit.width {
             Width::Whole(bytes) => target.load(place + unit.offset, bytes, unit.has_data),
-            // Every vector holds a byte that is wanted, so none leaves the allocation.
-            Width::Shifted => {
-                let is_last_wanted = unit.remaining.is(0) & skew.is_not(0);
-                let is_within =
-                    unit.remaining.compare(inkwell::IntPredicate::SGT, 0) | is_last_wanted;
-                target.load(
-                    place - skew.wide() + unit.offset,
-                    16,
-                    is_within & self.lane().below(SHIFTING_THREADS + 1),
-                )
-            }
+            Width::Shifted => self.read_aligned(place, unit),
             Width::Ragged(bytes) => {
                 let (address, is_whole) = (place + unit.offset, self.is_whole(place, unit, bytes));
                 let mut words = target.load(address, bytes, unit.has_data & is_whole).split();
@@ -257,57 +233,24 @@ impl<'a> Kernel<'_, 'a> {
                 Val::join(&words)
             }
         };
-        units.iter().map(read).collect()
-    }
-
-    /// This is apart from `read`, so that all places' loads are in flight before any is waited for.
-    pub(super) fn settle(
-        &self,
-        place: Val<'a>,
-        units: &[Unit<'a>],
-        loaded: Vec<Val<'a>>,
-    ) -> Vec<Val<'a>> {
-        let Width::Shifted = units[0].width else { return loaded };
-        let skew = self.skew(place, units);
-        let data: Vec<_> = loaded.into_iter().map(|vector| self.ir.var(vector)).collect();
-        self.ir.when(skew.is_not(0), || {
-            for vector in &data {
-                vector.set(self.shift(vector.get(), self.beside(vector.get(), Side::Next), skew));
-            }
-        });
-        data.iter().map(|vector| vector.get()).collect()
-    }
-
-    fn beside(&self, vector: Val<'a>, side: Side) -> Val<'a> {
-        let words = vector.split().into_iter().map(|word| self.target.neighbours(word, side));
-        Val::join(&words.collect::<Vec<_>>())
+        units.iter().map(read).chain(self.read_beyond(place, units)).collect()
     }
 
     pub(super) fn write(&self, place: Val<'a>, units: &[Unit<'a>], data: &[Val<'a>]) {
-        let (ir, target) = (self.ir, self.target);
-        let each = |write: &dyn Fn(&Unit<'a>, Val<'a>, Val<'a>)| {
-            units.iter().zip(data).for_each(|(unit, &data)| write(unit, place + unit.offset, data));
-        };
-        let whole = |unit: &Unit<'a>, address, data| {
-            target.store(address, data, unit.width.bytes(), unit.has_data)
-        };
-        match units[0].width {
-            Width::Whole(_) => each(&whole),
-            Width::Shifted => {
-                let skew = self.skew(place, units);
-                ir.either(
-                    skew.is(0),
-                    || each(&whole),
-                    || each(&|unit, address, data| self.write_shifted(unit, address, data, skew)),
-                );
+        self.write_shifted(place, units, data);
+        for (unit, &data) in units.iter().zip(data) {
+            let address = place + unit.offset;
+            match unit.width {
+                Width::Whole(bytes) => self.target.store(address, data, bytes, unit.has_data),
+                Width::Shifted => {}
+                Width::Ragged(bytes) => {
+                    let is_whole = self.is_whole(place, unit, bytes);
+                    self.target.store(address, data, bytes, unit.has_data & is_whole);
+                    self.write_elements(address, data, |start| {
+                        unit.has_data & !is_whole & start.below(unit.remaining)
+                    });
+                }
             }
-            Width::Ragged(bytes) => each(&|unit, address, data| {
-                let is_whole = self.is_whole(place, unit, bytes);
-                target.store(address, data, bytes, unit.has_data & is_whole);
-                self.write_elements(address, data, |start| {
-                    unit.has_data & !is_whole & start.below(unit.remaining)
-                });
-            }),
         }
     }
 
@@ -316,20 +259,7 @@ impl<'a> Kernel<'_, 'a> {
         !place.has(must_be_zero) & unit.remaining.at_least(u64::from(bytes))
     }
 
-    /// Writes the aligned vector that this thread's data starts in, with its neighbour's help. The
-    /// threads at the warp's two ends write their loose elements one by one.
-    fn write_shifted(&self, unit: &Unit<'a>, address: Val<'a>, data: Val<'a>, skew: Val<'a>) {
-        let in_first_vector = self.ir.u32(16) - skew;
-        let is_first = self.lane().is(0);
-        let is_last = self.lane().is(SHIFTING_THREADS - 1) | unit.remaining.below(32);
-        let vector = self.shift(self.beside(data, Side::Previous), data, in_first_vector);
-        self.target.store(address - skew.wide(), vector, 16, unit.has_data & !is_first);
-        self.write_elements(address, data, |start| {
-            unit.has_data & start.below(in_first_vector).select(is_first, is_last)
-        });
-    }
-
-    fn write_elements(
+    pub(super) fn write_elements(
         &self,
         address: Val<'a>,
         data: Val<'a>,
@@ -346,19 +276,5 @@ impl<'a> Kernel<'_, 'a> {
                 is_wanted(self.ir.u32(start)),
             );
         }
-    }
-
-    /// The 16 bytes that start `skew` bytes into `low` and go on in `high`.
-    fn shift(&self, low: Val<'a>, high: Val<'a>, skew: Val<'a>) -> Val<'a> {
-        let mut words = [low.split(), high.split()].concat();
-        for by in [2, 1].into_iter().filter(|by| 4 * by >= self.element_bytes()) {
-            let moved = words.iter().zip(&words[by as usize..]);
-            words = moved.map(|(&near, &far)| skew.has(4 * by).select(far, near)).collect();
-        }
-        let word = |index: usize| match self.element_bytes() {
-            4.. => words[index],
-            _ => self.ir.intrinsic("llvm.fshr", &[words[index + 1], words[index], skew * 8]),
-        };
-        Val::join(&[0, 1, 2, 3].map(word))
     }
 }

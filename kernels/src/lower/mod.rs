@@ -16,6 +16,7 @@ mod failure;
 mod greeting;
 mod moves;
 mod resolve;
+mod shifting;
 mod walk;
 
 use hocket_plan::abi::{

@@ -61,11 +61,17 @@ impl<'a> Kernel<'_, 'a> {
             Fan::Few { flagged, bare } => u32::from(flagged + bare),
             Fan::Many => 4,
         };
-        // Widening bytes, dividing and scaling all take registers of their own.
-        let is_copy = shape.format == Format::Bare && !shape.reduces();
-        let widens = data_type.bytes() == 1 && !(is_copy && self.is_aligned);
+        // Bytes, wide elements, dividing and scaling all take registers of their own.
         let scales = matches!(operator, Operator::Avg | Operator::PreMulSum);
-        let units = (loads / sources).min(if is_copy { 8 } else { 4 });
+        let is_copy = shape.format == Format::Bare && !shape.reduces() && !scales;
+        let is_lean =
+            is_copy && (self.is_aligned || shape.destinations == Fan::Few { flagged: 0, bare: 1 });
+        let widens = match data_type.bytes() {
+            1 => !(is_copy && self.is_aligned),
+            8 => self.shifts() && sources > 4,
+            _ => false,
+        };
+        let units = (loads / sources).min(if is_lean { 8 } else { 4 });
         (units >> (u32::from(widens) + u32::from(scales))).max(1)
     }
 
@@ -79,9 +85,7 @@ impl<'a> Kernel<'_, 'a> {
         let warp_size = u64::from(target.warp_size());
         let (unrolling, stride) = (self.unrolling(shape), self.warp_bytes(shape.format));
         let segment_bytes = stride * u64::from(unrolling);
-        // The edges are a segment of their own, the first, so that another warp can begin the body.
-        let edges = u64::from(self.has_edges(shape.format));
-        let segments = (work!(self, slice_bytes) + (segment_bytes - 1)) / segment_bytes + edges;
+        let segments = (work!(self, slice_bytes) + (segment_bytes - 1)) / segment_bytes;
         let segment = ir.var(target.thread() / warp_size);
         let flag = (self.clock_at(batch.tile) | FLAG_BIT).narrow();
 
@@ -92,27 +96,36 @@ impl<'a> Kernel<'_, 'a> {
                 let arithmetic = Arithmetic::new(self);
                 let mover = Mover { kernel: self, shape, batch, first, head, flag, arithmetic };
                 let destination = self.resolved(first + batch.sources).address;
-                let body = self.body(shape.format, head.length(), destination);
+                let (length, body) =
+                    (head.length(), self.body(shape.format, head.length(), destination));
+                // A warp takes the edges along with its first vectors, to wait for memory only once,
+                // unless the vectors of many sources leave it no registers for them.
+                let has_edges = self.has_edges(shape.format);
+                let takes_edges_along =
+                    self.shifts() && matches!(shape.sources, Fan::Few { bare: ..=4, .. });
+                if has_edges && !takes_edges_along {
+                    let elements = (length - body.length) / u64::from(self.element_bytes());
+                    ir.when(segment.get().is(0), || {
+                        ir.count(
+                            ir.var(self.lane()),
+                            elements,
+                            ir.u32(target.warp_size()),
+                            |index| {
+                                work(&mover, &[self.edge(index, length, body)]);
+                            },
+                        );
+                    });
+                }
                 ir.count(segment, segments, target.threads() / warp_size, |segment| {
-                    let vectors = || {
-                        let first_pass = (segment - edges) * u64::from(unrolling);
-                        ir.when((first_pass * stride).below(body.length), || {
-                            let units = (0..unrolling)
-                                .map(|pass| self.unit(shape.format, first_pass, pass, body));
-                            work(&mover, &units.collect::<Vec<_>>());
-                        });
-                    };
-                    match edges {
-                        0 => vectors(),
-                        _ => {
-                            let elements = || {
-                                self.each_edge_element(head.length(), body, |unit| {
-                                    work(&mover, &[unit])
-                                })
-                            };
-                            ir.either(segment.is(0), elements, vectors);
+                    let first_pass = segment * u64::from(unrolling);
+                    ir.when((first_pass * stride).below(length), || {
+                        let unit = |pass| self.unit(shape.format, first_pass, pass, body);
+                        let mut units: Vec<Unit> = (0..unrolling).map(unit).collect();
+                        if has_edges && takes_edges_along {
+                            units.push(self.edge(self.lane(), length, body).only_if(segment.is(0)));
                         }
-                    }
+                        work(&mover, &units);
+                    });
                 });
             });
             segment.set(segment.get() - segments);
@@ -254,12 +267,12 @@ impl<'a> Mover<'_, 'a> {
 
     fn reduce_many(&self, units: &[Unit<'a>]) -> Vec<Val<'a>> {
         let (ir, arithmetic) = (self.kernel.ir, &self.arithmetic);
-        let blank = ir.words(units[0].width.bytes().div_ceil(4));
-        let data: Vec<_> = units.iter().map(|_| ir.var(blank)).collect();
-        let parts = || {
+        let blanks = || units.iter().map(|unit| ir.words(unit.width.bytes().div_ceil(4)));
+        let data: Vec<_> = blanks().map(|blank| ir.var(blank)).collect();
+        let parts = |blank| {
             arithmetic.start(blank, ir.truth(false)).into_iter().map(|part| ir.var(part)).collect()
         };
-        let totals: Vec<Vec<_>> = units.iter().map(|_| parts()).collect();
+        let totals: Vec<Vec<_>> = blanks().map(parts).collect();
         let get =
             |total: &[crate::ir::Var<'a>]| total.iter().map(|part| part.get()).collect::<Vec<_>>();
 

@@ -7,7 +7,7 @@ use inkwell::module::Linkage;
 use inkwell::types::{AnyType, BasicTypeEnum};
 use inkwell::values::{FunctionValue, PointerValue};
 
-use super::{Atomics, Order, Side, Target, Waiting};
+use super::{Atomics, Order, Target, Waiting};
 use crate::ir::{Ir, Val, Var};
 
 /// A wait looks at the clock and the host's abort flag once in this many attempts, as both are slow.
@@ -276,11 +276,7 @@ impl<'a> Target<'a> for Gpu<'_, 'a> {
         self.ir.assembly("bar.warp.sync -1;", &[], &[]);
     }
 
-    fn neighbours(&self, word: Val<'a>, side: Side) -> Val<'a> {
-        let shuffle = match side {
-            Side::Previous => "shfl.sync.up.b32 $0, $1, 1, 0, -1;",
-            Side::Next => "shfl.sync.down.b32 $0, $1, 1, 31, -1;",
-        };
-        self.ir.assembly(shuffle, &[word.ty()], &[word])[0]
+    fn word_of(&self, lane: Val<'a>, word: Val<'a>) -> Val<'a> {
+        self.ir.assembly("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", &[word.ty()], &[word, lane])[0]
     }
 }

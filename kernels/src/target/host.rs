@@ -11,7 +11,7 @@ use inkwell::types::BasicTypeEnum;
 use inkwell::values::{BasicValue, InstructionValue, PointerValue};
 use inkwell::{AddressSpace, AtomicOrdering, AtomicRMWBinOp};
 
-use super::{Atomics, Order, Side, Target, Waiting};
+use super::{Atomics, Order, Target, Waiting};
 use crate::ir::{Ir, Val, Var, built};
 
 pub struct HostAtomics<'i, 'a>(&'i Ir<'a>);
@@ -243,7 +243,7 @@ impl<'a> Target<'a> for Host<'_, 'a> {
 
     fn converge(&self) {}
 
-    fn neighbours(&self, word: Val<'a>, _: Side) -> Val<'a> {
+    fn word_of(&self, _: Val<'a>, word: Val<'a>) -> Val<'a> {
         word
     }
 }

@@ -21,12 +21,6 @@ pub enum Order {
     Acquire,
 }
 
-#[derive(Clone, Copy)]
-pub enum Side {
-    Previous,
-    Next,
-}
-
 /// Accesses to words that other ranks, or the host, use at the same time.
 pub trait Atomics<'a> {
     fn load_word(&self, address: Val<'a>, order: Order) -> Val<'a>;
@@ -91,6 +85,6 @@ pub trait Target<'a> {
     fn store_flagged(&self, address: Val<'a>, data: Val<'a>, active: Val<'a>);
     /// Brings the warp's threads together, so that their next stores leave as one.
     fn converge(&self);
-    /// The word of the thread beside this one in the warp.
-    fn neighbours(&self, word: Val<'a>, side: Side) -> Val<'a>;
+    /// The `word` of another thread of the warp, whose number wraps around.
+    fn word_of(&self, lane: Val<'a>, word: Val<'a>) -> Val<'a>;
 }
