@@ -173,6 +173,21 @@ impl Algorithm {
         }
     }
 
+    /// Refuses to force a protocol or a direction on a schedule that already has its own.
+    #[doc(hidden)]
+    pub fn check_choices(
+        &self,
+        protocol: Option<Protocol>,
+        direction: Option<Direction>,
+    ) -> Result<(), Error> {
+        match self.compiled().is_some() && (protocol.is_some() || direction.is_some()) {
+            true => {
+                Err(Error::Usage("a compiled schedule keeps its protocol and direction".into()))
+            }
+            false => Ok(()),
+        }
+    }
+
     fn expand(&self, target: &Target) -> Result<Trace, Error> {
         let Source::Program(algorithm, request) = &self.0 else {
             return Err(Error::Usage("a compiled schedule no longer has its program".into()));

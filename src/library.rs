@@ -15,7 +15,7 @@ use crate::{Algorithm, Communicator, Config, Error, Target, selection};
 /// The algorithms that communicators can run: the built-in ones, and any that are added.
 #[derive(Clone, Debug)]
 pub struct Library {
-    algorithms: HashMap<String, Algorithm>,
+    added: HashMap<String, Algorithm>,
     cache: Option<Cache>,
 }
 
@@ -30,18 +30,14 @@ impl Library {
     pub fn new() -> Self {
         let folder = std::env::var_os("HOCKET_CACHE").map(PathBuf::from);
         let folder = folder.or_else(|| Some(dirs::cache_dir()?.join("hocket")));
-        Self { algorithms: HashMap::new(), cache: folder.map(Cache) }
-            .with_all(Algorithm::built_in())
+        Self { added: HashMap::new(), cache: folder.map(Cache) }
     }
 
-    fn with_all(self, algorithms: impl Iterator<Item = Algorithm>) -> Self {
-        algorithms.fold(self, Self::with)
-    }
-
-    /// Adds an algorithm, which calls then ask for by its name. It replaces any other of that name.
+    /// Adds an algorithm, which calls then ask for by its name. It hides any other of that name,
+    /// but calls that name no algorithm still use the built-in ones.
     #[must_use]
     pub fn with(mut self, algorithm: Algorithm) -> Self {
-        self.algorithms.insert(algorithm.name().into(), algorithm);
+        self.added.insert(algorithm.name().into(), algorithm);
         self
     }
 
@@ -89,11 +85,11 @@ fn generator_failed(error: hocket_kernels::Error) -> Error {
 }
 
 impl JustInTime {
-    fn algorithm(&self, name: &str) -> Result<&Algorithm, Error> {
-        self.library
-            .algorithms
-            .get(name)
-            .ok_or_else(|| Error::Usage(format!("the library has no algorithm named `{name}`")))
+    fn algorithm(&self, name: &str, is_built_in: bool) -> Result<Algorithm, Error> {
+        let added = self.library.added.get(name).filter(|_| !is_built_in).cloned();
+        let found =
+            added.or_else(|| Algorithm::built_in().find(|algorithm| algorithm.name() == name));
+        found.ok_or_else(|| Error::Usage(format!("the library has no algorithm named `{name}`")))
     }
 
     fn code(&self, spec: &KernelSpec, processor: Processor) -> Result<Vec<u8>, Error> {
@@ -112,7 +108,7 @@ impl Programs for JustInTime {
         hardware: &Hardware,
         root: Rank,
     ) -> Result<Collective, Error> {
-        self.algorithm(algorithm)?.collective(&Target {
+        self.algorithm(algorithm, false)?.collective(&Target {
             nodes: hardware.nodes,
             root,
             ..Target::new(hardware.ranks)
@@ -120,6 +116,10 @@ impl Programs for JustInTime {
     }
 
     fn select(&self, query: &Query) -> Result<Choice, Error> {
+        if let Some(name) = query.algorithm {
+            self.algorithm(name, false)?
+                .check_choices(query.tuning.protocol, query.tuning.direction)?;
+        }
         Ok(selection::select(query))
     }
 
@@ -128,9 +128,9 @@ impl Programs for JustInTime {
             *recipe;
         let target =
             Target { ranks, nodes, root, registered, in_place, protocol, direction, lanes };
-        let verified = self
-            .schedules
-            .get(recipe.clone(), || self.algorithm(&recipe.algorithm)?.compile(&target))?;
+        let verified = self.schedules.get(recipe.clone(), || {
+            self.algorithm(&recipe.algorithm, recipe.is_built_in)?.compile(&target)
+        })?;
         RankProgram::new(&verified, rank).map_err(|error| Error::Usage(error.to_string()))
     }
 

@@ -19,6 +19,7 @@ pub fn select(query: &Query) -> Choice {
     };
     let recipe = Recipe {
         algorithm: query.algorithm.map_or_else(|| algorithm(query, protocol), String::from),
+        is_built_in: query.algorithm.is_none(),
         ranks: hardware.ranks,
         nodes: hardware.nodes,
         root: query.root,

@@ -10,8 +10,8 @@ use crate::Hardware;
 use crate::device::{Device, Memory};
 use crate::error::Result;
 
-/// What a rank's receiving ends share. With the collectives' scratch, it keeps a rank under 64 MiB.
-const STAGING_BYTES: u64 = 14 << 20;
+/// What a rank's receiving ends share. With the collectives' scratch, it keeps a rank within 64 MiB.
+const STAGING_BYTES: u64 = 13 << 20;
 const SMALLEST_HALF: u64 = 8 << 10;
 
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hocket_plan::abi::{BlockState, Slicing, VECTOR_BYTES, Work, Workspace};
+use hocket_plan::abi::{BlockState, VECTOR_BYTES, Work, Workspace};
 use hocket_plan::{Collective, DataType, Machine, Operator, Rank};
 use rustc_hash::FxHashMap;
 
@@ -159,24 +159,13 @@ impl Communicator {
     pub fn run(&mut self, call: &Call, input: Option<View>, output: Option<View>) -> Result<()> {
         self.check_health()?;
         let (key, operands) = self.plan(call, input, output)?;
-        let Plan { loaded, choice } = &self.plans[&key];
         if operands.part_bytes == 0 {
             return Ok(());
         }
-        let (program, cluster) = (&loaded.program, key.tuning.cluster.unwrap_or(1));
-        let slicing = Slicing::new(
-            program,
-            &self.layout,
-            operands.part_bytes,
-            (choice.blocks / (program.widest * cluster), cluster),
-            choice.slice_bytes,
-        );
-        let Some(slicing) = slicing else {
-            return usage(format!(
-                "{} does not fit in the communicator's scratch with the {} protocol",
-                program.name, choice.recipe.protocol
-            ));
-        };
+        let plan = &self.plans[&key];
+        let (Plan { loaded, choice, .. }, cluster) = (plan, key.tuning.cluster.unwrap_or(1));
+        let program = &loaded.program;
+        let sliced = plan.sliced(operands.part_bytes, cluster, &self.layout, &self.workspace)?;
 
         let address = |view: Option<View>| {
             view.map_or((0, 0), |view| (view.address(), view.buffer.memory.stride))
@@ -195,9 +184,9 @@ impl Communicator {
             input_stride,
             output,
             output_stride,
-            fingerprint: (digest((loaded.identity, slicing, windows)) >> 32) as u32,
+            fingerprint: (digest((sliced.fingerprint, windows)) >> 32) as u32,
             factor: call.factor.map_or(0, |(bits, _)| bits),
-            ..self.watched(loaded.work(&self.layout, &self.workspace, &slicing))
+            ..self.watched(sliced)
         };
         let launch = Launch {
             kernel: &loaded.kernel,

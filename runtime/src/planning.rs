@@ -85,7 +85,7 @@ impl Communicator {
                 choice.blocks = self.fit_clusters(&loaded, &choice, cluster)?;
             }
             tracing::info!(rank = self.rank.0, bytes = key.bytes, ?choice, "chose");
-            self.plans.insert(key, Plan { loaded, choice });
+            self.plans.insert(key, Plan { loaded, choice, latest: Default::default() });
         }
         Ok((key, operands))
     }

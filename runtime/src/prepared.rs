@@ -1,5 +1,6 @@
 //! A rank's loaded programs, and the choices that lead to them.
 
+use std::cell::Cell;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use hocket_plan::{Area, DataType, Kind, Operator, Rank, Registered};
 use rustc_hash::FxBuildHasher;
 
 use crate::device::{Kernel, Memory};
+use crate::error::{Result, usage};
 use crate::{Choice, Tuning};
 
 /// A hash that is the same on every rank.
@@ -43,6 +45,35 @@ pub struct Loaded {
 pub struct Plan {
     pub loaded: Arc<Loaded>,
     pub choice: Choice,
+    /// What [`Plan::sliced`] gave last, since most calls repeat a size.
+    pub latest: Cell<Work>,
+}
+
+impl Plan {
+    /// The work for a size that is not zero, without its buffers.
+    pub fn sliced(
+        &self,
+        part_bytes: u64,
+        cluster: u32,
+        layout: &Workspace,
+        workspace: &Memory,
+    ) -> Result<Work> {
+        if self.latest.get().part_bytes != part_bytes {
+            let (program, choice) = (&self.loaded.program, &self.choice);
+            let clusters = (choice.blocks / (program.widest * cluster), cluster);
+            let Some(slicing) =
+                Slicing::new(program, layout, part_bytes, clusters, choice.slice_bytes)
+            else {
+                let (name, protocol) = (&program.name, choice.recipe.protocol);
+                return usage(format!(
+                    "{name} does not fit in the scratch with the {protocol} protocol"
+                ));
+            };
+            let fingerprint = (digest((self.loaded.identity, slicing)) >> 32) as u32;
+            self.latest.set(Work { fingerprint, ..self.loaded.work(layout, workspace, &slicing) });
+        }
+        Ok(self.latest.get())
+    }
 }
 
 /// What to compile for a program. Copying depends only on the elements' size, so types share kernels.

@@ -55,6 +55,8 @@ pub struct Query<'a> {
 #[allow(missing_docs, reason = "the fields are those of `Query` and `Tuning`")]
 pub struct Recipe {
     pub algorithm: String,
+    /// Whether the built-in algorithm is meant, even if a user's own has its name.
+    pub is_built_in: bool,
     pub ranks: u32,
     pub nodes: u32,
     pub root: Rank,

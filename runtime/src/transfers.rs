@@ -95,6 +95,7 @@ impl Communicator {
         let program = |&(ranks, rank, protocol)| {
             let recipe = Recipe {
                 algorithm: "send_receive".into(),
+                is_built_in: true,
                 ranks,
                 nodes: 1,
                 root: Rank(0),

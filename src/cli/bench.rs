@@ -8,12 +8,12 @@ use hocket::trial::Trial;
 use hocket::{Algorithm, DataType, Direction, Error, Kind, Library, Protocol, Target, Tuning};
 use hocket_plan::{Collective, Machine};
 use itertools::{Itertools, iproduct};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Report;
 use super::flags::{Buffers, Execution, Instance, named, size};
 use super::measure::{self, Case, Method};
+use super::results::{Results, row};
 
 /// What NCCL needs to put several ranks on one GPU.
 const SHARED_GPU_SETTINGS: [(&str, &str); 6] = [
@@ -81,37 +81,6 @@ pub struct Bench {
     peer_ranks: Option<u32>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Row {
-    subject: String,
-    ranks: u32,
-    buffers: String,
-    bytes: usize,
-    count: usize,
-    dtype: String,
-    op: String,
-    time_us: f64,
-    algbw_gbps: f64,
-    busbw_gbps: f64,
-    wrong: usize,
-    choice: String,
-    nccl_time_us: Option<f64>,
-}
-
-impl Row {
-    fn speedup(&self) -> Option<f64> {
-        self.nccl_time_us.map(|theirs| theirs / self.time_us)
-    }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Results {
-    hardware: Vec<String>,
-    copy_gbps: Option<f64>,
-    nccl_version: Option<String>,
-    rows: Vec<Row>,
-}
-
 /// Each value of a list, or the default if it is empty.
 fn or_default<T: Copy>(values: &[T]) -> Vec<Option<T>> {
     if values.is_empty() { vec![None] } else { values.iter().copied().map(Some).collect() }
@@ -123,6 +92,9 @@ impl Bench {
             name.parse::<Kind>().map_or_else(|_| self.instance.load(name).map(Some), |_| Ok(None))
         };
         let algorithms: Vec<Option<Algorithm>> = self.subjects.iter().map(load).try_collect()?;
+        if let Some(name) = algorithms.iter().flatten().map(Algorithm::name).duplicates().next() {
+            return Err(Error::Usage(format!("two of the algorithms are named `{name}`")));
+        }
         let mut results = Results::default();
         if self.vs.is_some() {
             results.nccl_version = Some(hocket_peer::Library::open(&self.nccl)?.version()?);
@@ -276,112 +248,5 @@ impl Bench {
             }
             None => Ok(results.rows.iter().map(|row| row.time_us).collect()),
         }
-    }
-}
-
-fn row(case: &Case, tuning: &Tuning, samples: &[&measure::Sample]) -> Row {
-    let (trial, time_us) = (&case.trial, measure::microseconds(samples));
-    let (ranks, bytes) = (trial.collective.ranks, trial.elements() * trial.data_type.bytes());
-    let others = f64::from(ranks - 1) / f64::from(ranks);
-    let on_each_link = match trial.collective.kind() {
-        Some(Kind::AllReduce) => 2.0 * others,
-        Some(Kind::Broadcast | Kind::Reduce) | None => 1.0,
-        Some(_) => others,
-    };
-    let algbw_gbps = bytes as f64 / time_us.max(f64::MIN_POSITIVE) / 1e3;
-    let forced = [
-        tuning.direction.map(|direction| direction.to_string()),
-        tuning.slice_bytes.map(|bytes| format!("slice={bytes}")),
-    ];
-    Row {
-        subject: case.subject.clone(),
-        ranks,
-        buffers: case.buffers.to_string(),
-        bytes,
-        count: trial.count,
-        dtype: trial.data_type.to_string(),
-        op: trial.operator.to_string(),
-        time_us,
-        algbw_gbps,
-        busbw_gbps: algbw_gbps * on_each_link,
-        wrong: samples.iter().map(|sample| sample.wrong).sum(),
-        choice: std::iter::once(samples[0].choice.clone())
-            .chain(forced.into_iter().flatten())
-            .join(" "),
-        nccl_time_us: None,
-    }
-}
-
-impl Results {
-    fn text(&self) -> String {
-        let mut lines = vec![format!("# {}", self.hardware.join("; "))];
-        lines.extend(
-            self.copy_gbps.map(|rate| format!("# device copy: {rate:.0} GB/s, read plus written")),
-        );
-        lines.extend(self.nccl_version.iter().map(|version| {
-            format!("# NCCL {version}, at the better of its own choice of blocks and all of them")
-        }));
-        let ours = [
-            "",
-            "ranks",
-            "buffers",
-            "size (B)",
-            "count",
-            "type",
-            "redop",
-            "time (us)",
-            "algbw (GB/s)",
-            "busbw (GB/s)",
-            "#wrong",
-        ];
-        let theirs = self.nccl_version.iter().flat_map(|_| ["NCCL (us)", "speedup"]);
-        let mut table = super::table(ours.into_iter().chain(theirs).chain(["choice"]));
-        for row in &self.rows {
-            let figure = |figure: f64| format!("{figure:.2}");
-            let what = [
-                &row.subject as &dyn ToString,
-                &row.ranks,
-                &row.buffers,
-                &row.bytes,
-                &row.count,
-                &row.dtype,
-                &row.op,
-            ];
-            let ours = [row.time_us, row.algbw_gbps, row.busbw_gbps]
-                .map(figure)
-                .into_iter()
-                .chain([row.wrong.to_string()]);
-            let theirs = [row.nccl_time_us, row.speedup()].into_iter().flatten().map(figure);
-            table.add_row(
-                what.map(ToString::to_string)
-                    .into_iter()
-                    .chain(ours)
-                    .chain(theirs)
-                    .chain([row.choice.clone()]),
-            );
-        }
-        let columns = table.column_count();
-        table
-            .column_iter_mut()
-            .take(columns - 1)
-            .skip(1)
-            .for_each(|column| column.set_cell_alignment(comfy_table::CellAlignment::Right));
-        lines.push(table.trim_fmt());
-
-        for buffers in self.rows.iter().map(|row| &row.buffers).unique() {
-            let speedups = self
-                .rows
-                .iter()
-                .filter(|row| row.buffers == *buffers)
-                .filter_map(Row::speedup)
-                .collect_vec();
-            if let Some(worst) = speedups.iter().copied().reduce(f64::min) {
-                let mean = (speedups.iter().map(|speedup| speedup.ln()).sum::<f64>()
-                    / speedups.len() as f64)
-                    .exp();
-                lines.push(format!("# {buffers} buffers: {mean:.2} times as fast as NCCL (geometric mean), {worst:.2} at worst"));
-            }
-        }
-        lines.join("\n")
     }
 }

@@ -40,6 +40,7 @@ pub struct Check {
 impl Check {
     pub fn verify(&self) -> Result<(Algorithm, Target, Arc<Verified>), Error> {
         let algorithm = self.instance.load(&self.algorithm)?;
+        algorithm.check_choices(self.protocol, self.direction)?;
         let mut target = self.instance.target(Some(&algorithm), self.ranks);
         if self.buffers == Buffers::Registered {
             target.registered = Registered::all_of(algorithm.kind());

@@ -5,6 +5,7 @@ mod compile;
 mod flags;
 mod list;
 mod measure;
+mod results;
 mod run;
 
 use std::io::Write;

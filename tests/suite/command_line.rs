@@ -34,6 +34,8 @@ fn bad_input_gets_its_status_and_its_cause() {
         ("run allreduce_ring --size many", 2, "invalid value 'many'"),
         ("run allreduce_ring --backend cpu --protocol lines", 2, "128-byte stores"),
         ("run tests/stored/schedule-1.ron --ranks 2", 2, "is for 3 ranks, not 2"),
+        ("check tests/stored/schedule-1.ron --protocol packets", 2, "keeps its protocol"),
+        ("bench allreduce_ring,tests/stored/schedule-1.ron", 2, "two of the algorithms"),
         ("bench allreduce --vs nccl --nccl ./missing.so", 2, "cannot load NCCL"),
     ];
     for (arguments, status, cause) in cases {

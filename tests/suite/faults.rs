@@ -143,3 +143,20 @@ fn buffers_that_do_not_fit_are_refused_and_nothing_is_lost() {
         Ok(())
     });
 }
+
+#[test]
+fn a_users_algorithm_does_not_replace_the_default_of_the_same_name() {
+    let text = "algorithm allreduce_one_shot: broadcast { output[all] = input[root] }";
+    let library = Library::new().with(hocket::Algorithm::parse("impostor.coll", text).unwrap());
+    on_ranks(&library, Backend::Cpu, 2, |communicator| {
+        let buffer = communicator.allocate(DataType::I32, 1)?;
+        for (call, expected) in
+            [(Call::new(Kind::AllReduce), 21), (Call::algorithm("allreduce_one_shot"), 10)]
+        {
+            buffer.view().write(&[10 + communicator.rank().0 as i32])?;
+            communicator.run(&call, Some(buffer.view()), Some(buffer.view()))?;
+            assert_eq!(buffer.view().read::<i32>()?, [expected]);
+        }
+        Ok(())
+    });
+}

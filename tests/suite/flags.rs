@@ -21,7 +21,7 @@ fn stale_packets_are_cleared_before_flags_repeat(backend: Backend) {
     std::fs::write(file.path(), schedule.to_ron()).unwrap();
     let library = Library::new().with(Algorithm::load(file.path().to_str().unwrap()).unwrap());
 
-    let mut in_tiles = forcing(Protocol::Bulk);
+    let mut in_tiles = hocket::Tuning::default();
     (in_tiles.blocks, in_tiles.slice_bytes) = (Some(1), Some(128));
     let long = trial(&broadcast, 2, Rank(0), DataType::F32, tiles * 32);
     let gather = Algorithm::load("allgather_direct").unwrap();
