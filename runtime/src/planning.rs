@@ -120,13 +120,11 @@ impl Communicator {
     fn select(&self, key: &CallKey) -> Result<Choice> {
         let CallKey { kind, root, bytes, registered, in_place, tuning, .. } = *key;
         let max_blocks = tuning.max_blocks.unwrap_or(u32::MAX).min(self.hardware.blocks);
-        if let Some(blocks) =
-            tuning.blocks.or(Some(max_blocks)).filter(|blocks| !(1..=max_blocks).contains(blocks))
-        {
-            return usage(format!(
-                "this call can use 1 to {} blocks, not {blocks}",
-                max_blocks.max(1)
-            ));
+        if max_blocks == 0 || tuning.blocks == Some(0) {
+            return usage("a call needs at least one block");
+        }
+        if let Some(blocks) = tuning.blocks.filter(|&blocks| blocks > max_blocks) {
+            return usage(format!("this call can use at most {max_blocks} blocks, not {blocks}"));
         }
         if tuning.threads.is_some_and(|threads| {
             threads % 32 != 0 || !(MIN_THREADS..=MAX_THREADS).contains(&threads)

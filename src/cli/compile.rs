@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use hocket::{
@@ -38,7 +37,7 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn verify(&self) -> Result<(Algorithm, Target, Arc<Verified>), Error> {
+    pub fn load(&self) -> Result<(Algorithm, Target), Error> {
         let algorithm = self.instance.load(&self.algorithm)?;
         algorithm.check_choices(self.protocol, self.direction)?;
         let mut target = self.instance.target(Some(&algorithm), self.ranks);
@@ -47,13 +46,12 @@ impl Check {
         }
         target.protocol = self.protocol.unwrap_or_default();
         target.direction = self.direction;
-        let verified = algorithm.compile(&target)?;
-        Ok((algorithm, target, verified))
+        Ok((algorithm, target))
     }
 
     pub fn run(&self) -> Result<Report, Error> {
-        let (.., verified) = self.verify()?;
-        Ok(summarise(&verified))
+        let (algorithm, target) = self.load()?;
+        Ok(summarise(&*algorithm.compile(&target)?))
     }
 }
 
@@ -116,7 +114,8 @@ pub struct Compile {
 
 impl Compile {
     pub fn run(&self) -> Result<Report, Error> {
-        let (algorithm, target, verified) = self.check.verify()?;
+        let (algorithm, target) = self.check.load()?;
+        let verified = algorithm.compile(&target)?;
         let gpu = Processor::Gpu(self.capability);
         let refused = |error: hocket_kernels::Error| Error::Usage(error.to_string());
         let contents = match self.emit {
@@ -128,7 +127,12 @@ impl Compile {
             Emit::Ptx => hocket_kernels::code(&self.spec(&verified)?, gpu).map_err(refused)?,
         };
         write_whole(&self.output, &contents).map_err(|error| {
-            Error::Usage(format!("cannot write {}: {}", self.output.display(), error.kind()))
+            // The error's own text names the temporary file.
+            let cause = match error.kind() {
+                std::io::ErrorKind::NotFound => "its folder does not exist".into(),
+                kind => kind.to_string(),
+            };
+            Error::Usage(format!("cannot write {}: {cause}", self.output.display()))
         })?;
         Ok(summarise(&verified))
     }

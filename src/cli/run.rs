@@ -50,17 +50,19 @@ pub fn describe(hardware: &Hardware) -> String {
 
 impl Run {
     pub fn run(&self) -> Result<Report, Error> {
-        let (algorithm, target, verified) = self.check.verify()?;
-        let trial = Trial::new(verified.schedule().collective.clone(), self.data_type, self.size);
+        let (algorithm, target) = self.check.load()?;
+        // What is past a limit is refused before any time goes into compiling it.
+        let communicators = Library::new()
+            .with(algorithm.clone())
+            .communicators(target.ranks, &self.execution.config(&target))?;
+        let trial = Trial::new(algorithm.collective(&target)?, self.data_type, self.size);
         let trial = Trial { seed: self.seed, ..self.execution.trial(trial) };
         self.execution.check_memory(&trial)?;
+        let verified = algorithm.compile(&target)?;
         let mut tuning = self.execution.tuning();
         (tuning.protocol, tuning.direction) = (self.check.protocol, self.check.direction);
         let call = Call::algorithm(algorithm.name()).root(target.root).tuning(tuning);
 
-        let communicators = Library::new()
-            .with(algorithm.clone())
-            .communicators(target.ranks, &self.execution.config(&target))?;
         let hardware = describe(communicators[0].hardware());
         let wrong = hocket::on_each_rank(communicators, |communicator| {
             let buffers =

@@ -23,8 +23,8 @@ fn bad_input_gets_its_status_and_its_cause() {
         ("run tests/programs/wrong/ring.coll", 1, "lacks rank 3's input"),
         ("check tests/programs/wrong/recursion.coll", 1, "does this recursion ever end?"),
         ("check tests/programs/wrong/long_loop.coll", 1, "check the bounds of its loops"),
-        ("check allreduce_ring --ranks 0", 2, "1 to 8192 ranks, not 0"),
-        ("bench allreduce --ranks 0", 2, "1 to 8192 ranks, not 0"),
+        ("check allreduce_ring --ranks 0", 2, "1 to 4096 ranks, not 0"),
+        ("bench allreduce --ranks 0", 2, "1 to 4096 ranks, not 0"),
         ("check allreduce_rnig", 2, "did you mean `allreduce_ring`?"),
         ("check missing.coll", 2, "cannot read missing.coll"),
         ("check Cargo.toml", 2, "neither a .coll program nor a .ron schedule"),
@@ -36,6 +36,9 @@ fn bad_input_gets_its_status_and_its_cause() {
         ("run tests/stored/schedule-1.ron --ranks 2", 2, "is for 3 ranks, not 2"),
         ("check tests/stored/schedule-1.ron --protocol packets", 2, "keeps its protocol"),
         ("bench allreduce_ring,tests/stored/schedule-1.ron", 2, "two of the algorithms"),
+        ("run allreduce_direct --ranks 2000 --backend cpu", 2, "at most 1024 ranks"),
+        ("run allreduce_direct --max-blocks 0", 2, "at least one block"),
+        ("compile allreduce_ring -o missing/out.ron", 2, "its folder does not exist"),
         ("bench allreduce --vs nccl --nccl ./missing.so", 2, "cannot load NCCL"),
     ];
     for (arguments, status, cause) in cases {

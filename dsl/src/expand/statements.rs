@@ -12,6 +12,9 @@ use crate::diagnostic::Diagnostic;
 /// How many expressions and statements may be under way at once, which bounds the stack.
 const MAX_NESTING: u32 = 20_000;
 
+/// Paid before a loop starts, so one that is too long is refused at once.
+const STEPS_FOR_EACH_TURN: u64 = 8;
+
 impl Expander<'_> {
     pub(super) fn nested<T>(
         &mut self,
@@ -109,7 +112,7 @@ impl Expander<'_> {
         body: &mut dyn FnMut(&mut Self) -> Outcome<()>,
     ) -> Outcome<()> {
         let items = self.list(list)?;
-        self.spend(items.len(), list.span)?;
+        self.spend(items.len().saturating_mul(STEPS_FOR_EACH_TURN), list.span)?;
         items.iter().try_for_each(|item| self.bind(pattern, item).and_then(|()| body(self)))
     }
 
