@@ -84,8 +84,8 @@ impl Algorithm {
         BUILT_IN.algorithms().map(|algorithm| Self(Source::Program(algorithm, Request::default())))
     }
 
-    /// A built-in name, a `.coll` file, `FILE.coll:NAME`, or a compiled `.ron` schedule. Of a file's
-    /// algorithms, the last is meant unless one is named.
+    /// A built-in name, a `.coll` file, `FILE.coll:NAME`, or a compiled `.ron` schedule. Of a
+    /// file's algorithms, the last is meant unless one is named.
     pub fn load(name: &str) -> Result<Self, Error> {
         let has_extension = |path: &str, wanted| {
             Path::new(path).extension().is_some_and(|own| own.eq_ignore_ascii_case(wanted))
@@ -104,7 +104,8 @@ impl Algorithm {
         }
     }
 
-    /// The last algorithm of a program. `path` names it in messages, and imports are found beside it.
+    /// The last algorithm of a program. `path` names it in messages, and imports are found beside
+    /// it.
     pub fn parse(path: impl AsRef<Path>, text: &str) -> Result<Self, Error> {
         Self::of(
             BUILT_IN.with_text(path.as_ref(), text).and_then(|program| Arc::new(program).main()),
@@ -213,7 +214,8 @@ impl Algorithm {
         Ok(hocket_compiler::graphviz(&self.expand(target)?))
     }
 
-    /// Compiles and verifies it. A compiled schedule stays as it is, if its ranks and root are right.
+    /// Compiles and verifies it. A compiled schedule stays as it is, if its ranks and root are
+    /// right.
     pub fn compile(&self, target: &Target) -> Result<Arc<Verified>, Error> {
         let algorithm = match &self.0 {
             Source::Program(algorithm, _) => algorithm,

@@ -1,4 +1,5 @@
-//! Hocket compiles collective algorithms into verified schedules and generated kernels, and runs them.
+//! Hocket compiles collective algorithms into verified schedules and generated kernels, and runs
+//! them.
 //!
 //! ```
 //! use hocket::{Config, DataType, Library, Operator};

@@ -26,7 +26,8 @@ impl Default for Library {
 }
 
 impl Library {
-    /// The built-in algorithms. Kernels are cached in `$HOCKET_CACHE`, or else the user's cache folder.
+    /// The built-in algorithms. Kernels are cached in `$HOCKET_CACHE`, or else the user's cache
+    /// folder.
     pub fn new() -> Self {
         let folder = std::env::var_os("HOCKET_CACHE").map(PathBuf::from);
         let folder = folder.or_else(|| Some(dirs::cache_dir()?.join("hocket")));

@@ -44,7 +44,8 @@ pub struct Bench<'b> {
 }
 
 impl Trial {
-    /// A sum, out of place, whose larger buffer has at most `bytes` and at least one element a part.
+    /// A sum, out of place, whose larger buffer has at most `bytes` and at least one element a
+    /// part.
     pub fn new(collective: Collective, data_type: DataType, bytes: u64) -> Self {
         let parts = collective.input_parts().max(collective.output_parts()) as usize;
         let count = (bytes as usize / data_type.bytes() / parts).max(usize::from(bytes > 0));
@@ -88,7 +89,8 @@ impl Trial {
         }
     }
 
-    /// Lays the trial out in two buffers of [`Trial::capacity`], of which an in-place one uses the last.
+    /// Lays the trial out in two buffers of [`Trial::capacity`], of which an in-place one uses the
+    /// last.
     pub fn set_up<'b>(
         &self,
         rank: Rank,
@@ -215,7 +217,8 @@ impl Bench<'_> {
         self.surroundings.write(&self.before)
     }
 
-    /// The number of elements, in the output and around it, that are not as one call should leave them.
+    /// The number of elements, in the output and around it, that are not as one call should leave
+    /// them.
     pub fn wrong(&self) -> Result<usize, Error> {
         let (found, size) = (self.surroundings.read::<u8>()?, self.output.data_type().bytes());
         let differs = |(found, expected): &(&[u8], &[u8])| found != expected;

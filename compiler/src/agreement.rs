@@ -1,7 +1,8 @@
 //! Decides when each lane checks that its peers are making the same call.
 //!
-//! It checks first those whose buffers it touches or whose data it takes. But where every rank hears
-//! from every other, the check of the data can wait until the end, when the answer is already there.
+//! It checks first those whose buffers it touches or whose data it takes. But where every rank
+//! hears from every other, the check of the data can wait until the end, when the answer is already
+//! there.
 
 use std::collections::BTreeSet;
 

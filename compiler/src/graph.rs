@@ -1,8 +1,8 @@
 //! The dataflow graph: a node for each value that some rank holds, and an edge from each operand.
 //!
-//! The author's buffers are only names here. A copy within a rank makes no node, so it costs nothing
-//! and scratch that is written twice causes no false dependency. Only a transfer has an operand on
-//! another rank, and every node comes after its operands.
+//! The author's buffers are only names here. A copy within a rank makes no node, so it costs
+//! nothing and scratch that is written twice causes no false dependency. Only a transfer has an
+//! operand on another rank, and every node comes after its operands.
 
 use hocket_plan::{Cell, Direction, LaneId, Operation, OriginId, Rank, Trace};
 use petgraph::Direction::{Incoming, Outgoing};

@@ -1,7 +1,8 @@
 //! Adds the waits that order conflicting accesses, except those that other waits imply.
 //!
-//! A read waits for its data. A write waits until the memory's previous value has been read, in this
-//! tile or, by a credit, in an earlier one. A rank ends only when its peers are done with its memory.
+//! A read waits for its data. A write waits until the memory's previous value has been read, in
+//! this tile or, by a credit, in an earlier one. A rank ends only when its peers are done with its
+//! memory.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -13,8 +14,8 @@ use smallvec::SmallVec;
 use crate::steps::{StepIndex, Steps};
 use crate::tasks::{SpotId, Tasks};
 
-/// How many steps a search for an implied order may visit. Giving up only keeps a harmless wait, and
-/// bounds the compiler's time by a constant for each dependency.
+/// How many steps a search for an implied order may visit. Giving up only keeps a harmless wait,
+/// and bounds the compiler's time by a constant for each dependency.
 const SEARCH_BUDGET: usize = 200;
 
 /// A wait for `step` that needs a signal of at least this kind.

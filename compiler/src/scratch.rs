@@ -1,8 +1,8 @@
 //! Gives each scratch spot a slot.
 //!
-//! A slot is reused as soon as a lower level has read it, which keeps a ring's staging to a few slots
-//! that stay in cache. Lanes do not share slots, as that would make them wait for each other. Flagged
-//! slots are never reused in a tile, because a flag tells only tiles apart.
+//! A slot is reused as soon as a lower level has read it, which keeps a ring's staging to a few
+//! slots that stay in cache. Lanes do not share slots, as that would make them wait for each other.
+//! Flagged slots are never reused in a tile, because a flag tells only tiles apart.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -16,8 +16,8 @@ pub use diagnostic::Diagnostics;
 pub use expand::Request;
 pub use program::{Algorithm, Program};
 
-/// Parsing and expansion recurse as deep as the limits allow, which needs more stack than a caller's
-/// thread may have. The pages are only reserved.
+/// Parsing and expansion recurse as deep as the limits allow, which needs more stack than a
+/// caller's thread may have. The pages are only reserved.
 fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(128 << 20).spawn_scoped(scope, work);

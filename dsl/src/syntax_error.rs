@@ -51,7 +51,9 @@ pub fn explain(file: FileId, source: &Source, first: Error<Rule>) -> Vec<Diagnos
         let has_braces = brackets(&text[line.clone()]).any(|(_, bracket)| "{}".contains(bracket));
         if !has_braces && source.line_of(at as u32) <= source.line_of(blamed as u32) + 1 {
             text.replace_range(line.clone(), &" ".repeat(line.len()));
-            let is_later = |error: &Error<Rule>| matches!(error.location, InputLocation::Pos(at) if at > line.end);
+            let is_later = |error: &Error<Rule>| match error.location {
+                InputLocation::Pos(at) | InputLocation::Span((at, _)) => at > line.end,
+            };
             next = Grammar::parse(Rule::file, &text).err().filter(is_later);
         }
     }

@@ -1,7 +1,8 @@
 //! Keeps compiled kernels on disk, named by what they were compiled from.
 //!
-//! An entry is a checksum and the code. It appears by a rename, so readers never see half of one, and
-//! a damaged one is compiled again. A lock lets one process compile while the others wait for it.
+//! An entry is a checksum and the code. It appears by a rename, so readers never see half of one,
+//! and a damaged one is compiled again. A lock lets one process compile while the others wait for
+//! it.
 
 use std::fs::File;
 use std::io::Write;

@@ -1,6 +1,6 @@
 //! Generates kernels, through LLVM, for NVIDIA GPUs and for the host CPU.
 //!
-//! There is one lowering. The targets differ only in what [`target::Target`] supplies: thread
+//! There is one lowering. The targets differ only in what `target::Target` supplies: thread
 //! indices, ordered accesses, barriers, and what an unmet wait does.
 
 #![allow(unsafe_code, reason = "LLVM's JIT has only a C interface")]

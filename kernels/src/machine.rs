@@ -14,7 +14,8 @@ use crate::{Error, Processor};
 
 /// The lowering already unrolls and vectorises, so only cleaning up is left. LLVM's own pipelines
 /// take several times as long and make the same inner loops.
-const PASSES: &str = "function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,early-cse,adce,simplifycfg),globaldce";
+const PASSES: &str = "function(sroa,early-cse,simplifycfg,instcombine<no-verify-fixpoint>,\
+                      early-cse,adce,simplifycfg),globaldce";
 
 pub struct Machine(TargetMachine, Processor);
 

@@ -185,7 +185,8 @@ impl Collective {
         }
     }
 
-    /// The input chunk that is output chunk `chunk` in an in-place call, with `pieces` chunks a part.
+    /// The input chunk that is output chunk `chunk` in an in-place call, with `pieces` chunks a
+    /// part.
     pub fn input_under(&self, rank: Rank, chunk: u32, pieces: u32) -> Option<u32> {
         let input = i64::from(chunk) + self.in_place_shift(rank) * i64::from(pieces);
         let exists = (0..i64::from(self.input_parts()) * i64::from(pieces)).contains(&input);

@@ -121,7 +121,8 @@ pub struct Move {
     pub from: SmallVec<[Place; 2]>,
     /// The destinations.
     pub to: SmallVec<[Place; 2]>,
-    /// Which chunk of a part it carries. That decides its length, as a part's last chunks are short.
+    /// Which chunk of a part it carries. That decides its length, as a part's last chunks are
+    /// short.
     pub piece: u32,
     /// Whether this reduction is the one that takes in the last rank, where an average divides.
     #[serde(default, skip_serializing_if = "is_default")]

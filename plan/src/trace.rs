@@ -1,6 +1,7 @@
 //! A program with its loops run: a flat list of copies and reductions.
 //!
-//! A trace is sequential. It never reads a cell that it has not written, and never writes its input.
+//! A trace is sequential. It never reads a cell that it has not written, and never writes its
+//! input.
 
 use std::ops::Range;
 

@@ -4,8 +4,8 @@ use hocket_plan::{Direction, Kind, Operator, Protocol, Rank};
 
 use crate::Element;
 
-/// Choices that a call can force. They change speed, never meaning, and all ranks must make the same.
-/// One that cannot be honoured is an error.
+/// Choices that a call can force. They change speed, never meaning, and all ranks must make the
+/// same. One that cannot be honoured is an error.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Tuning {
@@ -55,7 +55,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// A standard collective, by the algorithm that suits its size. It sums, and its root is rank 0.
+    /// A standard collective, by the algorithm that suits its size. It sums, and its root is rank
+    /// 0.
     pub fn new(kind: Kind) -> Self {
         Self::of(Subject::Standard(kind))
     }
@@ -75,7 +76,8 @@ impl<'a> Call<'a> {
         Self { root, ..self }
     }
 
-    /// Makes it a sum in which this rank's input counts `factor` times. `T` is as wide as an element.
+    /// Makes it a sum in which this rank's input counts `factor` times. `T` is as wide as an
+    /// element.
     pub fn premultiplied<T: Element>(self, factor: T) -> Self {
         let mut bits = [0; 8];
         bits[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&factor));

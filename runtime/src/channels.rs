@@ -1,7 +1,8 @@
 //! The memory for sends and receives.
 //!
 //! Each ordered pair of ranks has a channel: a two-rank workspace with its own clock, in which the
-//! sender is rank 0. A rank has both kinds of end for every distance, and only receivers stage data.
+//! sender is rank 0. A rank has both kinds of end for every distance, and only receivers stage
+//! data.
 
 use hocket_plan::Rank;
 use hocket_plan::abi::Workspace;
@@ -10,7 +11,8 @@ use crate::Hardware;
 use crate::device::{Device, Memory};
 use crate::error::Result;
 
-/// What a rank's receiving ends share. With the collectives' scratch, it keeps a rank within 64 MiB.
+/// What a rank's receiving ends share. With the collectives' scratch, it keeps a rank within 64
+/// MiB.
 const STAGING_BYTES: u64 = 13 << 20;
 const SMALLEST_HALF: u64 = 8 << 10;
 

@@ -52,7 +52,8 @@ impl Communicator {
         self.run(&Call::new(Kind::Scatter).root(root), input, Some(output))
     }
 
-    /// Sends `inputs[r]` to rank `r`, and receives `outputs[r]` from it. Parts may be uneven or empty.
+    /// Sends `inputs[r]` to rank `r`, and receives `outputs[r]` from it. Parts may be uneven or
+    /// empty.
     pub fn alltoallv(&mut self, inputs: &[View], outputs: &[View]) -> Result<()> {
         self.check_parts(inputs)?;
         self.scatter_and_gather(|rank| inputs[rank.index()], outputs)

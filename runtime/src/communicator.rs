@@ -80,7 +80,8 @@ impl Communicator {
                 plans: FxHashMap::default(),
                 device,
             };
-            // Only two ranks take part in a transfer, so there is no later moment when all can load.
+            // Only two ranks take part in a transfer, so there is no later moment when all can
+            // load.
             if hardware.gpus > 0 {
                 communicator.load_transfers()?;
             }
@@ -130,8 +131,8 @@ impl Communicator {
     /// Memory that something else allocated, as a plain buffer. `owner` is dropped with the buffer.
     ///
     /// # Safety
-    /// `address` points to `len` aligned elements on this rank's device. They stay valid, and nothing
-    /// else uses them, while calls on them run.
+    /// `address` points to `len` aligned elements on this rank's device. They stay valid, and
+    /// nothing else uses them, while calls on them run.
     pub unsafe fn adopt(
         &self,
         address: u64,
@@ -154,8 +155,8 @@ impl Communicator {
         self.check_health()
     }
 
-    /// Makes a call. A rank whose collective has no use for a buffer may pass `None`. The call is in
-    /// place if the buffers overlap as they do for NCCL.
+    /// Makes a call. A rank whose collective has no use for a buffer may pass `None`. The call is
+    /// in place if the buffers overlap as they do for NCCL.
     pub fn run(&mut self, call: &Call, input: Option<View>, output: Option<View>) -> Result<()> {
         self.check_health()?;
         let (key, operands) = self.plan(call, input, output)?;
@@ -197,8 +198,9 @@ impl Communicator {
             is_aligned: (input | output | operands.part_bytes).is_multiple_of(VECTOR_BYTES),
             peers: &program.peers,
         };
-        // SAFETY: the program is verified, its buffers have the lengths that its collective needs, the
-        // slicing fits the workspace, and device memory is freed only after the calls queued before.
+        // SAFETY: the program is verified, its buffers have the lengths that its collective needs,
+        // the slicing fits the workspace, and device memory is freed only after the calls queued
+        // before.
         unsafe { self.device.launch(launch) }?;
         self.check_health()
     }

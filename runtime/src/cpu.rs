@@ -87,8 +87,8 @@ impl Cpu {
         }
     }
 
-    /// Says that this rank is going to sleep, and on the next idle turn does so. The poll in between
-    /// catches whatever a peer stored before it could know.
+    /// Says that this rank is going to sleep, and on the next idle turn does so. The poll in
+    /// between catches whatever a peer stored before it could know.
     fn doze(&self) {
         let doorbell = &self.doorbells[self.rank.index()];
         if doorbell.is_asleep.load(Ordering::Relaxed) {
@@ -157,7 +157,8 @@ impl Device for Cpu {
         let frames = &mut frames[..launch.blocks as usize];
         frames.iter_mut().for_each(|frame| (frame.resume, frame.position) = (Frame::START, [0; 3]));
 
-        // The host can hand the state to the blocks that run, which spares the kernel all the others'.
+        // The host can hand the state to the blocks that run, which spares the kernel all the
+        // others'.
         for work in launch.works.iter_mut().filter(|work| work.blocks > 0) {
             let states = (work.workspace + Workspace::STATES) as *mut BlockState;
             // SAFETY: the workspace has a state for each block, and only this rank uses them.

@@ -46,7 +46,8 @@ impl Meeting {
         result
     }
 
-    /// Whether a wait that began at `since` has lasted too long. Restarts it while a rank is excused.
+    /// Whether a wait that began at `since` has lasted too long. Restarts it while a rank is
+    /// excused.
     pub fn has_expired(&self, since: &mut Instant) -> bool {
         if self.compiling.load(Ordering::Relaxed) > 0 {
             *since = Instant::now();

@@ -45,7 +45,8 @@ impl<'a> Operands<'a> {
             let [input, output] = [input, output].map(|view| view.map_or(0, |view| view.len()));
             let [input_parts, output_parts] = parts;
             return usage(format!(
-                "{} takes {input_parts} x count elements and gives {output_parts} x count, but the buffers have {input} and {output}",
+                "{} takes {input_parts} x count elements and gives {output_parts} x count, \
+                 but the buffers have {input} and {output}",
                 collective.name(),
             ));
         }
@@ -58,7 +59,8 @@ impl<'a> Operands<'a> {
             let in_place = collective.in_place_shift(rank) * part_bytes as i64;
             if overlaps && shift != in_place {
                 return usage(format!(
-                    "the buffers overlap, but not as an in-place {}, whose output starts {in_place} bytes after its input on rank {rank}",
+                    "the buffers overlap, but not as an in-place {}, \
+                     whose output starts {in_place} bytes after its input on rank {rank}",
                     collective.name(),
                 ));
             }

@@ -90,10 +90,11 @@ impl Communicator {
         Ok((key, operands))
     }
 
-    /// The chosen blocks, lowered to the clusters that can be resident. Every lane gets at least one.
+    /// The chosen blocks, lowered to the clusters that can be resident. Every lane gets at least
+    /// one.
     fn fit_clusters(&self, loaded: &Loaded, choice: &Choice, cluster: u32) -> Result<u32> {
-        // Ranks must get one answer, so they ask about the kernel that they all have. Like the largest
-        // of the others, it fills a multiprocessor.
+        // Ranks must get one answer, so they ask about the kernel that they all have. Like the
+        // largest of the others, it fills a multiprocessor.
         let kernel = self.transfers.kernel().unwrap_or(&loaded.kernel);
         let most = self.device.blocks_in_clusters(kernel, cluster)?.min(choice.recipe.lanes);
         let least = loaded.program.widest * cluster;

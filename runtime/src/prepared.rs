@@ -76,7 +76,8 @@ impl Plan {
     }
 }
 
-/// What to compile for a program. Copying depends only on the elements' size, so types share kernels.
+/// What to compile for a program. Copying depends only on the elements' size, so types share
+/// kernels.
 pub fn kernel_spec(program: &RankProgram, data_type: DataType, operator: Operator) -> KernelSpec {
     let computes = operator == Operator::PreMulSum
         || program.shape.moves().iter().any(|shape| shape.reduces());

@@ -1,5 +1,5 @@
-//! Sends and receives. Each is one rank's part of a verified two-rank schedule, run on a channel, and a
-//! group of them is a launch with several works.
+//! Sends and receives. Each is one rank's part of a verified two-rank schedule, run on a channel,
+//! and a group of them is a launch with several works.
 //!
 //! A group may need more blocks than a launch has. All ranks then cut it along one common order of
 //! transfers. The earliest unfinished transfer is thus running at both its ends, so none deadlocks.
@@ -28,7 +28,8 @@ const ROLES: [(u32, u32, Protocol); 5] = [
     (1, 0, Protocol::Bulk),
 ];
 
-/// One half of a message. Those between two ranks match in order, and must have one length and type.
+/// One half of a message. Those between two ranks match in order, and must have one length and
+/// type.
 #[derive(Clone, Copy)]
 pub enum Transfer<'a> {
     /// Sends these elements to a rank.
@@ -77,8 +78,8 @@ impl Communicator {
         self.exchange([Transfer::Receive(output, from)])
     }
 
-    /// Runs sends and receives as a group, in which none waits for another. What is received must not
-    /// overlap anything else in the group, except where a rank sends elements onto themselves.
+    /// Runs sends and receives as a group, in which none waits for another. What is received must
+    /// not overlap anything else in the group, except where a rank sends elements onto themselves.
     pub fn exchange<'v>(&mut self, group: impl IntoIterator<Item = Transfer<'v>>) -> Result<()> {
         self.check_health()?;
         if self.transfers.roles.is_empty() {
@@ -233,8 +234,8 @@ impl Communicator {
                 is_aligned,
                 peers,
             };
-            // SAFETY: the programs are verified, each view is as long as its work's part, and each work
-            // has a channel to itself.
+            // SAFETY: the programs are verified, each view is as long as its work's part, and each
+            // work has a channel to itself.
             unsafe { self.device.launch(launch) }?;
             self.check_health()?;
         }

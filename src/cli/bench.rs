@@ -40,10 +40,12 @@ pub struct Bench {
     #[arg(long, value_delimiter = ',')]
     ranks: Vec<u32>,
     /// Sizes of the larger of a rank's two buffers
-    #[arg(long = "size", default_value = "1KiB,32KiB,1MiB,16MiB,256MiB", value_delimiter = ',', value_parser = size)]
+    #[arg(long = "size", default_value = "1KiB,32KiB,1MiB,16MiB,256MiB")]
+    #[arg(value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
     /// Types of elements
-    #[arg(long = "dtype", default_value = "f32", value_delimiter = ',', value_parser = named::<DataType>())]
+    #[arg(long = "dtype", default_value = "f32")]
+    #[arg(value_delimiter = ',', value_parser = named::<DataType>())]
     data_types: Vec<DataType>,
     /// Kinds of buffer
     #[arg(long, default_value = "plain", value_delimiter = ',', value_parser = named::<Buffers>())]
@@ -76,7 +78,8 @@ pub struct Bench {
     /// NCCL's library
     #[arg(long, value_name = "FILE", env = "HOCKET_NCCL", default_value = "libnccl.so.2")]
     nccl: OsString,
-    /// Time only the peer, on this many ranks. NCCL reads its settings once, so each set needs a process.
+    /// Time only the peer, on this many ranks. NCCL reads its settings once, so each set needs a
+    /// process.
     #[arg(long, hide = true)]
     peer_ranks: Option<u32>,
 }

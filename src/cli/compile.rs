@@ -66,7 +66,8 @@ pub fn summarise(verified: &Verified) -> Report {
     let (name, collective, ranks) =
         (&schedule.name, schedule.collective.name(), schedule.collective.ranks);
     let text = format!(
-        "{name} is a correct {collective} on {ranks} ranks: right result, no deadlock, no race, in bounds\n\
+        "{name} is a correct {collective} on {ranks} ranks: \
+         right result, no deadlock, no race, in bounds\n\
          steps: {longest}, moves: {moves}, waits: {waits}, scratch chunks a rank: {slots}"
     );
     let json = json!({
@@ -156,7 +157,8 @@ impl Compile {
     }
 }
 
-/// Replaces the file in one step, so a failure leaves the old one. Devices and pipes are written to.
+/// Replaces the file in one step, so a failure leaves the old one. Devices and pipes are written
+/// to.
 fn write_whole(path: &Path, contents: &[u8]) -> std::io::Result<()> {
     if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return std::fs::write(path, contents);

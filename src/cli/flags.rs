@@ -120,7 +120,8 @@ impl Execution {
 
     /// Refuses a trial that the system would only stop by killing the process.
     pub fn check_memory(&self, trial: &Trial) -> Result<(), Error> {
-        // Each rank has the output before, after and as found, and on the CPU the two buffers as well.
+        // Each rank has the output before, after and as found, and on the CPU the two buffers as
+        // well.
         let copies = if self.backend.resolved() == Backend::Cpu { 5 } else { 3 };
         let needed = trial.capacity() as u128
             * trial.data_type.bytes() as u128

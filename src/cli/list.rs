@@ -12,7 +12,11 @@ pub fn list() -> Report {
             [algorithm.name().into(), collective, algorithm.doc()]
         })
         .collect();
-    let describe = |[name, collective, doc]: &[String; 3]| json!({ "name": name, "collective": collective, "doc": doc });
+    let describe = |[name, collective, doc]: &[String; 3]| {
+        json!({
+            "name": name, "collective": collective, "doc": doc,
+        })
+    };
     let json = json!({ "algorithms": rows.iter().map(describe).collect::<Vec<_>>() });
     Report {
         text: super::table(["algorithm", "collective", ""]).add_rows(rows).trim_fmt(),

@@ -1,8 +1,8 @@
 //! Times one side of a benchmark: Hocket, or NCCL on the same streams by the same method.
 //!
 //! A *replay* is 100 calls, or 10 above 1 MiB, which on a GPU are one CUDA graph. Its time is the
-//! shortest among the ranks, which leaves out the wait for the last rank to be launched. A figure is
-//! the median of 7 replays, after one to warm up.
+//! shortest among the ranks, which leaves out the wait for the last rank to be launched. A figure
+//! is the median of 7 replays, after one to warm up.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -137,7 +137,10 @@ impl Results {
                 let mean = (speedups.iter().map(|speedup| speedup.ln()).sum::<f64>()
                     / speedups.len() as f64)
                     .exp();
-                lines.push(format!("# {buffers} buffers: {mean:.2} times as fast as NCCL (geometric mean), {worst:.2} at worst"));
+                lines.push(format!(
+                    "# {buffers} buffers: {mean:.2} times as fast as NCCL (geometric mean), \
+                     {worst:.2} at worst"
+                ));
             }
         }
         lines.join("\n")

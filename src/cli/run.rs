@@ -87,7 +87,10 @@ impl Run {
             "{}\nran on {elements} {data_type} elements, with {hardware}: {verdict}",
             summarise(&verified).text
         );
-        let json = json!({ "algorithm": algorithm.name(), "hardware": hardware, "elements": elements, "wrong": wrong });
+        let json = json!({
+            "algorithm": algorithm.name(), "hardware": hardware,
+            "elements": elements, "wrong": wrong,
+        });
         Ok(Report { text, json, wrong })
     }
 }

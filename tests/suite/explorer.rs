@@ -1,5 +1,6 @@
-//! Runs a small schedule in every interleaving, on numbers. It shares nothing with the verifier, and
-//! knows no happens-before: it only looks for a run that hangs, strays or ends with a wrong output.
+//! Runs a small schedule in every interleaving, on numbers. It shares nothing with the verifier,
+//! and knows no happens-before: it only looks for a run that hangs, strays or ends with a wrong
+//! output.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -132,7 +133,8 @@ impl<'a> Explorer<'a> {
         })
     }
 
-    /// The state after the lane's next action, `None` if it cannot act, or an error if it goes wrong.
+    /// The state after the lane's next action, `None` if it cannot act, or an error if it goes
+    /// wrong.
     fn advance(&self, state: &State, lane: usize) -> Result<Option<State>, ()> {
         let (rank, _, actions) = &self.lanes[lane];
         let is_usable = |place: &Place| {

@@ -10,7 +10,8 @@ use crate::support::*;
 on_both!(stale_packets_are_cleared_before_flags_repeat);
 
 fn stale_packets_are_cleared_before_flags_repeat(backend: Backend) {
-    // An allgather takes 2 ticks. A broadcast with this many steps and tiles takes the rest of the flags' period.
+    // An allgather takes 2 ticks. A broadcast with this many steps and tiles takes the rest of the
+    // flags' period.
     let (steps, tiles) = (65_534, 32_769);
     assert_eq!(2 + steps * tiles, 1 << 31);
     let broadcast = Algorithm::load("broadcast_direct").unwrap();

@@ -1,5 +1,5 @@
-//! NCCL, loaded at run time, as the peer in benchmarks. It runs on a Hocket rank's GPU and stream, so
-//! both sides are timed and checked by the same code.
+//! NCCL, loaded at run time, as the peer in benchmarks. It runs on a Hocket rank's GPU and stream,
+//! so both sides are timed and checked by the same code.
 
 #![allow(unsafe_code, reason = "it calls NCCL's C interface")]
 
@@ -27,9 +27,13 @@ pub struct Library(libloading::Library);
 macro_rules! nccl {
     ($library:expr, $name:ident($($argument:expr => $ty:ty),*)) => {{
         let function = $library.0.get::<unsafe extern "C" fn($($ty),*) -> c_int>(stringify!($name));
-        let function = function.map_err(|_| Error::Usage(format!("this NCCL has no {}", stringify!($name))))?;
+        let function = function.map_err(|_| missing(stringify!($name)))?;
         $library.check(stringify!($name), function($($argument),*))
     }};
+}
+
+fn missing(function: &str) -> Error {
+    Error::Usage(format!("this NCCL has no {function}"))
 }
 
 impl Library {
@@ -95,12 +99,15 @@ impl Nccl {
             (std::ptr::null_mut(), twin.ranks() as c_int, twin.rank().0 as c_int);
         // SAFETY: this is the function's signature.
         unsafe {
-            nccl!(library, ncclCommInitRank(&mut raw => *mut Pointer, ranks => c_int, id => UniqueId, rank => c_int))
+            nccl!(library, ncclCommInitRank(
+                &mut raw => *mut Pointer, ranks => c_int, id => UniqueId, rank => c_int
+            ))
         }?;
         Ok(Self { library: library.clone(), raw, stream })
     }
 
-    /// A buffer from `cuMemAlloc`, or else from `ncclMemAlloc` and registered as a symmetric window.
+    /// A buffer from `cuMemAlloc`, or else from `ncclMemAlloc` and registered as a symmetric
+    /// window.
     pub fn allocate(
         &self,
         twin: &Communicator,
@@ -112,12 +119,14 @@ impl Nccl {
         let (mut address, mut window): (Pointer, Pointer) =
             (std::ptr::null_mut(), std::ptr::null_mut());
         self.stream.bind()?;
-        // SAFETY: these are the functions' signatures, and the memory is long enough and never freed.
+        // SAFETY: these are the functions' signatures, and the memory is long enough and never
+        // freed.
         unsafe {
             if is_registered {
                 nccl!(self.library, ncclMemAlloc(&mut address => *mut Pointer, bytes => usize))?;
                 nccl!(self.library, ncclCommWindowRegister(
-                    self.raw => Pointer, address => Pointer, bytes => usize, &mut window => *mut Pointer, SYMMETRIC_WINDOW => c_int
+                    self.raw => Pointer, address => Pointer, bytes => usize,
+                    &mut window => *mut Pointer, SYMMETRIC_WINDOW => c_int
                 ))?;
             } else {
                 address = driver::malloc_sync(bytes)
@@ -128,7 +137,8 @@ impl Nccl {
         }
     }
 
-    /// Queues a collective. Both views must be from [`Nccl::allocate`], with the lengths that it needs.
+    /// Queues a collective. Both views must be from [`Nccl::allocate`], with the lengths that it
+    /// needs.
     pub fn run(
         &self,
         kind: Kind,
@@ -154,7 +164,8 @@ impl Nccl {
         macro_rules! collective {
             ($name:ident $(, $extra:expr)*) => {
                 nccl!(self.library, $name(
-                    from => Pointer, to => Pointer, count => usize, ty => c_int $(, $extra => c_int)*, self.raw => Pointer, stream => Pointer
+                    from => Pointer, to => Pointer, count => usize, ty => c_int,
+                    $($extra => c_int,)* self.raw => Pointer, stream => Pointer
                 ))
             };
         }

@@ -142,7 +142,8 @@ impl<'a> Ir<'a> {
         self.jump_if(body(), start);
     }
 
-    /// Counts `counter` up by `step` while it is below `end`, and leaves it at its first value past.
+    /// Counts `counter` up by `step` while it is below `end`, and leaves it at its first value
+    /// past.
     pub fn count(&self, counter: Var<'a>, end: Val<'a>, step: Val<'a>, body: impl FnOnce(Val<'a>)) {
         self.when(counter.get().below(end), || {
             self.repeat(|| {

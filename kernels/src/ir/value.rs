@@ -51,7 +51,8 @@ macro_rules! operators {
         }
     )*};
 }
-operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div UDiv, BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor, Shl shl Shl, Shr shr LShr);
+operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div UDiv, Shl shl Shl, Shr shr LShr);
+operators!(BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor);
 
 impl std::ops::Not for Val<'_> {
     type Output = Self;

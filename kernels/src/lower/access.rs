@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! packets   | data | flag | data | flag |                4 bytes each; one thread's 16-byte store
-//! lines     | 16 | 16 | 16 | 16 | 16 | 16 | 16 | flag |   eight threads' stores, which arrive as one
+//! lines     | 16 | 16 | 16 | 16 | 16 | 16 | 16 | flag |   eight stores that arrive as one
 //! ```
 
 use hocket_plan::abi::Format;

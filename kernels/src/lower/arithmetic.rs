@@ -1,7 +1,8 @@
 //! Reductions on vectors of words, for every type and operator.
 //!
-//! Types narrower than a word are widened to 32 bits, combined there, and rounded once. They are taken
-//! apart by shifts, element `j` of every word into part `j`, which needs no shuffle on any target.
+//! Types narrower than a word are widened to 32 bits, combined there, and rounded once. They are
+//! taken apart by shifts, element `j` of every word into part `j`, which needs no shuffle on any
+//! target.
 
 use hocket_plan::{DataType, Operator};
 use inkwell::FloatPredicate;
@@ -170,7 +171,8 @@ impl<'m, 'a> Arithmetic<'m, 'a> {
         let bits = self.as_bits(number);
         let magnitude = (bits & 0x7fff_ffff).min(u64::from(largest.to_bits()));
         let normal = drop_bits(magnitude, 23 - mantissa_bits) - ((127 - bias) << mantissa_bits);
-        // Adding this makes the f32's last bit worth one subnormal step, so the adder does the rounding.
+        // Adding this makes the f32's last bit worth one subnormal step, so the adder does the
+        // rounding.
         let anchor = 2_f32.powi(24 - (bias + mantissa_bits) as i32);
         let anchored = self.as_f32(magnitude).binary(Opcode::FAdd, f64::from(anchor));
         let subnormal = self.as_bits(anchored) - u64::from(anchor.to_bits());

@@ -83,7 +83,8 @@ pub fn define<'a>(ir: &Ir<'a>, atomics: &dyn Atomics<'a>) -> FunctionValue<'a> {
 }
 
 impl<'a> Kernel<'_, 'a> {
-    /// Repeats `attempt` until it says that the wait is over. It also gives the table's entry to blame.
+    /// Repeats `attempt` until it says that the wait is over. It also gives the table's entry to
+    /// blame.
     pub(super) fn wait(&self, as_warp: bool, mut attempt: impl FnMut() -> (Val<'a>, Val<'a>)) {
         let entry = std::cell::Cell::new(self.ir.u32(0));
         let give_up = |has_expired: Val<'a>| {

@@ -1,8 +1,8 @@
 //! What a block does before its first step: the rules that hold from call to call.
 //!
 //! Block 0 tells each peer that this call has started, and posts its fingerprint. Every block waits
-//! until its peers have started the previous call, as only then is this call's half of their scratch
-//! free. In a steady stream of calls that word is already there, and costs one read.
+//! until its peers have started the previous call, as only then is this call's half of their
+//! scratch free. In a steady stream of calls that word is already there, and costs one read.
 
 use hocket_plan::abi::{Walk, Workspace, flags};
 
@@ -69,7 +69,8 @@ impl<'a> Kernel<'_, 'a> {
     }
 
     /// Clears the next call's flags if the clock has entered a new era in this call or the last, so
-    /// both halves get their turn. No peer writes that half until it hears that this call has started.
+    /// both halves get their turn. No peer writes that half until it hears that this call has
+    /// started.
     fn clear_stale_flags(&self, is_first: Val<'a>) {
         let ir = self.ir;
         let era = |clock: Val<'a>| clock / Workspace::ERA_TICKS;

@@ -235,7 +235,8 @@ impl<'k, 'a> Kernel<'k, 'a> {
         work!(self, workspace) + distance.signed_wide() * work!(self, workspace_stride)
     }
 
-    /// Where a row of words starts in a workspace: progress, two of posts, then each block's counters.
+    /// Where a row of words starts in a workspace: progress, two of posts, then each block's
+    /// counters.
     fn row(&self, row: Val<'a>) -> Val<'a> {
         (row * work!(self, row_bytes)).wide() + Workspace::PROGRESS
     }

@@ -1,8 +1,8 @@
 //! The inner loops.
 //!
 //! A block's slice of each move is cut into segments, and the warps take the segments of all of a
-//! stage's moves in turn. So a few short moves run side by side, and long ones keep every warp busy.
-//! In a segment, each thread issues all its loads before it uses the first.
+//! stage's moves in turn. So a few short moves run side by side, and long ones keep every warp
+//! busy. In a segment, each thread issues all its loads before it uses the first.
 
 use hocket_plan::Operator;
 use hocket_plan::abi::{EntryKind, Fan, Format, KernelSpec, MoveShape, flags};
@@ -98,8 +98,8 @@ impl<'a> Kernel<'_, 'a> {
                 let destination = self.resolved(first + batch.sources).address;
                 let (length, body) =
                     (head.length(), self.body(shape.format, head.length(), destination));
-                // A warp takes the edges along with its first vectors, to wait for memory only once,
-                // unless the vectors of many sources leave it no registers for them.
+                // A warp takes the edges along with its first vectors, to wait for memory only
+                // once, unless the vectors of many sources leave it no registers for them.
                 let has_edges = self.has_edges(shape.format);
                 let takes_edges_along =
                     self.shifts() && matches!(shape.sources, Fan::Few { bare: ..=4, .. });

@@ -1,5 +1,5 @@
-//! Turns a page of the table into addresses for one tile, a thread for each entry, so that the stages
-//! find everything they need in shared memory.
+//! Turns a page of the table into addresses for one tile, a thread for each entry, so that the
+//! stages find everything they need in shared memory.
 
 use std::mem::offset_of;
 
@@ -13,8 +13,8 @@ use crate::ir::Val;
 #[derive(Clone, Copy)]
 pub struct Resolved<'a> {
     pub address: Val<'a>,
-    /// For a counter, the value to await or to store, or zero to do nothing. For a place, the length
-    /// of this block's slice, with the entry's tag above it.
+    /// For a counter, the value to await or to store, or zero to do nothing. For a place, the
+    /// length of this block's slice, with the entry's tag above it.
     pub value: Val<'a>,
 }
 

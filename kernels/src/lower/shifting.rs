@@ -6,8 +6,8 @@
 //!                 |skew|
 //! ```
 //!
-//! Each thread takes its missing bytes from the next. The last takes them from the first thread's next
-//! unit, or else from one more vector, which is loaded a word to a thread to save registers.
+//! Each thread takes its missing bytes from the next. The last takes them from the first thread's
+//! next unit, or else from one more vector, which is loaded a word to a thread to save registers.
 
 use inkwell::IntPredicate;
 
@@ -26,8 +26,8 @@ impl<'a> Kernel<'_, 'a> {
         (place.narrow() + unit.body_start) & 15
     }
 
-    /// Whether the aligned vector that starts with `remaining` bytes to go holds any that are wanted.
-    /// No other is read, so no read leaves the allocation.
+    /// Whether the aligned vector that starts with `remaining` bytes to go holds any that are
+    /// wanted. No other is read, so no read leaves the allocation.
     fn is_wanted(&self, remaining: Val<'a>, skew: Val<'a>) -> Val<'a> {
         (remaining + skew).compare(IntPredicate::SGT, 0)
     }

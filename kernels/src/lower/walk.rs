@@ -96,7 +96,8 @@ impl<'a> Kernel<'_, 'a> {
 
         self.share(waits, self.top_thread(), |index| {
             let counter = self.resolved(first_wait + index);
-            // A counter only grows, while a post must be this very call's. Only posts have the top bit.
+            // A counter only grows, while a post must be this very call's. Only posts have the top
+            // bit.
             let is_post = counter.value.at_least(1 << 63);
             self.wait(false, || {
                 let seen = atomics.load_word(counter.address, Order::Acquire);

@@ -10,7 +10,8 @@ use inkwell::values::{FunctionValue, PointerValue};
 use super::{Atomics, Order, Target, Waiting};
 use crate::ir::{Ir, Val, Var};
 
-/// A wait looks at the clock and the host's abort flag once in this many attempts, as both are slow.
+/// A wait looks at the clock and the host's abort flag once in this many attempts, as both are
+/// slow.
 const ATTEMPTS_BETWEEN_CHECKS: u64 = 4096;
 const SHARED_MEMORY: u16 = 3;
 

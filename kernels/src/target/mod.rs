@@ -1,6 +1,7 @@
 //! What the lowering needs from a processor.
 //!
-//! Addresses are 64-bit integers. Data is a vector of 32-bit words; less than a word is zero-extended.
+//! Addresses are 64-bit integers. Data is a vector of 32-bit words; less than a word is
+//! zero-extended.
 
 mod gpu;
 mod host;

@@ -1,8 +1,9 @@
 //! The rows of a rank's table.
 //!
-//! A table is a directory with one entry for each lane, then each lane's peers and body. A body is a
-//! list of stages: a header, its waits, the places of its moves, and its signals. Ranks are stored as
-//! distances, since all ranks' windows are mapped at a constant stride, so a table holds no address.
+//! A table is a directory with one entry for each lane, then each lane's peers and body. A body is
+//! a list of stages: a header, its waits, the places of its moves, and its signals. Ranks are
+//! stored as distances, since all ranks' windows are mapped at a constant stride, so a table holds
+//! no address.
 
 use bytemuck::{Pod, Zeroable};
 

@@ -1,7 +1,7 @@
 //! The interface between the runtime and its kernels.
 //!
-//! A kernel is compiled from a [`KernelShape`] alone. Everything that differs from rank to rank is in
-//! a [`RankProgram`]'s table, and everything that differs from call to call is in a [`Work`].
+//! A kernel is compiled from a [`KernelShape`] alone. Everything that differs from rank to rank is
+//! in a [`RankProgram`]'s table, and everything that differs from call to call is in a [`Work`].
 
 mod entry;
 mod program;

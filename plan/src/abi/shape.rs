@@ -151,7 +151,8 @@ pub struct Unrolled {
 pub enum Walk {
     /// The stages are compiled in, which saves small calls a few hundred nanoseconds.
     Unrolled(Unrolled),
-    /// A loop reads them from the table, so the code holds each shape once whatever the lane's length.
+    /// A loop reads them from the table, so the code holds each shape once whatever the lane's
+    /// length.
     Looped(BTreeSet<MoveShape>),
 }
 

@@ -39,8 +39,8 @@ pub struct Slicing {
 
 impl Slicing {
     /// Divides a call among at most `clusters` times `cluster` blocks a lane, with slices as near
-    /// `slice_bytes` as the scratch allows. `None` if even one vector a chunk does not fit, or the call
-    /// is so large that its flags would repeat.
+    /// `slice_bytes` as the scratch allows. `None` if even one vector a chunk does not fit, or the
+    /// call is so large that its flags would repeat.
     pub fn new(
         program: &RankProgram,
         workspace: &Workspace,

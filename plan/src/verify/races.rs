@@ -1,7 +1,7 @@
 //! No race: conflicting accesses are ordered, within a tile, between tiles and between calls.
 //!
-//! All tiles run the same steps, and only tiles `depth` apart share memory. So it is enough to check
-//! tile 0 alone, and then tile `depth` against what tile 0 left in scratch.
+//! All tiles run the same steps, and only tiles `depth` apart share memory. So it is enough to
+//! check tile 0 alone, and then tile `depth` against what tile 0 left in scratch.
 
 use super::events::{Event, Events};
 use super::finding::{Findings, Proof};
@@ -170,7 +170,8 @@ impl Checker<'_> {
                     }
                     let access = Access { event, one: index as u32, tile: 0, writes };
                     let cell = events.cell(place);
-                    // Scratch that is read or replaced later has landed, and that access is checked.
+                    // Scratch that is read or replaced later has landed, and that access is
+                    // checked.
                     let has_landed = writes
                         && !place.area.is_callers()
                         && (history.write(cell) != Some(access) || history.last_read[cell] != 0);

@@ -11,7 +11,10 @@ use crate::error::{Error, Result};
 /// Calls the driver, and names the function if it fails.
 macro_rules! cuda {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::driver::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::cuda::driver::check(
+            stringify!($function),
+            cudarc::driver::sys::$function($($argument),*),
+        )
     };
 }
 pub(super) use cuda;
@@ -42,13 +45,15 @@ pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
 /// The number of visible GPUs, which is never zero.
 pub fn device_count() -> Result<u32> {
     static COUNT: OnceLock<Result<u32>> = OnceLock::new();
-    // SAFETY: the driver is only called once it is known to be there. Rust serialises its own uses of
-    // the environment, and `docs/runtime.md` tells programs with other readers to set the variable.
+    // SAFETY: the driver is only called once it is known to be there. Rust serialises its own uses
+    // of the environment, and `docs/runtime.md` tells programs with other readers to set the
+    // variable.
     let initialise = || unsafe {
         if !sys::is_culib_present() {
             return Err(Error::Usage("there is no GPU: NVIDIA's driver is not installed".into()));
         }
-        // With the default of 8, two ranks' streams can share a queue, and wait for each other forever.
+        // With the default of 8, two ranks' streams can share a queue, and wait for each other
+        // forever.
         const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
         if std::env::var_os(QUEUES).is_none() {
             std::env::set_var(QUEUES, "32");

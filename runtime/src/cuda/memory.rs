@@ -1,8 +1,8 @@
 //! GPU memory that can be freed without stalling.
 //!
-//! An ordinary free waits for the whole GPU, where a peer's kernel may be waiting for this very rank.
-//! So plain buffers come from a stream-ordered pool, and a dropped window is unmapped only at the
-//! next meeting of all ranks.
+//! An ordinary free waits for the whole GPU, where a peer's kernel may be waiting for this very
+//! rank. So plain buffers come from a stream-ordered pool, and a dropped window is unmapped only at
+//! the next meeting of all ranks.
 
 use std::sync::{Arc, Mutex};
 
@@ -91,7 +91,8 @@ impl Windows {
         Ok(())
     }
 
-    /// Maps zeroed memory of every rank side by side, for all GPUs to use. All ranks must be meeting.
+    /// Maps zeroed memory of every rank side by side, for all GPUs to use. All ranks must be
+    /// meeting.
     pub fn allocate(self: &Arc<Self>, bytes: u64) -> Result<Memory> {
         self.unmap_dropped()?;
         let mut undo = Vec::new();
@@ -123,7 +124,8 @@ impl Windows {
         let recommended =
             sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
 
-        // SAFETY: this is the driver's sequence for virtual memory, and `undo` reverses each step once.
+        // SAFETY: this is the driver's sequence for virtual memory, and `undo` reverses each step
+        // once.
         unsafe {
             let granule = output(|size| {
                 cuda!(cuMemGetAllocationGranularity(

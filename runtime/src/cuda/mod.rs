@@ -30,7 +30,8 @@ const STAGING: [u64; 3] = [16 << 20, 2 << 20, 6 << 20];
 
 /// What the ranks of a group share.
 struct Group {
-    /// Unloading, like freeing, can wait for a peer's kernel. So modules stay until all ranks are gone.
+    /// Unloading, like freeing, can wait for a peer's kernel. So modules stay until all ranks are
+    /// gone.
     modules: Mutex<Vec<Cleanup>>,
     /// For copies that must not wait behind a rank's calls. One for each GPU.
     side_streams: Vec<Stream>,
@@ -56,7 +57,8 @@ pub fn open(ranks: u32) -> Result<Opened> {
     let ranks_on_gpu = ranks.div_ceil(gpus);
     if ranks_on_gpu > MAX_RANKS_ON_GPU {
         return usage(format!(
-            "at most {MAX_RANKS_ON_GPU} ranks can share a GPU, and there are {ranks} for {gpus}; the CPU back end runs more"
+            "at most {MAX_RANKS_ON_GPU} ranks can share a GPU, and there are {ranks} for {gpus}; \
+             the CPU back end runs more"
         ));
     }
     let contexts =
@@ -108,7 +110,8 @@ impl Gpu {
         let context = &group.windows.contexts[rank];
         let stream = Stream::new(context)?;
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: the memory is as large as a status, and is freed once, when the whole group is gone.
+        // SAFETY: the memory is as large as a status, and is freed once, when the whole group is
+        // gone.
         let status = unsafe {
             let status =
                 output(|status| cuda!(cuMemHostAlloc(status, size_of::<SharedStatus>(), flags)))?;
@@ -144,7 +147,8 @@ impl Gpu {
                 let function = output(|function| {
                     cuda!(cuModuleGetFunction(function, module as _, name.as_ptr()))
                 })?;
-                // Asking this finishes a lazy load, which would otherwise happen at the first launch.
+                // Asking this finishes a lazy load, which would otherwise happen at the first
+                // launch.
                 let registers = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
                 let registers =
                     output(|count| cuda!(cuFuncGetAttribute(count, registers, function)))?;
@@ -169,8 +173,9 @@ impl Gpu {
         self.side_stream.synchronize().map(|()| memory)
     }
 
-    /// Decides whether a launch may be loaded while the previous one runs, and whether it lets the next.
-    /// Blocks that wait for their turn hold multiprocessors, so the two must fit in the rank's share.
+    /// Decides whether a launch may be loaded while the previous one runs, and whether it lets the
+    /// next. Blocks that wait for their turn hold multiprocessors, so the two must fit in the
+    /// rank's share.
     fn overlap(&self, blocks: u32) -> (bool, bool) {
         let is_supported = self.capability >= 90;
         let yields = is_supported && 2 * blocks <= self.group.share;
@@ -202,7 +207,8 @@ impl Device for Gpu {
     }
 
     unsafe fn write(&self, address: u64, data: &[u8]) -> Result<()> {
-        // A copy from pageable memory waits inside the driver, where it could hold up a peer's launch.
+        // A copy from pageable memory waits inside the driver, where it could hold up a peer's
+        // launch.
         self.synchronize()?;
         // SAFETY: the caller's promise, and the copy has ended before `data` is given back.
         unsafe {
@@ -238,7 +244,8 @@ impl Device for Gpu {
     }
 
     /// Loading can wait for the GPU to be idle while it keeps other threads from launching. So no
-    /// rank loads until all have queued their earlier calls, and none launches until all have loaded.
+    /// rank loads until all have queued their earlier calls, and none launches until all have
+    /// loaded.
     fn load(
         &self,
         programs: &dyn Programs,

@@ -106,7 +106,8 @@ impl Stream {
     /// Queues a copy of `from` over `to`, by the driver's own kernel.
     pub fn copy(&self, from: crate::View, to: crate::View) -> Result<()> {
         let bytes = from.bytes().min(to.bytes());
-        // SAFETY: both views have that many bytes, and the driver refuses memory that is not a GPU's.
+        // SAFETY: both views have that many bytes, and the driver refuses memory that is not a
+        // GPU's.
         unsafe { cuda!(cuMemcpyDtoDAsync_v2(to.address(), from.address(), bytes, self.raw()?)) }
     }
 }
