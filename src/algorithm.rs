@@ -4,11 +4,10 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use hocket_compiler::Options;
 use hocket_dsl::{Diagnostics, Program, Request};
 use hocket_plan::{
-    Collective, Direction, Kind, MAX_LANES, Machine, Protocol, Rank, Registered, Rejection,
-    Schedule, Trace, Verified, verify,
+    Collective, Direction, Kind, Machine, Protocol, Rejection, Schedule, Target, Trace, Verified,
+    verify,
 };
 use itertools::Itertools;
 
@@ -19,44 +18,6 @@ const MAX_SCHEDULE_BYTES: u64 = 1 << 30;
 static BUILT_IN: LazyLock<Arc<Program>> = LazyLock::new(|| {
     Arc::new(Program::library(hocket_algorithms::files()).expect("the tests load the library"))
 });
-
-/// What an algorithm is compiled for.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Target {
-    /// The number of ranks.
-    pub ranks: u32,
-    /// The number of nodes that they fill, in order.
-    pub nodes: u32,
-    /// The root, for a collective that has one.
-    pub root: Rank,
-    /// The buffers that peers can address.
-    pub registered: Registered,
-    /// Whether any rank may call the schedule in place.
-    pub in_place: bool,
-    /// The protocol.
-    pub protocol: Protocol,
-    /// The direction of bulk transfers that have no hint. By default, whichever moves fewer bytes.
-    pub direction: Option<Direction>,
-    /// The most lanes a rank. More are merged.
-    pub lanes: u32,
-}
-
-impl Target {
-    /// One node, with plain buffers, in place or not, and the bulk protocol.
-    pub fn new(ranks: u32) -> Self {
-        Self {
-            ranks,
-            nodes: 1,
-            root: Rank(0),
-            registered: Registered::NEITHER,
-            in_place: true,
-            protocol: Protocol::Bulk,
-            direction: None,
-            lanes: MAX_LANES,
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 enum Source {
@@ -237,9 +198,7 @@ impl Algorithm {
                 };
             }
         };
-        let Target { registered, in_place, protocol, direction, lanes, .. } = *target;
-        let options = Options { registered, in_place, protocol, direction, lanes };
-        let schedule = hocket_compiler::compile(&self.expand(target)?, &options);
+        let schedule = hocket_compiler::compile(&self.expand(target)?, target);
         verify(schedule).map(Arc::new).map_err(|rejection| {
             let findings = rejection.findings.iter().take(3);
             diagnosed(

@@ -21,8 +21,10 @@ mod selection;
 #[doc(hidden)]
 pub mod trial;
 
-pub use algorithm::{Algorithm, Target};
-pub use hocket_plan::{DataType, Direction, Kind, Operator, Protocol, Rank, Registered, Verified};
+pub use algorithm::Algorithm;
+pub use hocket_plan::{
+    DataType, Direction, Kind, Operator, Protocol, Rank, Registered, Target, Verified,
+};
 pub use hocket_runtime::{
     Backend, Buffer, Call, Communicator, Config, Element, Error, Graph, Hardware, Stream, Transfer,
     Tuning, View,

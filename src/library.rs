@@ -109,11 +109,9 @@ impl Programs for JustInTime {
         hardware: &Hardware,
         root: Rank,
     ) -> Result<Collective, Error> {
-        self.algorithm(algorithm, false)?.collective(&Target {
-            nodes: hardware.nodes,
-            root,
-            ..Target::new(hardware.ranks)
-        })
+        let mut target = Target::new(hardware.ranks);
+        (target.nodes, target.root) = (hardware.nodes, root);
+        self.algorithm(algorithm, false)?.collective(&target)
     }
 
     fn select(&self, query: &Query) -> Result<Choice, Error> {
@@ -125,12 +123,8 @@ impl Programs for JustInTime {
     }
 
     fn program(&self, recipe: &Recipe, rank: Rank) -> Result<RankProgram, Error> {
-        let Recipe { ranks, nodes, root, registered, in_place, protocol, direction, lanes, .. } =
-            *recipe;
-        let target =
-            Target { ranks, nodes, root, registered, in_place, protocol, direction, lanes };
         let verified = self.schedules.get(recipe.clone(), || {
-            self.algorithm(&recipe.algorithm, recipe.is_built_in)?.compile(&target)
+            self.algorithm(&recipe.algorithm, recipe.is_built_in)?.compile(&recipe.target)
         })?;
         RankProgram::new(&verified, rank).map_err(|error| Error::Usage(error.to_string()))
     }

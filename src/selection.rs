@@ -3,7 +3,7 @@
 //! The thresholds were measured with ranks sharing one H100, and on a two-core CPU.
 
 use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
-use hocket_plan::{Direction, Kind, Protocol, Registered};
+use hocket_plan::{Direction, Kind, Protocol, Registered, Target};
 use hocket_runtime::{Choice, Query, Recipe};
 
 const KIB: u64 = 1 << 10;
@@ -12,29 +12,27 @@ const MIB: u64 = 1 << 20;
 pub fn select(query: &Query) -> Choice {
     let Query { hardware, tuning, .. } = *query;
     let protocol = tuning.protocol.unwrap_or_else(|| protocol(query));
+    let mut target = Target::new(hardware.ranks);
+    (target.nodes, target.root, target.protocol) = (hardware.nodes, query.root, protocol);
+    target.direction = tuning.direction.or_else(|| direction(query, protocol));
+    target.lanes = tuning.blocks.unwrap_or(query.max_blocks);
     // Flagged data goes through scratch anyway, so one schedule serves every kind of buffer.
-    let (registered, in_place) = match protocol {
-        Protocol::Bulk => (query.registered, query.in_place),
-        _ => (Registered::NEITHER, true),
-    };
+    if protocol == Protocol::Bulk {
+        (target.registered, target.in_place) = (query.registered, query.in_place);
+    }
     let recipe = Recipe {
         algorithm: query.algorithm.map_or_else(|| algorithm(query, protocol), String::from),
         is_built_in: query.algorithm.is_none(),
-        ranks: hardware.ranks,
-        nodes: hardware.nodes,
-        root: query.root,
-        registered,
-        in_place,
-        protocol,
-        direction: tuning.direction.or_else(|| direction(query, protocol)),
-        lanes: tuning.blocks.unwrap_or(query.max_blocks),
+        target,
     };
     let blocks = tuning.blocks.unwrap_or_else(|| blocks(query, protocol));
     let is_sparse = query.bytes / u64::from(blocks) <= 2 * KIB;
     Choice {
         blocks,
         threads: tuning.threads.unwrap_or(if is_sparse { MIN_THREADS } else { MAX_THREADS }),
-        slice_bytes: tuning.slice_bytes.unwrap_or_else(|| slice_bytes(query, &recipe, blocks)),
+        slice_bytes: tuning
+            .slice_bytes
+            .unwrap_or_else(|| slice_bytes(query, &recipe.target, blocks)),
         recipe,
     }
 }
@@ -97,13 +95,13 @@ fn blocks(query: &Query, protocol: Protocol) -> u32 {
 }
 
 /// Staged data should be read again while it is still in the cache.
-fn slice_bytes(query: &Query, recipe: &Recipe, blocks: u32) -> u64 {
+fn slice_bytes(query: &Query, target: &Target, blocks: u32) -> u64 {
     let ranks = u64::from(query.hardware.ranks);
-    let is_staged = recipe.registered == Registered::NEITHER
-        || recipe.in_place && query.kind == Some(Kind::AllToAll);
+    let is_staged = target.registered == Registered::NEITHER
+        || target.in_place && query.kind == Some(Kind::AllToAll);
     let in_all_blocks = match query.kind {
         _ if query.hardware.gpus == 0 => return 128 * KIB,
-        _ if recipe.protocol != Protocol::Bulk || !is_staged => return u64::MAX,
+        _ if target.protocol != Protocol::Bulk || !is_staged => return u64::MAX,
         // Nothing is known of how many chunks it stages, and the scratch sets a limit anyway.
         _ if query.algorithm.is_some() => 8 * MIB / ranks,
         Some(Kind::AllGather) => 6 * MIB / ranks,

@@ -8,25 +8,22 @@ mod aliasing;
 mod fusion;
 mod graph;
 mod graphviz;
-mod options;
 mod ordering;
 mod placement;
 mod scratch;
 mod steps;
 mod tasks;
 
-use hocket_plan::{Links, SCHEDULE_VERSION, Schedule, Scratch, Trace};
-
-pub use options::Options;
+use hocket_plan::{Links, SCHEDULE_VERSION, Schedule, Scratch, Target, Trace};
 
 use graph::Graph;
 use steps::Steps;
 
-/// Compiles a trace.
-pub fn compile(trace: &Trace, options: &Options) -> Schedule {
+/// Compiles a trace for the target that it was expanded for.
+pub fn compile(trace: &Trace, target: &Target) -> Schedule {
     let _span = tracing::debug_span!("compile", algorithm = trace.name).entered();
-    let mut tasks = placement::place(&dataflow(trace), trace, options);
-    if options.in_place {
+    let mut tasks = placement::place(&dataflow(trace), trace, target);
+    if target.in_place {
         aliasing::protect_inputs(&mut tasks, trace);
     }
     let slots = scratch::allocate(&mut tasks);
@@ -40,8 +37,8 @@ pub fn compile(trace: &Trace, options: &Options) -> Schedule {
         collective: trace.collective.clone(),
         links: Links::All,
         pieces: trace.pieces,
-        registered: options.registered,
-        in_place: options.in_place,
+        registered: target.registered,
+        in_place: target.in_place,
         scratch: Scratch { slots, depth: ordering.depth },
         origins: trace.origins.clone(),
         ranks,

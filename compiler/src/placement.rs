@@ -6,24 +6,23 @@
 
 use std::collections::BTreeMap;
 
-use hocket_plan::{Area, Direction, Kind, LaneId, Protocol, Rank, Trace};
+use hocket_plan::{Area, Direction, Kind, LaneId, Protocol, Rank, Target, Trace};
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
-use crate::Options;
 use crate::graph::{Graph, Source, ValueId};
 use crate::tasks::{SpotId, Task, Tasks};
 
 type Spots = SmallVec<[SpotId; 2]>;
 
-pub fn place(graph: &Graph, trace: &Trace, options: &Options) -> Tasks {
+pub fn place(graph: &Graph, trace: &Trace, target: &Target) -> Tasks {
     // Dense numbers, so that `lane 100` does not cost a hundred idle blocks.
     let used = graph.0.node_weights().map(|value| value.lane).dedup().unique().sorted();
-    let lanes = used.zip((0..options.lanes.max(1)).cycle().map(LaneId)).collect();
+    let lanes = used.zip((0..target.lanes.max(1)).cycle().map(LaneId)).collect();
     let mut placer = Placer {
         graph,
         trace,
-        options,
+        target,
         lanes,
         tasks: Tasks::default(),
         spot_of: vec![None; graph.0.node_count()],
@@ -35,7 +34,7 @@ pub fn place(graph: &Graph, trace: &Trace, options: &Options) -> Tasks {
 struct Placer<'a> {
     graph: &'a Graph,
     trace: &'a Trace,
-    options: &'a Options,
+    target: &'a Target,
     lanes: BTreeMap<LaneId, LaneId>,
     tasks: Tasks,
     /// Where a transfer can be read when it is placed, and then where any value's users read it.
@@ -127,10 +126,10 @@ impl Placer<'_> {
     fn direction(&self, value: ValueId, transfer: ValueId, fan_out: usize) -> Direction {
         let (value, transfer) = (&self.graph.0[value], &self.graph.0[transfer]);
         let Source::Transfer(hint) = transfer.source else { unreachable!("not a transfer") };
-        if self.options.protocol != Protocol::Bulk {
+        if self.target.protocol != Protocol::Bulk {
             return Direction::Push;
         }
-        let registered = self.options.registered;
+        let registered = self.target.registered;
         let can_read_directly = registered.input && matches!(value.source, Source::Input(_));
         let can_write_directly = registered.output && !transfer.outputs.is_empty();
         let pulls = match (can_read_directly, can_write_directly) {
@@ -141,11 +140,11 @@ impl Placer<'_> {
             (false, false) => fan_out > 1,
         };
         let cheapest = if pulls { Direction::Pull } else { Direction::Push };
-        hint.or(self.options.direction).unwrap_or(cheapest)
+        hint.or(self.target.direction).unwrap_or(cheapest)
     }
 
     fn can_pull(&self, spot: SpotId) -> bool {
-        self.options.registered.exposes(self.tasks[spot].place.area)
+        self.target.registered.exposes(self.tasks[spot].place.area)
     }
 
     fn add_scratch(&mut self, value: ValueId, to: &mut Spots) -> SpotId {
@@ -156,10 +155,10 @@ impl Placer<'_> {
     /// Makes the spot on the receiver that a pushed transfer is written to.
     fn land(&mut self, transfer: ValueId) -> SpotId {
         let value = &self.graph.0[transfer];
-        let is_direct = self.options.protocol == Protocol::Bulk && self.options.registered.output;
+        let is_direct = self.target.protocol == Protocol::Bulk && self.target.registered.output;
         let spot = match value.outputs.first() {
             Some(&chunk) if is_direct => self.tasks.add_spot(Area::Output, value.rank, chunk),
-            _ => self.tasks.add_spot(self.options.protocol.area(), value.rank, 0),
+            _ => self.tasks.add_spot(self.target.protocol.area(), value.rank, 0),
         };
         self.spot_of[transfer.index()] = Some(spot);
         spot

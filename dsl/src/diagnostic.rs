@@ -67,12 +67,6 @@ impl Diagnostics {
     pub fn is_algorithms_fault(&self) -> bool {
         self.list.iter().all(|error| error.is_algorithms_fault)
     }
-
-    /// Each error's line, or 0 if it has none, and its message.
-    pub fn messages(&self) -> impl Iterator<Item = (u32, &str)> {
-        let line = |span: Span| self.sources[span.file.0 as usize].line_of(span.start);
-        self.list.iter().map(move |error| (error.span.map_or(0, line), &*error.message))
-    }
 }
 
 impl fmt::Display for Diagnostics {

@@ -11,6 +11,7 @@ mod numerics;
 mod protocol;
 mod schedule;
 mod sum;
+mod target;
 mod trace;
 mod verify;
 
@@ -24,5 +25,6 @@ pub use schedule::{
     Signal, SignalKind, Step, Wait,
 };
 pub use sum::{Sum, Term};
+pub use target::Target;
 pub use trace::{Cell, Hints, MAX_CELLS, Operation, Trace, TraceError};
 pub use verify::{Finding, Proof, Rejection, Verified, verify};

@@ -33,7 +33,7 @@ pub struct Communicator {
     /// What a barrier reduces.
     pub(crate) token: Option<Buffer>,
     windows: u64,
-    pub(crate) algorithms: Vec<(String, Rank, Arc<Collective>)>,
+    pub(crate) algorithms: Vec<(String, Rank, Collective)>,
     pub(crate) loaded: FxHashMap<(Recipe, DataType, Operator), Arc<Loaded>>,
     pub(crate) plans: FxHashMap<CallKey, Plan>,
     pub(crate) device: Arc<dyn Device>,

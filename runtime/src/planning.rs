@@ -46,7 +46,7 @@ impl Communicator {
             }
             Subject::Algorithm(name) => {
                 let index = self.find_algorithm(name, call.root)?;
-                (Some(index), &*self.algorithms[index].2)
+                (Some(index), &self.algorithms[index].2)
             }
         };
         let kind = collective.kind();
@@ -96,7 +96,7 @@ impl Communicator {
         // Ranks must get one answer, so they ask about the kernel that they all have. Like the
         // largest of the others, it fills a multiprocessor.
         let kernel = self.transfers.kernel().unwrap_or(&loaded.kernel);
-        let most = self.device.blocks_in_clusters(kernel, cluster)?.min(choice.recipe.lanes);
+        let most = self.device.blocks_in_clusters(kernel, cluster)?.min(choice.recipe.target.lanes);
         let least = loaded.program.widest * cluster;
         if least > most {
             return usage(format!(
@@ -114,7 +114,7 @@ impl Communicator {
         }
         let collective =
             self.meeting.excused(|| self.programs.collective(name, &self.hardware, root))?;
-        self.algorithms.push((name.into(), root, Arc::new(collective)));
+        self.algorithms.push((name.into(), root, collective));
         Ok(self.algorithms.len() - 1)
     }
 
@@ -165,7 +165,7 @@ impl Communicator {
             _ if key.in_place && !program.in_place => {
                 Some("needs two registered buffers that do not overlap")
             }
-            _ if program.widest > recipe.lanes => {
+            _ if program.widest > recipe.target.lanes => {
                 Some("has more lanes than the call may use blocks")
             }
             _ if program.scratch.slots[2] > 0 && !self.hardware.keeps_lines_whole => Some(

@@ -64,7 +64,7 @@ impl Plan {
             let Some(slicing) =
                 Slicing::new(program, layout, part_bytes, clusters, choice.slice_bytes)
             else {
-                let (name, protocol) = (&program.name, choice.recipe.protocol);
+                let (name, protocol) = (&program.name, choice.recipe.target.protocol);
                 return usage(format!(
                     "{name} does not fit in the scratch with the {protocol} protocol"
                 ));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
-use hocket_plan::{Collective, Direction, Kind, Protocol, Rank, Registered};
+use hocket_plan::{Collective, Kind, Rank, Registered, Target};
 
 use crate::Tuning;
 use crate::error::Result;
@@ -52,20 +52,13 @@ pub struct Query<'a> {
 
 /// Names one schedule.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the fields are those of `Query` and `Tuning`")]
 pub struct Recipe {
+    /// The algorithm's name.
     pub algorithm: String,
     /// Whether the built-in algorithm is meant, even if a user's own has its name.
     pub is_built_in: bool,
-    pub ranks: u32,
-    pub nodes: u32,
-    pub root: Rank,
-    pub registered: Registered,
-    pub in_place: bool,
-    pub protocol: Protocol,
-    pub direction: Option<Direction>,
-    /// The most lanes a rank.
-    pub lanes: u32,
+    /// What it is compiled for.
+    pub target: Target,
 }
 
 /// How to run a call.

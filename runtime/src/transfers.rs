@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use hocket_plan::abi::{KernelShape, KernelSpec, MAX_THREADS, Slicing, VECTOR_BYTES, Work};
-use hocket_plan::{DataType, Operator, Protocol, Rank, Registered};
+use hocket_plan::{DataType, Operator, Protocol, Rank, Target};
 
 use crate::device::{Kernel, Launch, Memory};
 use crate::error::{Result, usage};
@@ -94,18 +94,9 @@ impl Communicator {
 
     pub(crate) fn load_transfers(&mut self) -> Result<()> {
         let program = |&(ranks, rank, protocol)| {
-            let recipe = Recipe {
-                algorithm: "send_receive".into(),
-                is_built_in: true,
-                ranks,
-                nodes: 1,
-                root: Rank(0),
-                registered: Registered::NEITHER,
-                in_place: false,
-                protocol,
-                direction: None,
-                lanes: 1,
-            };
+            let mut target = Target::new(ranks);
+            (target.in_place, target.protocol, target.lanes) = (false, protocol, 1);
+            let recipe = Recipe { algorithm: "send_receive".into(), is_built_in: true, target };
             self.meeting.excused(|| self.programs.program(&recipe, Rank(rank)))
         };
         let programs = ROLES.iter().map(program).collect::<Result<Vec<_>>>()?;

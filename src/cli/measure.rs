@@ -114,7 +114,10 @@ impl Method<'_> {
                 let choice = communicator.choice(&call, Some(*input), Some(*output))?;
                 format!(
                     "{} {} {}x{}",
-                    choice.recipe.algorithm, choice.recipe.protocol, choice.blocks, choice.threads
+                    choice.recipe.algorithm,
+                    choice.recipe.target.protocol,
+                    choice.blocks,
+                    choice.threads
                 )
             }
         };
