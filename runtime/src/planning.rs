@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
+use hocket_plan::abi::{MAX_THREADS, MIN_THREADS, RankProgram};
 use hocket_plan::{Collective, Kind, Operator, Rank};
 
 use crate::call::Subject;
@@ -152,12 +152,9 @@ impl Communicator {
         })
     }
 
-    fn load(&mut self, recipe: &Recipe, key: &CallKey) -> Result<Arc<Loaded>> {
-        let name = (recipe.clone(), key.data_type, key.operator);
-        if let Some(loaded) = self.loaded.get(&name) {
-            return Ok(loaded.clone());
-        }
-        let program = self.meeting.excused(|| self.programs.program(recipe, self.rank))?;
+    /// A stored schedule is the same whatever its recipe asks for, so one that suited an earlier
+    /// call's buffers need not suit these.
+    fn check_suits(&self, program: &RankProgram, recipe: &Recipe, key: &CallKey) -> Result<()> {
         let lacks_window = (program.registered.input && !key.registered.input)
             || (program.registered.output && !key.registered.output);
         let objection = match () {
@@ -173,9 +170,19 @@ impl Communicator {
             ),
             _ => None,
         };
-        if let Some(objection) = objection {
-            return usage(format!("this schedule of {} {objection}", program.name));
+        objection.map_or(Ok(()), |objection| {
+            usage(format!("this schedule of {} {objection}", program.name))
+        })
+    }
+
+    fn load(&mut self, recipe: &Recipe, key: &CallKey) -> Result<Arc<Loaded>> {
+        let name = (recipe.clone(), key.data_type, key.operator);
+        if let Some(loaded) = self.loaded.get(&name) {
+            self.check_suits(&loaded.program, recipe, key)?;
+            return Ok(loaded.clone());
         }
+        let program = self.meeting.excused(|| self.programs.program(recipe, self.rank))?;
+        self.check_suits(&program, recipe, key)?;
 
         let identity = digest(&name);
         let spec = kernel_spec(&program, key.data_type, key.operator);

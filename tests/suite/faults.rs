@@ -6,7 +6,12 @@ use hocket::{Backend, Call, Communicator, DataType, Error, Kind, Library, Operat
 
 use crate::support::*;
 
-on_both!(a_rank_that_skips_a_call_is_named, ranks_that_disagree_all_fail, an_abort_frees_the_peers);
+on_both!(
+    a_rank_that_skips_a_call_is_named,
+    ranks_that_disagree_all_fail,
+    an_abort_frees_the_peers,
+    a_stored_schedule_refuses_unsuitable_buffers_every_time
+);
 
 /// Each rank's outcome of `work`, after one call that loads the kernel.
 fn outcomes(
@@ -156,6 +161,28 @@ fn a_users_algorithm_does_not_replace_the_default_of_the_same_name() {
             buffer.view().write(&[10 + communicator.rank().0 as i32])?;
             communicator.run(&call, Some(buffer.view()), Some(buffer.view()))?;
             assert_eq!(buffer.view().read::<i32>()?, [expected]);
+        }
+        Ok(())
+    });
+}
+
+fn a_stored_schedule_refuses_unsuitable_buffers_every_time(backend: Backend) {
+    let mut target = hocket::Target::new(2);
+    target.registered = hocket::Registered::BOTH;
+    let verified = hocket::Algorithm::load("allreduce_direct").unwrap().compile(&target).unwrap();
+    let file = tempfile::Builder::new().suffix(".ron").tempfile().unwrap();
+    std::fs::write(file.path(), verified.schedule().to_ron()).unwrap();
+    let stored = hocket::Algorithm::load(file.path().to_str().unwrap()).unwrap();
+    on_ranks(&Library::new().with(stored), backend, 2, |communicator| {
+        for is_registered in [true, false] {
+            let [from, to] = buffers(communicator, is_registered, DataType::F32, 64)?;
+            let call = Call::algorithm("allreduce_direct");
+            match communicator.run(&call, Some(from.view()), Some(to.view())) {
+                Ok(()) => assert!(is_registered),
+                Err(error) => {
+                    assert!(!is_registered && error.to_string().contains("needs registered"))
+                }
+            }
         }
         Ok(())
     });
