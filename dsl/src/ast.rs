@@ -61,6 +61,14 @@ pub struct Name {
     pub binding: Binding,
 }
 
+impl Name {
+    /// The position of a variable that this name declares or sets.
+    pub fn slot(&self) -> u32 {
+        let Binding::Local(slot) = self.binding else { unreachable!("declared names are local") };
+        slot
+    }
+}
+
 #[derive(Debug)]
 pub struct Item {
     pub name: Name,

@@ -89,13 +89,24 @@ fn programs_that_are_too_large() {
         (format!("let x = 1{}", " + 1".repeat(200)), "256"),
         ("let x = rotate(0..16777217, 1)".into(), "16777216"),
         ("for i in 0..1000000000000 { }".into(), "loops"),
+        ("for i in 0..100000 { for j in 0..100000 { output[0] = input[1] } }".into(), "loops"),
         ("lane 256: output[0] = input[1]".into(), "0 to 255"),
     ] {
         for ranks in [4, 4096] {
             assert_refused(&format!("check big.coll --ranks {ranks}"), program(&body), cause);
         }
     }
-    assert_refused("check big.coll --ranks 4096", program("scratch spare[32769]"), "134217728");
+    for (body, cause) in [
+        ("scratch spare[32769]", "134217728"),
+        ("for i in 0..20000 { output = reduce(input) }", "134217728"),
+        ("for i in 0..20000 { step { output = input } }", "134217728"),
+        (
+            "for a in all { for b in all { step { for c in all { output[a] = input[b] } } } }",
+            "loops",
+        ),
+    ] {
+        assert_refused("check big.coll --ranks 4096", program(body), cause);
+    }
     let endless = "fn f(n) { return f(n + 1) }\nalgorithm big: barrier {\nlet x = f(0)\n}";
     assert_refused("check big.coll", Contents::Text(endless.into()), "recursion");
 

@@ -230,7 +230,7 @@ impl Expander<'_> {
         }
         let trace = Trace::new(item.name.text.to_string(), collective, pieces)
             .map_err(|_| too_large(span))?;
-        self.trace = Some(trace);
+        (self.trace, self.size) = (Some(trace), 0);
         let whole = |buffer, parts: u32| Region::whole("", buffer, ranks, parts * pieces as u32, 1);
         self.give_buffers(
             &whole(Trace::INPUT, parts[0]),

@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{Cell, Hints, Rank, TraceError};
+use hocket_plan::{Cell, Hints, MAX_CELLS, Rank, TraceError};
 
 use super::expressions::mismatch;
 use super::region::Region;
 use super::value::Value;
-use super::{Expander, Outcome, Stop, fail};
+use super::{Expander, Outcome, REHEARSED_FROM, Stop, fail};
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
@@ -91,6 +91,10 @@ impl Expander<'_> {
             (Value::Reduction(_), _) | (_, 1) => {
                 self.emit(Assignment { sources, target, hints: self.hints, span })
             }
+            // Together they count as much as one by one.
+            _ if from == u64::from(to) && self.is_rehearsal => {
+                self.emit(Assignment { sources, target, hints: self.hints, span })
+            }
             _ if from == u64::from(to) => self.simultaneously(span, |this| {
                 (0..to).try_for_each(|member| {
                     this.copy(sources[0].only(member), target.only(member), span)
@@ -124,6 +128,7 @@ impl Expander<'_> {
         // A `return` leaves the step, and what came before it still happens.
         if let Ok(()) | Err(Stop::Return(_)) = outcome
             && !assignments.is_empty()
+            && !self.is_rehearsal
         {
             self.record(&assignments, span)?;
         }
@@ -134,8 +139,15 @@ impl Expander<'_> {
         let Assignment { sources, target, span, .. } = &assignment;
         let members: u64 =
             sources.iter().chain([target]).map(|region| u64::from(region.members.len())).sum();
-        self.spend(4 + members.saturating_mul(target.chunks.len().into()), *span)?;
+        let size = members.saturating_mul(target.chunks.len().into());
+        self.spend(size.saturating_add(4), *span)?;
+        self.size += size;
+        if self.size > MAX_CELLS {
+            return Err(too_large(*span));
+        }
+        self.is_rehearsal |= self.size > REHEARSED_FROM && !self.is_known_to_fit;
         match &mut self.step {
+            _ if self.is_rehearsal => Ok(()),
             Some(pending) => {
                 pending.push(assignment);
                 Ok(())

@@ -1,6 +1,8 @@
 //! Runs a program for one machine, recording its copies and reductions as a [`Trace`].
 //!
 //! All work is paid for from a budget, so no program runs long or grows large before it is refused.
+//! One that reads and writes very many chunks is rehearsed: the rest of them are only counted, and
+//! if they are within the limit, it runs again.
 //!
 //! Where an algorithm is called on chunks that it cannot divide evenly, expansion starts again with
 //! every chunk cut finer. So the author's chunks are `unit` chunks of the trace.
@@ -10,6 +12,7 @@ mod assignments;
 mod builtins;
 mod calls;
 mod expressions;
+mod foresight;
 mod operators;
 mod region;
 mod statements;
@@ -19,7 +22,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use hocket_plan::{Hints, Machine, OriginId, Rank, Trace};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Program;
 use crate::ast::ItemId;
@@ -28,6 +31,9 @@ use crate::sources::Span;
 use algorithms::Group;
 use assignments::Assignment;
 use value::Value;
+
+/// The chunks read and written, of about 30 bytes each, from which a program is rehearsed.
+const REHEARSED_FROM: u64 = 1 << 22;
 
 /// What an expansion is asked for, besides the machine.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -89,6 +95,12 @@ struct Expander<'a> {
     /// Inside a `step`, the assignments that will take effect at its end.
     step: Option<Vec<Assignment>>,
     budget: u64,
+    /// The loops that have been looked at before they ran.
+    foreseen: FxHashSet<Span>,
+    /// The chunks that the trace's assignments read and write.
+    size: u64,
+    is_known_to_fit: bool,
+    is_rehearsal: bool,
     errors: Vec<Diagnostic>,
 }
 
@@ -105,7 +117,7 @@ pub fn expand(
     machine: &Machine,
     request: &Request,
 ) -> Result<Trace, Vec<Diagnostic>> {
-    let mut unit: u64 = 1;
+    let (mut unit, mut is_known_to_fit) = (1_u64, false);
     loop {
         let mut expander = Expander {
             program,
@@ -120,6 +132,10 @@ pub fn expand(
             hints: Hints::default(),
             step: None,
             budget: budget(program, machine),
+            foreseen: FxHashSet::default(),
+            size: 0,
+            is_known_to_fit,
+            is_rehearsal: false,
             errors: Vec::new(),
         };
         match expander.run_main(item, request, unit) {
@@ -134,6 +150,10 @@ pub fn expand(
                         ..Diagnostic::new(span, message).hint(hint)
                     }]);
                 }
+                continue;
+            }
+            Ok(()) if expander.is_rehearsal && expander.errors.is_empty() => {
+                is_known_to_fit = true;
                 continue;
             }
             Err(Stop::Error(error) | Stop::Fatal(error)) => expander.note(*error),

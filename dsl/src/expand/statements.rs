@@ -13,7 +13,7 @@ use crate::diagnostic::Diagnostic;
 const MAX_NESTING: u32 = 20_000;
 
 /// Paid before a loop starts, so one that is too long is refused at once.
-const STEPS_FOR_EACH_TURN: u64 = 8;
+pub(super) const STEPS_FOR_EACH_TURN: u64 = 8;
 
 impl Expander<'_> {
     pub(super) fn nested<T>(
@@ -44,7 +44,10 @@ impl Expander<'_> {
                 let value = self.evaluate(value)?;
                 self.bind(pattern, value)
             }
-            For(pattern, list, body) => self.for_each(pattern, list, &mut |this| this.block(body)),
+            For(pattern, list, body) => {
+                self.foresee(statement)?;
+                self.for_each(pattern, list, &mut |this| this.block(body))
+            }
             If(arms, otherwise) => {
                 let chosen = self.choose(arms)?;
                 self.block(chosen.unwrap_or(otherwise))
@@ -157,8 +160,7 @@ impl Expander<'_> {
     }
 
     pub(super) fn set(&mut self, name: &Name, value: Value) {
-        let Binding::Local(slot) = name.binding else { unreachable!("declared names are local") };
-        self.locals[self.frame + slot as usize] = value;
+        self.locals[self.frame + name.slot() as usize] = value;
     }
 
     fn bind(&mut self, pattern: &Pattern, value: Value) -> Outcome<()> {
