@@ -27,7 +27,7 @@ impl Gin {
         lease: Option<Weak<()>>,
     ) -> Result<()> {
         let (id, address, bytes) = (RegionId(number), memory.address, memory.bytes);
-        let exported = device.export_to_nic(memory).filter(|_| self.is_direct);
+        let exported = self.is_direct.then(|| device.export_to_nic(memory)).flatten();
         let placement = exported.as_ref().map_or(Placement::Host, |(device, dma_buf)| {
             Placement::Gpu { device: *device, dma_buf: dma_buf.as_ref().map(AsFd::as_fd) }
         });
