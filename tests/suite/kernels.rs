@@ -41,6 +41,19 @@ fn ptx_assembles_without_spills() {
         specs
             .push((spec(algorithm.name(), &target(8, form), 0, DataType::Bf16, Operator::Sum), 90));
     }
+    // Its moves are as wide as the ranks are many, and each width fills the registers differently.
+    for (ranks, form) in iproduct!(2..8, forms) {
+        let direct =
+            spec("allreduce_direct", &target(ranks, form), 0, DataType::F16, Operator::Sum);
+        specs.push((direct, 90));
+    }
+    for (name, form, operator) in [
+        ("allreduce_ring", forms[1], Operator::Sum),
+        ("allreduce_direct", forms[3], Operator::Avg),
+        ("reduce_scatter_direct", forms[3], Operator::PreMulSum),
+    ] {
+        specs.push((spec(name, &target(8, form), 0, DataType::F8E4M3, operator), 90));
+    }
     for name in ["allreduce_direct", "allgather_ring", "alltoall_direct"] {
         let spec = spec(name, &Target::new(8), 0, DataType::F32, Operator::Sum);
         specs.push((KernelSpec { uses_tma: true, ..spec }, 90));

@@ -60,8 +60,8 @@ impl<'a> Kernel<'_, 'a> {
         let target = self.target;
         let read = |unit: &Unit<'a>| match unit.width {
             Width::Whole(bytes) => target.load(place + unit.offset, bytes, unit.is_read),
-            Width::Shifted(_) => self.read_aligned(place, unit, false),
-            Width::Ragged(_) => self.read_ragged(place, unit),
+            _ if self.shifts(unit) => self.read_aligned(place, unit, false),
+            _ => self.read_ragged(place, unit),
         };
         units.iter().map(read).collect()
     }
@@ -74,44 +74,36 @@ impl<'a> Kernel<'_, 'a> {
         data: &[Val<'a>],
         is_lined_up: bool,
     ) {
-        let write = |is_skewed: bool| {
-            for (unit, &data) in units.iter().zip(data) {
+        let write = |from: usize, to: usize| {
+            for (unit, &data) in units[from..to].iter().zip(&data[from..]) {
                 match unit.width {
                     Width::Ragged(_) => self.write_ragged(place, unit, data),
-                    Width::Shifted(_) if is_skewed => {
-                        self.write_elements(place + unit.offset, data, |_| unit.has_data)
-                    }
                     width => {
                         self.target.store(place + unit.offset, data, width.bytes(), unit.has_data)
                     }
                 }
             }
         };
-        match units[0].width {
-            Width::Shifted(_) if !is_lined_up => {
-                self.ir.either(self.skew(place, &units[0]).is(0), || write(false), || write(true))
-            }
-            Width::Ragged(16) => self.write_lines(place, units, data),
-            _ => write(false),
+        let is_vector = |unit: &&Unit<'a>| self.shifts(unit) && unit.width.bytes() == 16;
+        let vectors = if is_lined_up { 0 } else { units.iter().take_while(is_vector).count() };
+        if vectors > 0 {
+            let shifted = || self.write_shifted(place, &units[..vectors], &data[..vectors]);
+            self.ir.either(self.skew(place, &units[0]).is(0), || write(0, vectors), shifted);
         }
+        write(vectors, units.len());
     }
 
     pub(super) fn write_elements(
         &self,
         address: Val<'a>,
         data: Val<'a>,
-        is_wanted: impl Fn(Val<'a>) -> Val<'a>,
+        is_wanted: impl Fn(u32) -> Val<'a>,
     ) {
         let (words, bytes) = (data.split(), self.element_bytes());
         for start in (0..4 * words.len() as u32).step_by(bytes as usize) {
             let element = Val::join(&words[start as usize / 4..][..bytes.div_ceil(4) as usize]);
             let element = element >> u64::from(start % 4 * 8);
-            self.target.store(
-                address + u64::from(start),
-                element,
-                bytes,
-                is_wanted(self.ir.u32(start)),
-            );
+            self.target.store(address + u64::from(start), element, bytes, is_wanted(start));
         }
     }
 }

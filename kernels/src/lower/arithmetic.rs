@@ -66,9 +66,7 @@ impl<'m, 'a> Arithmetic<'m, 'a> {
             let words = total[0].lanes().expect("a vector") * self.bits() as u32 / 32;
             return total[0].reinterpret(self.kernel.ir.words(words).ty());
         }
-        if let [low, high] = total[..]
-            && let Some(words) = self.kernel.target.round_pairs(self.data_type, low, high)
-        {
+        if let Some(words) = self.kernel.target.round(self.data_type, &total) {
             return words;
         }
         let placed = total
@@ -125,6 +123,9 @@ impl<'m, 'a> Arithmetic<'m, 'a> {
     }
 
     fn widen(&self, words: Val<'a>) -> Partial<'a> {
+        if let Some(parts) = self.kernel.target.widen(self.data_type, words) {
+            return parts.into_iter().map(|bits| self.as_f32(bits)).collect();
+        }
         let context = self.kernel.ir.context;
         let pairs =
             |element| words.reinterpret(vector_of(element, words.lanes().expect("a vector") / 2));

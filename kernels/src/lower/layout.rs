@@ -6,9 +6,8 @@
 //! slice   | edge |        body, in vectors lined up with one of the places        | edge |
 //! ```
 //!
-//! Where places may be misaligned, a copy keeps its 16-byte vectors and shifts them. A reduction
-//! has too few vectors of each source to pay for that, and goes by words, which most types never
-//! split.
+//! Where places may be misaligned, a move keeps its 16-byte vectors and shifts them. Only a
+//! reduction of whole words is quicker element by element.
 
 use hocket_plan::Operator;
 use hocket_plan::abi::{Format, MoveShape};
@@ -20,12 +19,12 @@ pub const THREADS_IN_LINE: u64 = 8;
 const LINE_BYTES: u64 = 128;
 
 /// How a unit of a bare place is accessed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Width {
     /// In one access of so many bytes.
     Whole(u32),
-    /// So many bytes that may be misaligned: see `shifting`.
-    Shifted(u32),
+    /// A vector that may be misaligned: see `shifting`.
+    Shifted,
     /// Up to so many bytes that may be misaligned: see `ragged`.
     Ragged(u32),
 }
@@ -33,7 +32,8 @@ pub enum Width {
 impl Width {
     pub fn bytes(self) -> u32 {
         match self {
-            Self::Whole(bytes) | Self::Shifted(bytes) | Self::Ragged(bytes) => bytes,
+            Self::Whole(bytes) | Self::Ragged(bytes) => bytes,
+            Self::Shifted => 16,
         }
     }
 }
@@ -44,7 +44,7 @@ pub struct Unit<'a> {
     pub width: Width,
     /// Where the vectors of its slice start.
     pub body_start: Val<'a>,
-    /// Where it is in a bare place, and at least how many of the slice's bytes start there.
+    /// Where it is in a bare place, and how many of the body's bytes start there.
     pub offset: Val<'a>,
     pub remaining: Val<'a>,
     pub has_data: Val<'a>,
@@ -77,10 +77,12 @@ impl<'a> Kernel<'_, 'a> {
         (self.lane() & (THREADS_IN_LINE - 1)).is(THREADS_IN_LINE - 1)
     }
 
+    pub(super) fn computes(&self, shape: MoveShape) -> bool {
+        shape.reduces() || self.spec.operator == Operator::PreMulSum
+    }
+
     pub(super) fn is_copy(&self, shape: MoveShape) -> bool {
-        shape.format == Format::Bare
-            && !shape.reduces()
-            && self.spec.operator != Operator::PreMulSum
+        shape.format == Format::Bare && !self.computes(shape)
     }
 
     fn may_be_misaligned(&self) -> bool {
@@ -93,9 +95,8 @@ impl<'a> Kernel<'_, 'a> {
             (Format::Packets, _) => flagged(8),
             (Format::Lines, _) => flagged(16),
             _ if !self.may_be_misaligned() => Width::Whole(self.target.vector_bytes()),
-            _ if self.is_copy(shape) => Width::Shifted(16),
-            (_, bytes @ 4..) => Width::Whole(bytes),
-            _ => Width::Shifted(4),
+            (_, bytes @ 4..) if !self.is_copy(shape) => Width::Whole(bytes),
+            _ => Width::Shifted,
         }
     }
 
@@ -115,12 +116,15 @@ impl<'a> Kernel<'_, 'a> {
     ) -> Body<'a> {
         let (zero, in_vector) = (self.ir.u32(0), u64::from(self.width(shape).bytes() - 1));
         let start = match self.width(shape) {
-            Width::Shifted(_) => ((zero - anchor.narrow()) & in_vector).min(length),
+            Width::Shifted => ((zero - anchor.narrow()) & in_vector).min(length),
             _ => zero,
         };
         let length = if self.has_edges(shape) { (length - start) & !in_vector } else { length };
-        // Shifted words have no registers to spare for the first pass's own addresses.
-        let turns = shape.format == Format::Bare && !matches!(self.width(shape), Width::Shifted(4));
+        // A shifted store needs its neighbour's vector, so a reduction's threads stay in order.
+        let turns = match self.width(shape) {
+            Width::Shifted => self.is_copy(shape),
+            _ => shape.format == Format::Bare,
+        };
         let lead = match turns && self.may_be_misaligned() {
             true => ((destination.narrow() + start) & (LINE_BYTES - 1 - in_vector)).min(length),
             false => zero,
@@ -167,10 +171,7 @@ impl<'a> Kernel<'_, 'a> {
             body_start: body.start,
             // The pass is added last and in 64 bits, to become the instruction's own offset.
             offset: (body.start + turned).wide() - lead.wide() + pass * stride,
-            remaining: match width {
-                Width::Ragged(_) => length - position,
-                _ => self.ir.u32(width.bytes()),
-            },
+            remaining: length - position,
             has_data,
             is_read: has_data,
             stored_offset: (first_pass * stored_stride + lane * 16).wide() + pass * stored_stride,

@@ -1,7 +1,7 @@
 //! What a thread does with its units of one move: reads or awaits them, reduces, and writes.
 
 use hocket_plan::Operator;
-use hocket_plan::abi::{EntryKind, Fan, Format, MoveShape, Walk, flags};
+use hocket_plan::abi::{EntryKind, Fan, Format, MoveShape, flags};
 
 use super::arithmetic::{Arithmetic, Partial};
 use super::layout::{Unit, Width};
@@ -62,10 +62,9 @@ impl<'m, 'a> Mover<'m, 'a> {
         self.kernel.address_again(self.first + index)
     }
 
-    /// The addresses of sources, unless they are many and a loop's own state has the registers.
+    /// The addresses of sources, if there are registers to hold them.
     fn held_addresses(&self, sources: &[Val<'a>]) -> Vec<Option<Val<'a>>> {
-        let has_room =
-            sources.len() <= 4 || matches!(self.kernel.spec.shape.walk(), Walk::Unrolled(_));
+        let has_room = self.kernel.has_room_for_addresses(sources.len());
         sources.iter().map(|&index| has_room.then(|| self.place(index).address)).collect()
     }
 
@@ -116,7 +115,7 @@ impl<'m, 'a> Mover<'m, 'a> {
     /// Reads bare sources.
     fn read(&self, sources: &[Val<'a>], units: &[Unit<'a>]) -> Vec<Vec<Val<'a>>> {
         let (kernel, ir) = (self.kernel, self.kernel.ir);
-        if !matches!(units[0].width, Width::Shifted(_)) {
+        if !kernel.shifts(&units[0]) {
             let read = |(&index, address): (_, Option<_>)| {
                 kernel.read(address.unwrap_or_else(|| self.address_again(index)), units)
             };

@@ -11,6 +11,7 @@ use hocket_plan::{Operator, Sides};
 use super::layout::{Unit, Width};
 use super::moves::{Batch, Mover};
 use super::{Kernel, work};
+use crate::ir::Val;
 
 impl<'a> Kernel<'_, 'a> {
     pub(super) fn moves(&self, shape: MoveShape, batch: Batch<'a>) {
@@ -31,21 +32,26 @@ impl<'a> Kernel<'_, 'a> {
         self.each_segment(shape, batch, |mover, units| mover.transfer(units));
     }
 
+    /// Whether registers can hold the addresses of so many places beside a thread's data. A looped
+    /// walk's own state takes some.
+    pub(super) fn has_room_for_addresses(&self, places: usize) -> bool {
+        places <= 4 || matches!(self.spec.shape.walk(), Walk::Unrolled(_))
+    }
+
     /// How many units each thread moves at a time: as many as its registers hold. Flagged moves are
     /// short, and gain more from being spread over many warps.
     fn unrolling(&self, shape: MoveShape) -> u32 {
         let KernelSpec { data_type, operator, .. } = *self.spec;
-        let is_looped = matches!(self.spec.shape.walk(), Walk::Looped(_));
-        let fans_out = matches!(shape.destinations, Fan::Few { bare: 5.., .. });
+        let stores = match shape.destinations {
+            Fan::Few { bare, .. } => usize::from(bare),
+            Fan::Many => 1,
+        };
         let (loads, most) = match (shape.format, self.target.loads_in_flight()) {
-            // A looped walk's own state leaves too few for the addresses of so many stores.
-            (Format::Bare, loads) if self.is_copy(shape) && is_looped && fans_out => (loads, 4),
-            (Format::Bare, loads) if self.is_copy(shape) => (loads, 8),
-            (Format::Bare, loads) if matches!(self.width(shape), Width::Shifted(_)) => {
-                (loads / 2, 2)
+            (Format::Bare, loads) if self.is_copy(shape) => {
+                (loads, if self.has_room_for_addresses(stores) { 8 } else { 4 })
             }
-            (Format::Bare, loads) => (loads, 4),
-            (_, loads) => (loads / if self.is_aligned { 2 } else { 4 }, 2),
+            (Format::Bare, loads) => (loads, if stores < 4 { 4 } else { 3 }),
+            (_, loads) => (loads / 2, 2),
         };
         let sources = match shape.sources {
             _ if self.switched(shape).from => 1,
@@ -55,13 +61,24 @@ impl<'a> Kernel<'_, 'a> {
         };
         // Bytes, dividing and scaling all take registers of their own.
         let scales = matches!(operator, Operator::Avg | Operator::PreMulSum);
-        let widens = data_type.bytes() == 1 && !self.is_copy(shape);
-        let vectors =
-            ((loads / sources).min(most) >> (u32::from(widens) + u32::from(scales))).max(1);
+        let halvings = u32::from(data_type.bytes() == 1) + u32::from(scales);
+        let vectors = (loads / sources).min(most);
+        let vectors = (vectors >> if self.computes(shape) { halvings } else { 0 }).max(1);
         match shape.format {
             Format::Bare => vectors * self.target.vector_bytes() / self.width(shape).bytes(),
             _ => vectors,
         }
+    }
+
+    /// This warp's turn at a stage's segments. Short flagged moves leave the last warps idle, so
+    /// the bare moves beside them start with those.
+    fn warp(&self, shape: MoveShape) -> Val<'a> {
+        let is_bare = |shape: &MoveShape| shape.format == Format::Bare;
+        let thread = match is_bare(&shape) && !self.spec.shape.moves().iter().all(is_bare) {
+            true => self.top_thread(),
+            false => self.target.thread(),
+        };
+        thread / u64::from(self.target.warp_size())
     }
 
     fn each_segment(
@@ -73,15 +90,17 @@ impl<'a> Kernel<'_, 'a> {
         let (ir, target) = (self.ir, self.target);
         let (warp_size, unrolling) = (u64::from(target.warp_size()), self.unrolling(shape));
         let segment_bytes = self.warp_bytes(shape) * u64::from(unrolling);
-        let shifts = matches!(self.width(shape), Width::Shifted(_));
-        // Reading a source again is far cheaper than shifting what is stored.
-        let splits = shifts && self.is_copy(shape);
+        let shifts = self.width(shape) == Width::Shifted;
+        // Shifting what is loaded is far cheaper than shifting what is stored, even if a copy has to
+        // read its source again for each destination.
+        let has_one_destination = matches!(shape.destinations, Fan::Few { bare: 1, .. });
+        let splits = shifts && (self.is_copy(shape) || has_one_destination);
         // A warp takes the edges along with its first vectors, to wait for memory only once, unless
         // many sources leave it no registers for them.
         let takes_edges_along = shifts && matches!(shape.sources, Fan::Few { bare: ..=4, .. });
         let turns = if splits { batch.destinations } else { ir.u32(1) };
         let pieces = (work!(self, slice_bytes) + (segment_bytes - 1)) / segment_bytes * turns;
-        let next = ir.var(target.thread() / warp_size);
+        let next = ir.var(self.warp(shape));
 
         ir.for_each(batch.moves, |index| {
             ir.when(next.get().below(pieces), || {

@@ -9,7 +9,7 @@ use inkwell::types::{AnyType, BasicTypeEnum};
 use inkwell::values::{FunctionValue, PointerValue};
 
 use super::tma::Tma;
-use super::{Atomics, BulkCopies, Order, Switch, Target, Waiting};
+use super::{Atomics, BulkCopies, Order, Switch, Target, Waiting, conversions};
 use crate::ir::{Ir, Val, Var};
 
 /// A wait looks at the clock and the host's abort flag once in this many attempts, as both are
@@ -195,14 +195,12 @@ impl<'a> Target<'a> for Gpu<'_, 'a> {
         true
     }
 
-    fn round_pairs(&self, data_type: DataType, low: Val<'a>, high: Val<'a>) -> Option<Val<'a>> {
-        let is_native = matches!(data_type, DataType::F16 | DataType::Bf16);
-        (is_native && self.capability >= 80).then_some(())?;
-        let (text, word) = (format!("cvt.rn.{data_type}x2.f32 $0, $2, $1;"), self.ir.u32(0).ty());
-        let pair = |(low, high): (Val<'a>, Val<'a>)| {
-            self.ir.assembly(&text, &[word], &[low.reinterpret(word), high.reinterpret(word)])[0]
-        };
-        Some(Val::join(&low.split().into_iter().zip(high.split()).map(pair).collect::<Vec<_>>()))
+    fn widen(&self, data_type: DataType, words: Val<'a>) -> Option<Vec<Val<'a>>> {
+        conversions::widen(self.ir, self.capability, data_type, words)
+    }
+
+    fn round(&self, data_type: DataType, parts: &[Val<'a>]) -> Option<Val<'a>> {
+        conversions::round(self.ir, self.capability, data_type, parts)
     }
 
     fn is_resumable(&self) -> bool {

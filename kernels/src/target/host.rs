@@ -5,7 +5,6 @@
 use std::cell::RefCell;
 use std::mem::offset_of;
 
-use hocket_plan::DataType;
 use hocket_plan::abi::Frame;
 use inkwell::basic_block::BasicBlock;
 use inkwell::types::BasicTypeEnum;
@@ -126,10 +125,6 @@ impl<'a> Target<'a> for Host<'_, 'a> {
 
     fn needs_alignment(&self) -> bool {
         false
-    }
-
-    fn round_pairs(&self, _: DataType, _: Val<'a>, _: Val<'a>) -> Option<Val<'a>> {
-        None
     }
 
     fn is_resumable(&self) -> bool {

@@ -3,6 +3,7 @@
 //! Addresses are 64-bit integers. Data is a vector of 32-bit words; less than a word is
 //! zero-extended.
 
+mod conversions;
 mod gpu;
 mod host;
 pub mod multimem;
@@ -87,9 +88,15 @@ pub trait Target<'a> {
     fn loads_in_flight(&self) -> u32;
     /// Whether an access must be aligned to its size.
     fn needs_alignment(&self) -> bool;
-    /// Rounds two vectors of f32 into the halves of a vector of words, if it has an instruction for
-    /// that.
-    fn round_pairs(&self, data_type: DataType, low: Val<'a>, high: Val<'a>) -> Option<Val<'a>>;
+    /// Takes words apart into the bits of a vector of f32 for each of their elements, if it has an
+    /// instruction for that.
+    fn widen(&self, _: DataType, _words: Val<'a>) -> Option<Vec<Val<'a>>> {
+        None
+    }
+    /// Rounds a vector of f32 for each element of a word into words, if it has an instruction.
+    fn round(&self, _: DataType, _parts: &[Val<'a>]) -> Option<Val<'a>> {
+        None
+    }
     /// Whether a wait returns to the caller, who comes back to the last checkpoint.
     fn is_resumable(&self) -> bool;
 
