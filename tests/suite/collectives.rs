@@ -16,6 +16,7 @@ on_both!(
     every_algorithm_in_every_form,
     many_tiles_and_blocks,
     every_misalignment,
+    odd_parts_from_any_number_of_sources,
     budgets_and_clusters_are_honoured_or_refused,
     a_repeated_call_allocates_nothing,
     more_ranks_than_an_unrolled_move_takes,
@@ -96,6 +97,22 @@ fn every_misalignment(backend: Backend) {
         }
         Ok(())
     });
+}
+
+/// How a reduction lays out its vectors depends on how many sources and destinations it has.
+fn odd_parts_from_any_number_of_sources(backend: Backend) {
+    for ranks in [2, 4, 5, 11] {
+        on_ranks(&Library::new(), backend, ranks, |communicator| {
+            let buffers = buffers(communicator, true, DataType::Bf16, 1 << 16)?;
+            for (name, count) in iproduct!(["reduce_scatter_direct", "allreduce_direct"], [5, 4099])
+            {
+                let trial = trial(&Algorithm::load(name)?, ranks, Rank(0), DataType::Bf16, count);
+                let call = Call::algorithm(name).tuning(forcing(Protocol::Bulk));
+                check(communicator, call, &trial, &buffers)?;
+            }
+            Ok(())
+        });
+    }
 }
 
 fn budgets_and_clusters_are_honoured_or_refused(backend: Backend) {

@@ -20,7 +20,7 @@ impl<'a> Kernel<'_, 'a> {
         unit: &Unit<'a>,
         flag: Val<'a>,
     ) -> (Val<'a>, Val<'a>) {
-        let stored = self.target.load_flagged(place + unit.stored_offset, unit.is_stored);
+        let stored = self.target.load_flagged(unit.stored_offset.within(place), unit.is_stored);
         let (data, has_come) = match format {
             Format::Lines => (stored, stored.lane(3).is(flag) | !self.carries_flag()),
             _ => (
@@ -51,7 +51,11 @@ impl<'a> Kernel<'_, 'a> {
                 _ => [words[0], flag, words[1], flag],
             };
             let is_sent = unit.is_stored & !self.target.has_failed();
-            self.target.store_flagged(place + unit.stored_offset, Val::join(&stored), is_sent);
+            self.target.store_flagged(
+                unit.stored_offset.within(place),
+                Val::join(&stored),
+                is_sent,
+            );
         }
     }
 
@@ -59,7 +63,7 @@ impl<'a> Kernel<'_, 'a> {
     pub(super) fn read(&self, place: Val<'a>, units: &[Unit<'a>]) -> Vec<Val<'a>> {
         let target = self.target;
         let read = |unit: &Unit<'a>| match unit.width {
-            Width::Whole(bytes) => target.load(place + unit.offset, bytes, unit.is_read),
+            Width::Whole(bytes) => target.load(unit.offset.within(place), bytes, unit.is_read),
             _ if self.shifts(unit) => self.read_aligned(place, unit, false),
             _ => self.read_ragged(place, unit),
         };
@@ -78,9 +82,12 @@ impl<'a> Kernel<'_, 'a> {
             for (unit, &data) in units[from..to].iter().zip(&data[from..]) {
                 match unit.width {
                     Width::Ragged(_) => self.write_ragged(place, unit, data),
-                    width => {
-                        self.target.store(place + unit.offset, data, width.bytes(), unit.has_data)
-                    }
+                    width => self.target.store(
+                        unit.offset.within(place),
+                        data,
+                        width.bytes(),
+                        unit.has_data,
+                    ),
                 }
             }
         };

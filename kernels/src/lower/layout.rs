@@ -38,6 +38,25 @@ impl Width {
     }
 }
 
+/// Where a unit is in a place.
+#[derive(Clone, Copy)]
+pub struct Offset<'a> {
+    first_pass: Val<'a>,
+    further: u64,
+}
+
+impl<'a> Offset<'a> {
+    fn new(first_pass: Val<'a>, further: u64) -> Self {
+        Self { first_pass, further }
+    }
+
+    /// The constant is added last, to become the instruction's own offset. All passes over a place
+    /// then share one address.
+    pub fn within(self, place: Val<'a>) -> Val<'a> {
+        place + self.first_pass + self.further
+    }
+}
+
 /// What one thread moves in one pass.
 #[derive(Clone, Copy)]
 pub struct Unit<'a> {
@@ -45,13 +64,13 @@ pub struct Unit<'a> {
     /// Where the vectors of its slice start.
     pub body_start: Val<'a>,
     /// Where it is in a bare place, and how many of the body's bytes start there.
-    pub offset: Val<'a>,
+    pub offset: Offset<'a>,
     pub remaining: Val<'a>,
     pub has_data: Val<'a>,
     /// Whether it is loaded, if only to bring it into the cache.
     pub is_read: Val<'a>,
     /// Where it is in a flagged place, and whether anything is stored there.
-    pub stored_offset: Val<'a>,
+    pub stored_offset: Offset<'a>,
     pub is_stored: Val<'a>,
 }
 
@@ -169,12 +188,14 @@ impl<'a> Kernel<'_, 'a> {
         Unit {
             width,
             body_start: body.start,
-            // The pass is added last and in 64 bits, to become the instruction's own offset.
-            offset: (body.start + turned).wide() - lead.wide() + pass * stride,
+            offset: Offset::new((body.start + turned).wide() - lead.wide(), pass * stride),
             remaining: length - position,
             has_data,
             is_read: has_data,
-            stored_offset: (first_pass * stored_stride + lane * 16).wide() + pass * stored_stride,
+            stored_offset: Offset::new(
+                (first_pass * stored_stride + lane * 16).wide(),
+                pass * stored_stride,
+            ),
             is_stored,
         }
     }
@@ -186,11 +207,11 @@ impl<'a> Kernel<'_, 'a> {
         Unit {
             width: Width::Whole(self.element_bytes()),
             body_start: body.start,
-            offset: offset.wide(),
+            offset: Offset::new(offset.wide(), 0),
             remaining: length - offset,
             has_data: offset.below(length),
             is_read: offset.below(length),
-            stored_offset: offset.wide(),
+            stored_offset: Offset::new(offset.wide(), 0),
             is_stored: self.ir.truth(false),
         }
     }
@@ -210,7 +231,7 @@ impl<'a> Kernel<'_, 'a> {
         let last = body.start + end - u64::from(self.element_bytes());
         let has_data = edge.has_data & is_first;
         let prefetches = lane.at_least(spare) & end.is_not(0);
-        let offset = prefetches.select(last.wide(), edge.offset);
+        let offset = Offset::new(prefetches.select(last.wide(), edge.offset.first_pass), 0);
         Unit { offset, has_data, is_read: has_data | prefetches, ..edge }
     }
 }

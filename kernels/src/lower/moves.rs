@@ -1,7 +1,7 @@
 //! What a thread does with its units of one move: reads or awaits them, reduces, and writes.
 
 use hocket_plan::Operator;
-use hocket_plan::abi::{EntryKind, Fan, Format, MoveShape, flags};
+use hocket_plan::abi::{EntryKind, Fan, Format, MoveShape, Walk, flags};
 
 use super::arithmetic::{Arithmetic, Partial};
 use super::layout::{Unit, Width};
@@ -62,9 +62,10 @@ impl<'m, 'a> Mover<'m, 'a> {
         self.kernel.address_again(self.first + index)
     }
 
-    /// The addresses of sources, if there are registers to hold them.
+    /// The addresses of sources, unless they are many and a loop's own state has the registers.
     fn held_addresses(&self, sources: &[Val<'a>]) -> Vec<Option<Val<'a>>> {
-        let has_room = self.kernel.has_room_for_addresses(sources.len());
+        let has_room =
+            sources.len() <= 4 || matches!(self.kernel.spec.shape.walk(), Walk::Unrolled(_));
         sources.iter().map(|&index| has_room.then(|| self.place(index).address)).collect()
     }
 
@@ -154,7 +155,7 @@ impl<'m, 'a> Mover<'m, 'a> {
             let group = self.destination(kernel.ir.u32(0)).address;
             let each = units.iter().zip(results);
             return each.for_each(|(unit, data)| {
-                switch.store_to_all(group + unit.offset, data, unit.has_data)
+                switch.store_to_all(unit.offset.within(group), data, unit.has_data)
             });
         }
         if let Some(only) = self.only {
@@ -192,7 +193,7 @@ impl<'m, 'a> Mover<'m, 'a> {
         let (switch, spec) = (self.kernel.switch().expect("the caller checked"), self.kernel.spec);
         let how = (spec.data_type, spec.operator);
         let load = |unit: &Unit<'a>| {
-            switch.load_reduced(self.head.address + unit.offset, how, unit.has_data)
+            switch.load_reduced(unit.offset.within(self.head.address), how, unit.has_data)
         };
         let finish = |total| match spec.operator {
             Operator::Avg => self.finish(self.arithmetic.start(total, self.kernel.ir.truth(false))),

@@ -16,7 +16,7 @@ impl<'a> Kernel<'_, 'a> {
     /// For a target that can read at any address.
     pub(super) fn read_ragged(&self, place: Val<'a>, unit: &Unit<'a>) -> Val<'a> {
         let (ir, target, bytes) = (self.ir, self.target, unit.width.bytes());
-        let (address, is_whole) = (place + unit.offset, self.is_whole(place, unit));
+        let (address, is_whole) = (unit.offset.within(place), self.is_whole(place, unit));
         let mut words = target.load(address, bytes, unit.has_data & is_whole).split();
         for start in (0..bytes).step_by(self.element_bytes() as usize) {
             let is_wanted = unit.has_data & !is_whole & ir.u32(start).below(unit.remaining);
@@ -29,7 +29,7 @@ impl<'a> Kernel<'_, 'a> {
     }
 
     pub(super) fn write_ragged(&self, place: Val<'a>, unit: &Unit<'a>, data: Val<'a>) {
-        let (address, is_whole) = (place + unit.offset, self.is_whole(place, unit));
+        let (address, is_whole) = (unit.offset.within(place), self.is_whole(place, unit));
         self.target.store(address, data, unit.width.bytes(), unit.has_data & is_whole);
         self.ir.when(unit.has_data & !is_whole, || match unit.width {
             // Lines come here only at the end of a slice.
@@ -43,7 +43,7 @@ impl<'a> Kernel<'_, 'a> {
     }
 
     fn write_by_words(&self, place: Val<'a>, unit: &Unit<'a>, data: Val<'a>) {
-        let (ir, address) = (self.ir, place + unit.offset);
+        let (ir, address) = (self.ir, unit.offset.within(place));
         // The aligned words inside the unit lie between these two of its bytes.
         let length = unit.remaining.min(u64::from(unit.width.bytes()));
         let first = (ir.u32(0) - self.skew(place, unit)) & 3;

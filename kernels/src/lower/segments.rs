@@ -4,7 +4,7 @@
 //! stage's moves in turn. So a few short moves run side by side, and long ones keep every warp
 //! busy. In a segment, each thread issues all its loads before it uses the first.
 
-use hocket_plan::abi::{Fan, Format, KernelSpec, MoveShape, Walk};
+use hocket_plan::abi::{Fan, Format, KernelSpec, MoveShape};
 
 use hocket_plan::{Operator, Sides};
 
@@ -32,32 +32,24 @@ impl<'a> Kernel<'_, 'a> {
         self.each_segment(shape, batch, |mover, units| mover.transfer(units));
     }
 
-    /// Whether registers can hold the addresses of so many places beside a thread's data. A looped
-    /// walk's own state takes some.
-    pub(super) fn has_room_for_addresses(&self, places: usize) -> bool {
-        places <= 4 || matches!(self.spec.shape.walk(), Walk::Unrolled(_))
-    }
-
     /// How many units each thread moves at a time: as many as its registers hold. Flagged moves are
     /// short, and gain more from being spread over many warps.
     fn unrolling(&self, shape: MoveShape) -> u32 {
         let KernelSpec { data_type, operator, .. } = *self.spec;
-        let stores = match shape.destinations {
-            Fan::Few { bare, .. } => usize::from(bare),
-            Fan::Many => 1,
-        };
-        let (loads, most) = match (shape.format, self.target.loads_in_flight()) {
-            (Format::Bare, loads) if self.is_copy(shape) => {
-                (loads, if self.has_room_for_addresses(stores) { 8 } else { 4 })
-            }
-            (Format::Bare, loads) => (loads, if stores < 4 { 4 } else { 3 }),
-            (_, loads) => (loads / 2, 2),
-        };
         let sources = match shape.sources {
             _ if self.switched(shape).from => 1,
             Fan::Few { flagged, bare } => u32::from(flagged + bare),
             Fan::Many if operator == Operator::Avg => 8,
             Fan::Many => 4,
+        };
+        let (loads, most) = match (shape.format, self.target.loads_in_flight()) {
+            (Format::Bare, loads) if self.is_copy(shape) => (loads, 8),
+            // Shifting so many would keep a few warps busy for long.
+            (Format::Bare, loads) if self.width(shape) == Width::Shifted && sources > 2 => {
+                (loads, 2)
+            }
+            (Format::Bare, loads) => (loads, 4),
+            (_, loads) => (loads / 2, 2),
         };
         // Bytes, dividing and scaling all take registers of their own.
         let scales = matches!(operator, Operator::Avg | Operator::PreMulSum);
@@ -91,13 +83,13 @@ impl<'a> Kernel<'_, 'a> {
         let (warp_size, unrolling) = (u64::from(target.warp_size()), self.unrolling(shape));
         let segment_bytes = self.warp_bytes(shape) * u64::from(unrolling);
         let shifts = self.width(shape) == Width::Shifted;
-        // Shifting what is loaded is far cheaper than shifting what is stored, even if a copy has to
-        // read its source again for each destination.
-        let has_one_destination = matches!(shape.destinations, Fan::Few { bare: 1, .. });
-        let splits = shifts && (self.is_copy(shape) || has_one_destination);
         // A warp takes the edges along with its first vectors, to wait for memory only once, unless
         // many sources leave it no registers for them.
         let takes_edges_along = shifts && matches!(shape.sources, Fan::Few { bare: ..=4, .. });
+        // Shifting a few sources is cheaper than shifting what is stored, even if a copy has to read
+        // its source again for each destination.
+        let has_one_destination = matches!(shape.destinations, Fan::Few { bare: 1, .. });
+        let splits = takes_edges_along && (self.is_copy(shape) || has_one_destination);
         let turns = if splits { batch.destinations } else { ir.u32(1) };
         let pieces = (work!(self, slice_bytes) + (segment_bytes - 1)) / segment_bytes * turns;
         let next = ir.var(self.warp(shape));

@@ -31,7 +31,8 @@ impl<'a> Kernel<'_, 'a> {
     /// The aligned vector that a unit starts in, or the next one.
     pub(super) fn read_aligned(&self, place: Val<'a>, unit: &Unit<'a>, is_high: bool) -> Val<'a> {
         let (bytes, skew) = (unit.width.bytes(), self.skew(place, unit));
-        let address = place - skew.wide() + unit.offset + u64::from(bytes * u32::from(is_high));
+        let address =
+            unit.offset.within(place - skew.wide()) + u64::from(bytes * u32::from(is_high));
         let has_data = match unit.width {
             Width::Ragged(_) if is_high => {
                 unit.has_data & (self.ir.u32(bytes) - skew).below(unit.remaining)
@@ -85,7 +86,7 @@ impl<'a> Kernel<'_, 'a> {
             let has_previous = lane.is_not(0) | ir.truth(pass > 0);
             let has_next = lane.below(last) | ir.truth(pass < end);
             let writes = unit.has_data & has_previous & unit.remaining.at_least(own);
-            self.target.store(place - skew.wide() + unit.offset, vector.get(), 16, writes);
+            self.target.store(unit.offset.within(place - skew.wide()), vector.get(), 16, writes);
             let next_writes = has_next & unit.remaining.at_least(own + 16);
             let [from, to] =
                 [writes.select(own, 0), next_writes.select(own, unit.remaining.min(16))];
@@ -94,13 +95,14 @@ impl<'a> Kernel<'_, 'a> {
         // The ends are mostly in the first thread and the last, which then write them together.
         let is_first = lane.is(0);
         let ends = |of: &dyn Fn(usize) -> Val<'a>| is_first.select(of(0), of(end));
-        let write = |offset, data, bytes: Val<'a>| {
-            self.write_elements(place + offset, data, |start| bytes.has(1 << start))
+        let address = |pass: usize| units[pass].offset.within(place);
+        let write = |address, data, bytes: Val<'a>| {
+            self.write_elements(address, data, |start| bytes.has(1 << start))
         };
-        write(ends(&|at| units[at].offset), ends(&|at| data[at]), ends(&|at| loose[at]));
+        write(ends(&address), ends(&|at| data[at]), ends(&|at| loose[at]));
         for pass in 0..=end {
             let is_done = is_first.select(ir.truth(pass == 0), ir.truth(pass == end));
-            let rest = || write(units[pass].offset, data[pass], loose[pass]);
+            let rest = || write(address(pass), data[pass], loose[pass]);
             ir.when(!is_done & loose[pass].is_not(0), rest);
         }
     }
