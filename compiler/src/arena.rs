@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use hocket_plan::Rank;
 use nonmax::NonMaxU32;
+use rayon::prelude::*;
 
 /// Defines an index whose `Option` is no larger than itself.
 macro_rules! id {
@@ -64,6 +65,17 @@ impl<T: Copy> Lists<T> {
     pub fn iter(&self, list: List) -> impl Iterator<Item = T> + Clone {
         let first = |list: List| list.0.map(|link| self.0[link.index()]);
         std::iter::successors(first(list), move |&(_, rest)| first(rest)).map(|(item, _)| item)
+    }
+}
+
+/// Lengthens `items` with blanks until it has `position`. The first touch of so much memory can take
+/// longer than the pass that fills it, so idle threads share that.
+pub fn cover<T: Clone + Send>(items: &mut Vec<T>, position: usize, blank: impl FnOnce() -> T) {
+    const HUGE_PAGE: usize = 2 << 20;
+    if position >= items.len() {
+        let ahead = (position + PAGE).min(16 * HUGE_PAGE / size_of::<T>());
+        let blanks = rayon::iter::repeat_n(blank(), position + ahead - items.len());
+        items.par_extend(blanks.with_min_len(HUGE_PAGE / size_of::<T>()));
     }
 }
 

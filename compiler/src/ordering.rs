@@ -123,7 +123,7 @@ impl Ordering {
 
     fn add_credits(&mut self, steps: &Steps, conflicts: &[Conflicts]) {
         let mut credits = conflicts.iter().flat_map(|lane| &lane.between_tiles).collect_vec();
-        credits.sort_by_key(|&&(step, _)| steps.level(step));
+        credits.par_sort_by_key(|&&(step, _)| steps.level(step));
         let mut search = Search::new(steps);
         // One copy of the scratch is kindest to the cache, but only if it makes nobody wait longer.
         if credits.iter().all(|&&(step, credit)| self.has_credit(steps, &mut search, step, credit))

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::arena::{List, Lists, Pages, id};
+use crate::arena::{List, Lists, Pages, cover, id};
 use crate::multicast::Multicast;
 
 id! {
@@ -139,10 +139,8 @@ impl Tasks {
 
     pub fn add_spot(&mut self, area: Area, rank: Rank, chunk: u32) -> SpotId {
         let (id, place) = (SpotId::at(self.spot_pages.take(rank, 1)), Place { area, rank, chunk });
-        if id.index() >= self.spots.len() {
-            self.spots.resize(self.spot_pages.bound(), Spot::default());
-            self.moves.places.resize(self.spot_pages.bound(), place);
-        }
+        cover(&mut self.spots, id.index(), Spot::default);
+        cover(&mut self.moves.places, id.index(), || place);
         *self.place_mut(id) = place;
         id
     }
@@ -160,17 +158,13 @@ impl Tasks {
         let Moves { labels, extents, operands, .. } = &mut self.moves;
         let start = self.operand_pages.take(task.rank, from.len() + to.len());
         let (middle, end) = (start + from.len(), start + from.len() + to.len());
-        if end > operands.len() {
-            operands.resize(self.operand_pages.bound(), SpotId::at(0));
-        }
+        cover(operands, end - 1, || SpotId::at(0));
         for (operand, &spot) in operands[start..end].iter_mut().zip(from.iter().chain(to)) {
             *operand = spot;
         }
-        if id.index() >= self.tasks.len() {
-            self.tasks.resize(self.task_pages.bound(), Task::default());
-            labels.resize(self.task_pages.bound(), Label::default());
-            extents.resize(self.task_pages.bound(), Extent::default());
-        }
+        cover(&mut self.tasks, id.index(), Task::default);
+        cover(labels, id.index(), Label::default);
+        cover(extents, id.index(), Extent::default);
         (self.tasks[id.index()], labels[id.index()]) = (task, label);
         extents[id.index()] =
             Extent { start: start as u32, middle: middle as u32, end: end as u32 };

@@ -7,7 +7,7 @@ use hocket_plan::{Cell, Hints, MAX_CELLS, Rank, TraceError};
 use super::expressions::mismatch;
 use super::region::Region;
 use super::value::Value;
-use super::{Expander, Outcome, REHEARSED_FROM, Stop, fail};
+use super::{Expander, MOST_REHEARSED, Outcome, REHEARSED_FROM, Stop, fail};
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
@@ -92,7 +92,7 @@ impl Expander<'_> {
                 self.emit(Assignment { sources, target, hints: self.hints, span })
             }
             // Together they count as much as one by one.
-            _ if from == u64::from(to) && self.is_rehearsal => {
+            _ if from == u64::from(to) && self.is_rehearsal() => {
                 self.emit(Assignment { sources, target, hints: self.hints, span })
             }
             _ if from == u64::from(to) => self.simultaneously(span, |this| {
@@ -128,7 +128,7 @@ impl Expander<'_> {
         // A `return` leaves the step, and what came before it still happens.
         if let Ok(()) | Err(Stop::Return(_)) = outcome
             && !assignments.is_empty()
-            && !self.is_rehearsal
+            && !self.is_rehearsal()
         {
             self.record(&assignments, span)?;
         }
@@ -145,9 +145,11 @@ impl Expander<'_> {
         if self.size > MAX_CELLS {
             return Err(too_large(*span));
         }
-        self.is_rehearsal |= self.size > REHEARSED_FROM && !self.is_known_to_fit;
+        if self.is_rehearsal() || self.may_rehearse && self.size > REHEARSED_FROM {
+            self.rehearsed += 1;
+            return if self.rehearsed < MOST_REHEARSED { Ok(()) } else { Err(Stop::Rehearsed) };
+        }
         match &mut self.step {
-            _ if self.is_rehearsal => Ok(()),
             Some(pending) => {
                 pending.push(assignment);
                 Ok(())

@@ -1,8 +1,8 @@
 //! Runs a program for one machine, recording its copies and reductions as a [`Trace`].
 //!
 //! All work is paid for from a budget, so no program runs long or grows large before it is refused.
-//! One that reads and writes very many chunks is rehearsed: the rest of them are only counted, and
-//! if they are within the limit, it runs again.
+//! One that reads and writes very many chunks is rehearsed: its next assignments are only counted,
+//! and if they are within the limit, it runs again.
 //!
 //! Where an algorithm is called on chunks that it cannot divide evenly, expansion starts again with
 //! every chunk cut finer. So the author's chunks are `unit` chunks of the trace.
@@ -34,6 +34,8 @@ use value::Value;
 
 /// The chunks read and written, of about 30 bytes each, from which a program is rehearsed.
 const REHEARSED_FROM: u64 = 1 << 22;
+/// Counting only saves time on large assignments, so it ends after this many.
+const MOST_REHEARSED: u32 = 1 << 20;
 
 /// What an expansion is asked for, besides the machine.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -51,6 +53,8 @@ enum Stop {
     Fatal(Box<Diagnostic>),
     /// Chunks must be cut this many times finer.
     Subdivide(u64, Span),
+    /// A rehearsal has taken as long as it may.
+    Rehearsed,
     Return(Value),
 }
 
@@ -99,8 +103,9 @@ struct Expander<'a> {
     foreseen: FxHashSet<Span>,
     /// The chunks that the trace's assignments read and write.
     size: u64,
-    is_known_to_fit: bool,
-    is_rehearsal: bool,
+    may_rehearse: bool,
+    /// The assignments that were only counted.
+    rehearsed: u32,
     errors: Vec<Diagnostic>,
 }
 
@@ -117,7 +122,7 @@ pub fn expand(
     machine: &Machine,
     request: &Request,
 ) -> Result<Trace, Vec<Diagnostic>> {
-    let (mut unit, mut is_known_to_fit) = (1_u64, false);
+    let (mut unit, mut may_rehearse) = (1_u64, true);
     loop {
         let mut expander = Expander {
             program,
@@ -134,8 +139,8 @@ pub fn expand(
             budget: budget(program, machine),
             foreseen: FxHashSet::default(),
             size: 0,
-            is_known_to_fit,
-            is_rehearsal: false,
+            may_rehearse,
+            rehearsed: 0,
             errors: Vec::new(),
         };
         match expander.run_main(item, request, unit) {
@@ -152,8 +157,10 @@ pub fn expand(
                 }
                 continue;
             }
-            Ok(()) if expander.is_rehearsal && expander.errors.is_empty() => {
-                is_known_to_fit = true;
+            Ok(()) | Err(Stop::Rehearsed)
+                if expander.is_rehearsal() && expander.errors.is_empty() =>
+            {
+                may_rehearse = false;
                 continue;
             }
             Err(Stop::Error(error) | Stop::Fatal(error)) => expander.note(*error),
@@ -169,6 +176,10 @@ pub fn expand(
 impl Expander<'_> {
     fn trace(&mut self) -> &mut Trace {
         self.trace.as_mut().expect("chunks exist only once there is a trace")
+    }
+
+    fn is_rehearsal(&self) -> bool {
+        self.rehearsed > 0
     }
 
     fn spend(&mut self, steps: u64, span: Span) -> Outcome<()> {

@@ -86,8 +86,8 @@ impl<'a> Kernel<'_, 'a> {
         // A warp takes the edges along with its first vectors, to wait for memory only once, unless
         // many sources leave it no registers for them.
         let takes_edges_along = shifts && matches!(shape.sources, Fan::Few { bare: ..=4, .. });
-        // Shifting a few sources is cheaper than shifting what is stored, even if a copy has to read
-        // its source again for each destination.
+        // Shifting a few sources is cheaper than shifting what is stored, even if a copy has to
+        // read its source again for each destination.
         let has_one_destination = matches!(shape.destinations, Fan::Few { bare: 1, .. });
         let splits = takes_edges_along && (self.is_copy(shape) || has_one_destination);
         let turns = if splits { batch.destinations } else { ir.u32(1) };
