@@ -44,7 +44,9 @@ impl Holdings {
 fn a_thousand_communicators_leave_nothing(backend: Backend) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--ignored", "--exact", "leaks::create_and_destroy"]);
-    let output = command.env("LEAKS_ON", backend.to_string()).output().unwrap();
+    // Each further arena of the allocator would take 64 MiB of addresses.
+    command.env("LEAKS_ON", backend.to_string()).env("MALLOC_ARENA_MAX", "1");
+    let output = command.output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
 }
 
@@ -55,6 +57,12 @@ fn heap_bytes() -> usize {
     counters.uordblks + counters.hblkhd
 }
 
+/// A GPU's memory takes addresses too, and these, unlike its free memory, no other process changes.
+fn address_pages() -> usize {
+    let counts = std::fs::read_to_string("/proc/self/statm").unwrap();
+    counts.split(' ').next().unwrap().parse().unwrap()
+}
+
 #[test]
 #[ignore = "the test above starts it"]
 fn create_and_destroy() {
@@ -62,9 +70,12 @@ fn create_and_destroy() {
         return skip("create_and_destroy", "no test started it");
     };
     let library = Library::new();
+    let config = config(backend.parse().unwrap(), Duration::from_secs(60));
+    // Or the GPU's context would end with each round, and take along whatever leaked.
+    let _lasting = library.communicators(1, &config).unwrap();
     // Each round makes two ranks, and a part of each.
     let round = |number: usize| {
-        let mut config = config(backend.parse().unwrap(), Duration::from_secs(60));
+        let mut config = config.clone();
         config.transport = [None, Some(Transport::Tcp)][number % 2];
         hocket::on_each_rank(library.communicators(2, &config).unwrap(), |communicator| {
             let window = communicator.window(DataType::F32, 100)?;
@@ -79,9 +90,11 @@ fn create_and_destroy() {
     };
     (0..10).for_each(round);
     std::thread::sleep(Duration::from_millis(100));
-    let (holdings, bytes) = (Holdings::now(), heap_bytes());
+    let (holdings, bytes, pages) = (Holdings::now(), heap_bytes(), address_pages());
     (0..250).for_each(round);
     holdings.assert_unchanged();
     // The allocator's own caches vary by about this much.
     assert!(heap_bytes() < bytes + (64 << 10), "{bytes} bytes grew to {}", heap_bytes());
+    // The C library keeps up to 10,240 pages of ended threads' stacks.
+    assert!(address_pages() < pages + 16_384, "{pages} pages grew to {}", address_pages());
 }
