@@ -75,10 +75,11 @@ fn a_closed_pipe_is_no_panic() {
     }
 }
 
-/// The living processes that work in a folder.
-fn processes_in(folder: &Path) -> usize {
-    let all = std::fs::read_dir("/proc").unwrap().flatten();
-    all.filter(|entry| entry.path().join("cwd").read_link().is_ok_and(|own| own == folder)).count()
+/// The threads of each living process that works in a folder.
+fn threads_in(folder: &Path) -> impl Iterator<Item = usize> {
+    let all = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    all.filter(move |process| process.join("cwd").read_link().is_ok_and(|own| own == folder))
+        .map(|process| process.join("task").read_dir().map_or(0, Iterator::count))
 }
 
 fn wait_until(what: &str, has_happened: impl Fn() -> bool) {
@@ -108,10 +109,13 @@ fn ctrl_c_leaves_the_old_file_and_no_process() {
         command.args(["--default-signal=INT", HOCKET]).args(arguments.split(' '));
         command.current_dir(folder).env("TMPDIR", folder).stdout(Stdio::null());
         let mut child = command.process_group(0).spawn().unwrap();
-        wait_until("all had started", || processes_in(folder) >= processes);
+        // A second thread shows that `env` has made way for the command, and that work has begun.
+        wait_until("all had started", || {
+            threads_in(folder).count() >= processes && threads_in(folder).any(|count| count > 1)
+        });
         send(Pid::from_child(&child), Signal::INT).unwrap();
         assert_eq!(child.wait().unwrap().signal(), Some(Signal::INT.as_raw()), "{arguments}");
-        wait_until("all had ended", || processes_in(folder) == 0);
+        wait_until("all had ended", || threads_in(folder).count() == 0);
         assert_eq!(folder.read_dir().unwrap().count(), 1, "{arguments}");
         assert_eq!(std::fs::read(folder.join("out.ron")).unwrap(), OLD.as_bytes());
     }
