@@ -1,8 +1,7 @@
 //! What the ranks of a process share of its GPUs.
 //!
-//! Unmapping, unpinning and unloading can wait for a whole GPU, where a peer's kernel may be
-//! waiting for this very rank. So they are put off until all ranks next make a window, or all are
-//! gone.
+//! Unmapping and unpinning can wait for a whole GPU, where a peer's kernel may be waiting for this
+//! very rank. So they are put off until all ranks next make a window, or all are gone.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;

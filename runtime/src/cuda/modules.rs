@@ -1,8 +1,10 @@
-//! Loading kernels. A load waits for every kernel that the process is running on the GPU, so its
-//! communicators share what has been loaded.
+//! Loading kernels. A load waits for every kernel that the process is running on the GPU, and the
+//! driver never frees all that it took. So the process's communicators share what has been loaded,
+//! until the last is gone.
 
+use std::collections::hash_map::Entry;
 use std::ffi::CString;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Mutex;
 
 use cudarc::driver::sys::CUfunction_attribute::*;
 use hocket_plan::abi::entry_point;
@@ -19,21 +21,21 @@ pub struct Modules(Mutex<FxHashMap<blake3::Hash, Module>>);
 
 struct Module {
     entries: [usize; 2],
-    owner: Weak<Cleanup>,
+    _owner: Cleanup,
 }
 
 impl Gpu {
     pub(super) fn load_module(&self, ptx: Vec<u8>, shared_bytes: u32) -> Result<Kernel> {
         let (name, modules) = (blake3::hash(&ptx), &self.modules.0);
         let mut modules = modules.lock().expect("nothing panics under it");
-        modules.retain(|_, module| module.owner.strong_count() > 0);
-        let known = modules.get(&name).and_then(|it| Some((it.entries, it.owner.upgrade()?)));
-        let (entries, owner) = known.map_or_else(|| self.load_anew(ptx, shared_bytes), Ok)?;
-        modules.insert(name, Module { entries, owner: Arc::downgrade(&owner) });
-        Ok(Kernel { entries, shared_bytes, _owner: owner })
+        let module = match modules.entry(name) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(self.load_anew(ptx, shared_bytes)?),
+        };
+        Ok(Kernel { entries: module.entries, shared_bytes, _owner: self.graveyard.clone() })
     }
 
-    fn load_anew(&self, ptx: Vec<u8>, shared_bytes: u32) -> Result<([usize; 2], Arc<Cleanup>)> {
+    fn load_anew(&self, ptx: Vec<u8>, shared_bytes: u32) -> Result<Module> {
         let ptx =
             CString::new(ptx).map_err(|_| Error::System("a kernel's PTX is not text".into()))?;
         self.stream.bind()?;
@@ -42,7 +44,9 @@ impl Gpu {
         unsafe {
             let module =
                 output(|module| cuda!(cuModuleLoadData(module, ptx.as_ptr().cast())))? as usize;
-            let owner = self.keep(move || cuda!(cuModuleUnload(module as _)));
+            let context = self.context.clone();
+            let unload = move || context.bind().and_then(|()| cuda!(cuModuleUnload(module as _)));
+            let owner = Cleanup::new(unload);
             let entry = |is_aligned| {
                 let name =
                     CString::new(entry_point(is_aligned)).expect("the name has no zero byte");
@@ -59,7 +63,7 @@ impl Gpu {
                 tracing::debug!(registers, is_aligned, "loaded a kernel");
                 Ok::<_, Error>(function as usize)
             };
-            Ok(([entry(false)?, entry(true)?], owner))
+            Ok(Module { entries: [entry(false)?, entry(true)?], _owner: owner })
         }
     }
 }
