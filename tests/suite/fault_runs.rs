@@ -1,5 +1,6 @@
 //! Seeded faults among four processes. Each is this binary again, running `one_rank`.
 
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -166,6 +167,8 @@ fn run(seed: u64) {
         command.args(["--exact", "fault_runs::one_rank", "--ignored", "--nocapture"]);
         command.env("FAULT_SEED", seed.to_string()).env("HOCKET_ID", &id);
         command.env("HOCKET_RANK", rank.to_string()).env("HOCKET_RANKS", RANKS.to_string());
+        // In the test's process group, a stopped rank would be resumed when the test's shell exits.
+        command.process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let mut ranks = (0..RANKS).map(start).collect_vec();

@@ -1,5 +1,6 @@
 //! Ranks that die, stop or leak, as real processes that run this binary again.
 
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use hocket_bootstrap::Launcher;
@@ -47,7 +48,8 @@ fn with_victim(timeout: Duration) -> (Victim, Vec<Group>) {
     let id = UniqueId::local().unwrap();
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.env("HOCKET_ID", id.to_string()).envs([("HOCKET_RANK", "1"), ("HOCKET_RANKS", "9")]);
-    let victim = Victim(again(&mut command).spawn().unwrap());
+    // In the test's process group, a stopped victim would be resumed when the test's shell exits.
+    let victim = Victim(again(&mut command).process_group(0).spawn().unwrap());
     let join = |rank| Group::join(id, Rank(rank), 9, &options(timeout)).unwrap();
     (victim, each((0..9).filter(|&rank| rank != 1), join))
 }
