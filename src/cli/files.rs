@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use hocket::Error;
 use hocket_files::Limit;
 
+use super::job::cannot;
+
 const RESULTS: Limit = Limit { of: "a file of results", mebibytes: 64 };
 
 pub fn unreadable(path: &Path, cause: impl Display) -> Error {
@@ -35,8 +37,7 @@ pub fn write_whole(path: &Path, contents: &[u8]) -> Result<(), Error> {
 /// Finds one of Hocket's libraries beside this program, where Cargo builds it, or else in
 /// `../lib/hocket`, where the packages install it. `advice` ends the error's message.
 pub fn installed_library(name: &str, advice: &str) -> Result<PathBuf, Error> {
-    let program = std::env::current_exe()
-        .map_err(|cause| Error::System(format!("cannot find this program: {cause}")))?;
+    let program = std::env::current_exe().map_err(cannot("find this program"))?;
     let beside = program.parent().unwrap_or(&program);
     let private = beside.parent().unwrap_or(beside).join("lib/hocket");
     [beside, &private].map(|it| it.join(name)).into_iter().find(|it| it.exists()).ok_or_else(|| {

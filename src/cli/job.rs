@@ -37,7 +37,7 @@ pub enum Job {
     Worker(Launcher),
 }
 
-fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> Error {
+pub fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> Error {
     move |error| Error::System(format!("cannot {what}: {error}"))
 }
 

@@ -17,6 +17,7 @@ use hocket_virtual::{Fault, Hardware, Machine, Options};
 use hocket_virtual_protocol::{Call, Caller, Connection, HOST_VARIABLE, Request, Value};
 
 use super::files::installed_library;
+use super::job::cannot;
 use super::output::Report;
 
 const LIBRARY: &str = "libhocket_virtual_cuda.so";
@@ -74,7 +75,7 @@ impl VirtualFlags {
         };
         Machine::start(options, &installed_library(LIBRARY, "")?, report)
             .map(Some)
-            .map_err(|cause| Error::System(format!("cannot start a virtual machine: {cause}")))
+            .map_err(cannot("start a virtual machine"))
     }
 
     /// If a machine is wanted and this process is not on one yet, runs this command again on a new
@@ -97,8 +98,7 @@ impl VirtualFlags {
             command.env(HOST_VARIABLE, "all").env_remove("CUDA_VISIBLE_DEVICES").status()
         });
         machine.stop();
-        let status = status.map_err(|why| Error::System(format!("cannot start a process: {why}")));
-        std::process::exit(exit_code(status?))
+        std::process::exit(exit_code(status.map_err(cannot("start a process"))?))
     }
 }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ use hocket_virtual_protocol::{
 use tempfile::TempDir;
 
 use crate::driver::{Driver, Finding, Options, Pending};
+use crate::hardware::Hardware;
 
 /// The names by which programs load the CUDA driver and NVML.
 const LIBRARY_NAMES: [&str; 4] =
@@ -60,6 +62,22 @@ impl Machine {
         spawn("hocket-listen", move || listen(&listener, &sender))?;
         let thread = spawn("hocket-machine", move || run(Driver::new(options), &received, report))?;
         Ok(Self { folder, messages, thread })
+    }
+
+    /// Runs a command on a new machine, and returns its output and the machine's findings.
+    pub fn run(
+        hardware: Hardware,
+        seed: u64,
+        library: &Path,
+        command: &mut Command,
+    ) -> io::Result<(Output, Vec<Finding>)> {
+        let options = Options { hardware, seed, is_strict: false, ptx_filter: None };
+        let (sender, findings) = channel();
+        let machine = Self::start(options, library, move |it| _ = sender.send(it))?;
+        let output =
+            command.envs(machine.environment()).env_remove("CUDA_VISIBLE_DEVICES").output();
+        machine.stop();
+        Ok((output?, findings.iter().collect()))
     }
 
     /// The environment variables that make a program use this machine's GPUs.

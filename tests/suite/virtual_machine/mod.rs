@@ -8,11 +8,10 @@ mod driver;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use hocket::{Backend, Communicator, Error, Library};
-use hocket_virtual::{Fault, Hardware, Machine, Options};
+use hocket_virtual::{Fault, Hardware, Machine};
 use hocket_virtual_protocol::{Connection, HOST_VARIABLE};
 use itertools::Itertools;
 
@@ -28,15 +27,10 @@ fn library() -> PathBuf {
 /// otherwise also returns the machine's findings.
 fn run_on(topology: &str, faults: &[Fault], command: &mut Command) -> (String, Vec<String>) {
     let hardware = Hardware::new(&hocket::load_topology(topology).unwrap(), None, faults).unwrap();
-    let (options, (sender, findings)) =
-        (Options { hardware, seed: 7, is_strict: false, ptx_filter: None }, channel());
-    let machine = Machine::start(options, &library(), move |it| _ = sender.send(it.to_string()));
-    let machine = machine.unwrap();
-    command.envs(machine.environment()).env(HOST_VARIABLE, "all");
-    let output = command.env_remove("CUDA_VISIBLE_DEVICES").output().unwrap();
-    machine.stop();
+    command.env(HOST_VARIABLE, "all");
+    let (output, findings) = Machine::run(hardware, 7, &library(), command).unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let findings = findings.iter().collect_vec();
+    let findings = findings.iter().map(ToString::to_string).collect_vec();
     assert!(output.status.success(), "{text}\n{}", findings.join("\n"));
     (text, findings)
 }

@@ -77,16 +77,14 @@ impl Driver {
 
     /// What has been found since this was last called.
     pub fn take_findings(&mut self) -> Vec<Finding> {
-        self.statistics();
         let new = self.shared.findings[self.taken_findings..].to_vec();
         self.taken_findings = self.shared.findings.len();
         new
     }
 
     /// How much the machine has done so far.
-    pub fn statistics(&mut self) -> Statistics {
-        let Shared { world, findings, .. } = &mut self.shared;
-        findings.extend(world.checker.take_races().into_iter().map(Finding::Race));
+    pub fn statistics(&self) -> Statistics {
+        let Shared { world, findings, .. } = &self.shared;
         Statistics {
             instructions: world.instructions,
             comparisons: world.checker.comparisons(),
@@ -102,9 +100,11 @@ impl Driver {
     pub(crate) fn run_round(&mut self) -> bool {
         self.shared.world.start_round();
         let has_transfers = self.nics.advance(&mut self.shared.world);
-        self.processes
-            .values_mut()
-            .fold(has_transfers, |any, it| it.advance(&mut self.shared) | any)
+        let processes = self.processes.values_mut();
+        let has_work = processes.fold(has_transfers, |any, it| it.advance(&mut self.shared) | any);
+        let races = self.shared.world.checker.take_races();
+        self.shared.findings.extend(races.into_iter().map(Finding::Race));
+        has_work
     }
 
     pub(crate) fn end_process(&mut self, process: ProcessId) {
@@ -140,7 +140,6 @@ impl Driver {
     }
 
     fn answer(&mut self, Call { caller, request }: &Call) -> Result {
-        let statistics = self.statistics();
         let Self { shared, assembler, nics, processes, .. } = self;
         let gpus = shared.world.hardware.description().gpus.len();
         let process = processes.get_mut(&caller.process);
@@ -151,7 +150,7 @@ impl Driver {
             Request::Describe => {
                 Ok(Answer::Now(Value::Description(shared.world.hardware.description().clone())))
             }
-            Request::Statistics => Ok(Answer::Now(Value::Statistics(statistics))),
+            Request::Statistics => Ok(Answer::Now(Value::Statistics(self.statistics()))),
             Request::Attach { visible } => {
                 Code::InvalidDevice
                     .unless(visible.iter().all(|gpu| gpu.index() < gpus), "there is no such GPU")?;

@@ -1,8 +1,6 @@
 //! The scenarios with a GPU for each rank, on virtual machines.
 
-use std::sync::mpsc::channel;
-
-use hocket_virtual::{Fault, Hardware, Machine, Options};
+use hocket_virtual::{Fault, Hardware, Machine};
 
 use super::*;
 
@@ -15,14 +13,11 @@ const ON_EVERY_MACHINE: [&str; 3] =
 fn run_on(topology: &str, faults: &[Fault], command: &mut Command) -> Result<String, String> {
     let topology = hocket_runtime::load_topology(topology).unwrap();
     let hardware = Hardware::new(&topology, None, faults).unwrap();
-    let (options, (sender, findings)) =
-        (Options { hardware, seed: 7, is_strict: false, ptx_filter: None }, channel());
     let driver = library().with_file_name("libhocket_virtual_cuda.so");
-    let machine = Machine::start(options, &driver, move |it| _ = sender.send(it)).unwrap();
-    command.envs(machine.environment()).env_remove("CUDA_VISIBLE_DEVICES");
     command.env("ON_GPU", "1").env("HOSTS", topology.nodes().count().to_string());
-    let (has_succeeded, text) = outcome(command);
-    let is_right = machine.stop().findings == 0 && has_succeeded;
+    let (output, findings) = Machine::run(hardware, 7, &driver, command).unwrap();
+    let is_right = findings.is_empty() && output.status.success();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     let findings = findings.iter().join("\n");
     if is_right { Ok(text) } else { Err(format!("{command:?}:\n{text}{findings}\n")) }
 }
