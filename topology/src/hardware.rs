@@ -88,6 +88,12 @@ impl Hardware {
         Self::MAX_BLOCKS.min(1 << multiprocessors.max(1).ilog2())
     }
 
+    /// Whether the lines protocol may be used without being forced. Lines have not yet been checked
+    /// on a real NVLink, so GPUs that share a switch use them only on request.
+    pub fn may_choose_lines(&self) -> bool {
+        self.keeps_lines_whole && !self.has_multicast
+    }
+
     /// How the ranks are divided among nodes and domains.
     pub fn shape(&self) -> Shape {
         Shape { ranks: self.ranks, nodes: self.nodes.clone(), domains: self.domains.clone() }

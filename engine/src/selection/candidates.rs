@@ -100,8 +100,7 @@ pub(crate) fn recipes(
         }
         // A fence costs nothing on a CPU, so the protocols that avoid fences gain nothing.
         _ if hardware.gpus == 0 => vec![Protocol::Bulk],
-        // Lines have not yet been checked on a real NVLink, so there they are used only on request.
-        _ if hardware.keeps_lines_whole && !hardware.has_multicast => {
+        _ if hardware.may_choose_lines() => {
             vec![Protocol::Packets, Protocol::Lines, Protocol::Bulk]
         }
         _ => vec![Protocol::Packets, Protocol::Bulk],

@@ -97,7 +97,7 @@ impl Needs {
                 "{} blocks a rank, and these ranks have {} (see --max-blocks)",
                 self.blocks, hardware.blocks
             ),
-            _ if self.keeps_lines_whole && !hardware.keeps_lines_whole => {
+            _ if self.keeps_lines_whole && !hardware.may_choose_lines() => {
                 "ranks that share the memory of one GPU, and these do not (see --one-gpu)".into()
             }
             _ if has_network && self.nic_reach > hardware.nic_reach => {

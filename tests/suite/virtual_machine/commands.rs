@@ -7,6 +7,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::{TWO_NODES, library};
+use crate::bundles::make;
 use crate::support::HOCKET;
 
 /// Runs the command from a folder that also has the machine's library. `FILTER` in the arguments
@@ -67,7 +68,7 @@ fn a_missing_fence_is_reported_with_its_ranks_and_lines() {
     assert_says(run(flags, "s/fence.acq_rel.sys;//"), 1, &phrases);
     assert_says(run(flags, "s/ld.acquire.sys/ld.acquire.gpu/"), 1, &["`ld.acquire.gpu"]);
     let unknown = run(flags, "s/fence.acq_rel.sys;/fence.of.mine;/");
-    assert_says((0, unknown.1), 0, &["does not know the instruction `fence.of.mine`"]);
+    assert_says(unknown, 3, &["does not know the instruction `fence.of.mine`"]);
 }
 
 #[test]
@@ -92,6 +93,19 @@ fn exec_gives_a_program_the_gpus_of_a_host() {
     let topology = hocket_with(&format!("{exec} --topology dgx-a100:2 -- {HOCKET} topo local"), "");
     assert_says(topology, 0, &["GPUs: 8"]);
     assert_says(hocket_with(&format!("{exec} --topology dgx-a100 -- false"), ""), 1, &[]);
+}
+
+#[test]
+fn a_bundle_for_one_gpu_is_refused_on_gpus_that_share_a_switch() {
+    let bundle = make("--ranks 4 --one-gpu --capability 90 --collective allreduce --dtype f32");
+    let exec = format!("exec --library {} --backend virtual", library().display());
+    let run =
+        format!("env HOCKET_BUNDLE={} {HOCKET} run allreduce_ring --size 4KiB", bundle.display());
+    assert_says(
+        hocket_with(&format!("{exec} --topology dgx-h100 -- {run}"), ""),
+        2,
+        &["--one-gpu"],
+    );
 }
 
 #[test]
