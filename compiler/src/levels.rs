@@ -9,15 +9,19 @@ use rustc_hash::FxHashMap;
 use crate::tasks::{TaskId, Tasks};
 
 pub fn align_messages(tasks: &mut Tasks) {
-    if tasks.messages.iter().all(|puts| puts.len() < 2) {
-        return;
+    if tasks.messages.iter().any(|puts| puts.len() > 1) {
+        assign(tasks, |_| 0);
     }
+}
+
+/// Gives each task the lowest level that its sources, its message and `floor` allow.
+pub fn assign(tasks: &mut Tasks, floor: impl Fn(TaskId) -> u32) {
     let messages = std::mem::take(&mut tasks.messages);
     let message_of: FxHashMap<TaskId, &[TaskId]> =
         messages.iter().flat_map(|puts| puts.iter().map(|&put| (put, &puts[..]))).collect();
     let mut has_level = vec![false; tasks.task_bound()];
     let mut pending = Vec::new();
-    for next in tasks.ranks().flat_map(|rank| tasks.tasks_of(rank)).collect_vec() {
+    for next in tasks.ids().collect_vec() {
         pending.push(next);
         while let Some(&task) = pending.last() {
             if has_level[task.index()] {
@@ -25,7 +29,7 @@ pub fn align_messages(tasks: &mut Tasks) {
                 continue;
             }
             let together = message_of.get(&task).copied().unwrap_or(std::slice::from_ref(&task));
-            let (waiting, mut level) = (pending.len(), 0);
+            let (waiting, mut level) = (pending.len(), floor(task));
             for &location in together.iter().flat_map(|&member| tasks.from(member)) {
                 match tasks[location].writer {
                     Some(writer) if !has_level[writer.index()] => pending.push(writer),

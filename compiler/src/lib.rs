@@ -28,6 +28,7 @@ pub mod msccl;
 mod multicast;
 mod ordering;
 mod pass;
+mod phases;
 mod placement;
 mod routing;
 mod scratch;
@@ -36,6 +37,7 @@ mod steps;
 mod tasks;
 mod text;
 mod uses;
+mod waves;
 
 use std::ops::ControlFlow::{self, Continue};
 
@@ -79,16 +81,20 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
 
     let mut tasks = pass("placing values", move || placement::place(&graph, target));
     stop.after(Pass::Placement, |print| print.tasks(&tasks, None))?;
-    let slots = pass("allocating scratch", || {
+    let (slots, depth) = pass("allocating scratch", || {
         levels::align_messages(&mut tasks);
         stop.after(Pass::Levels, |print| print.tasks(&tasks, None))?;
+        let has_waves = target.is_pipelined && waves::spread(&mut tasks);
+        stop.after(Pass::Waves, |print| print.tasks(&tasks, None))?;
         if target.in_place {
             aliasing::protect_inputs(&mut tasks, &collective, pieces);
         }
         stop.after(Pass::Aliasing, |print| print.tasks(&tasks, None))?;
         multicast::mark_sides(&mut tasks);
         stop.after(Pass::Multicast, |print| print.tasks(&tasks, None))?;
-        Continue(scratch::allocate(&mut tasks))
+        let has_phases = target.is_pipelined && phases::split_lanes(&mut tasks, target.lanes);
+        stop.after(Pass::Phases, |print| print.tasks(&tasks, None))?;
+        Continue(scratch::allocate(&mut tasks, has_waves || has_phases))
     })?;
     stop.after(Pass::Scratch, |print| print.tasks(&tasks, Some(slots)))?;
 
@@ -97,7 +103,7 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
     let conflicts = pass("finding conflicts", || conflicts::find(&tasks, &steps));
     let moves = tasks.into_moves();
     stop.after(Pass::Conflicts, |print| print.conflicts(&steps, &moves, &conflicts))?;
-    let ordering = pass("ordering steps", || ordering::order(&steps, &conflicts));
+    let ordering = pass("ordering steps", || ordering::order(&steps, &conflicts, depth));
     stop.after(Pass::Ordering, |print| print.ordering(&steps, &moves, &ordering))?;
 
     let scratch = Scratch { slots, depth: ordering.depth };

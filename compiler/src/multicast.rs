@@ -12,8 +12,8 @@ use crate::graph::{Batch, BatchId, Graph, Source, ValueId};
 use crate::tasks::{LocationId, Multicast, Tasks};
 
 /// Chooses the chunk that each multicast uses on all its ranks. That is a chunk of a registered
-/// buffer if all ranks hold the value in the same chunk, and otherwise a scratch slot that nothing
-/// else uses.
+/// buffer if all ranks hold the value in the same chunk, and otherwise a scratch slot, whose number
+/// the scratch pass chooses.
 pub fn assign(graph: &Graph, target: &Target) -> FxHashMap<BatchId, Multicast> {
     let in_window = |id: ValueId| match (graph[id].source, graph[graph.first_operand(id)].source) {
         (Source::Transfer { direction: Some(Direction::Push), .. }, _) => {
@@ -27,17 +27,13 @@ pub fn assign(graph: &Graph, target: &Target) -> FxHashMap<BatchId, Multicast> {
     }
     // The transfers of one multicast are consecutive, because one operation added them all.
     let transfers = graph.ids().filter_map(|id| Some((graph.multicast(id)?, id))).collect_vec();
-    let mut slots = vec![0; target.domains.count() as usize];
     let place = |transfers: &[(BatchId, ValueId)]| {
-        let (batch, first) = transfers[0];
+        let (batch, _) = transfers[0];
         let Batch::Multicast { members } = graph.batches[batch.index()] else { return None };
         let shared =
             transfers.iter().map(|&(_, id)| in_window(id)).all_equal_value().ok().flatten();
-        let (area, chunk) =
-            shared.filter(|&(area, _)| target.registered.exposes(area)).unwrap_or_else(|| {
-                let used = &mut slots[target.domains.set_of(graph[first].rank) as usize];
-                (Area::Scratch, std::mem::replace(used, *used + 1))
-            });
+        let exposed = shared.filter(|&(area, _)| target.registered.exposes(area));
+        let (area, chunk) = exposed.unwrap_or((Area::Scratch, 0));
         Some((batch, Multicast { batch, members, area, chunk }))
     };
     transfers.chunk_by(|a, b| a.0 == b.0).filter_map(place).collect()
@@ -48,7 +44,7 @@ pub fn mark_sides(tasks: &mut Tasks) {
     if tasks.pinned.is_empty() {
         return;
     }
-    for id in tasks.ranks().flat_map(|rank| tasks.tasks_of(rank)).collect_vec() {
+    for id in tasks.ids().collect_vec() {
         let (from, to) = (is_whole(tasks, tasks.from(id)), is_whole(tasks, tasks.to(id)));
         tasks.attributes_mut(id).multicast = Sides { from, to };
     }

@@ -71,10 +71,11 @@ impl LaneWaits {
     }
 }
 
-pub fn order(steps: &Steps, conflicts: &[Conflicts]) -> Ordering {
+/// `depth` is the depth of the scratch, if that has already been decided.
+pub fn order(steps: &Steps, conflicts: &[Conflicts], depth: Option<u32>) -> Ordering {
     let lanes = steps.lanes.par_iter().map(|lane| within_tile(steps, conflicts, lane)).collect();
     let mut ordering = Ordering { lanes, depth: 1 };
-    ordering.add_credits(steps, conflicts);
+    ordering.add_credits(steps, conflicts, depth);
     ordering.add_closing_waits(steps, conflicts);
     ordering
 }
@@ -129,17 +130,18 @@ impl Ordering {
             || search.implies(|step| self.waits(steps, step), credit, [(self.depth, step)])
     }
 
-    fn add_credits(&mut self, steps: &Steps, conflicts: &[Conflicts]) {
+    fn add_credits(&mut self, steps: &Steps, conflicts: &[Conflicts], depth: Option<u32>) {
         let mut credits = conflicts.iter().flat_map(|lane| &lane.between_tiles).collect_vec();
         credits.par_sort_by_key(|&&(step, _)| steps.level(step));
         let mut search = Search::new(steps);
         // A single copy of the scratch uses the cache best, so it is chosen if it needs no extra
         // wait.
-        if credits.iter().all(|&&(step, credit)| self.has_credit(steps, &mut search, step, credit))
-        {
+        let is_implied = |&&(step, credit): &&_| self.has_credit(steps, &mut search, step, credit);
+        if depth.is_none() && credits.iter().all(is_implied) {
             return;
         }
-        (self.depth, search.depth) = (2, 2);
+        self.depth = depth.unwrap_or(2);
+        search.depth = self.depth;
         for &(step, credit) in credits {
             if !self.has_credit(steps, &mut search, step, credit) {
                 let lane = &mut self.lanes[steps.lane(step) as usize];

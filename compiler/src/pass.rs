@@ -23,10 +23,14 @@ pub enum Pass {
     Placement,
     /// Gives the puts of one network message the same level, so that they are sent together.
     Levels,
+    /// In a pipelined schedule, spreads the work around the network over more levels.
+    Waves,
     /// Keeps an in-place call from overwriting an input that is still needed.
     Aliasing,
     /// Marks the moves that an NVLink switch can make.
     Multicast,
+    /// In a pipelined schedule, gives each phase lanes of its own.
+    Phases,
     /// Gives every value in scratch a slot. This is the last pass that changes the tasks.
     Scratch,
     /// Groups the tasks into steps.

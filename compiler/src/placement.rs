@@ -97,11 +97,19 @@ impl Placer<'_> {
             read_from.or_else(|| (later_reads > 0).then(|| self.add(Area::Scratch, id, &mut to)));
         self.location_of[id.index()] = read_from;
 
-        uses.pushes.iter().for_each(|push| to.push(self.add_destination(rank, push.id)));
+        // The switch can write a move's destinations only if they all belong to one multicast.
+        let is_multicast = uses.pushes.iter().all(|push| graph.multicast(push.id).is_some());
+        let (pushes, multicasts) = match is_multicast && !to.is_empty() {
+            true => (&[][..], uses.pushes),
+            false => (uses.pushes, &[][..]),
+        };
+        pushes.iter().for_each(|push| to.push(self.add_destination(rank, push.id)));
         if !to.is_empty() {
             self.add_task(rank, id, &from, &to);
         }
-        for (from, transfers) in [(read_from, uses.other_lanes), (send_buffer, uses.puts)] {
+        let later =
+            [(read_from, multicasts), (read_from, uses.other_lanes), (send_buffer, uses.puts)];
+        for (from, transfers) in later {
             for pushes in by_lane(transfers) {
                 let to: Locations =
                     pushes.iter().map(|push| self.add_destination(rank, push.id)).collect();

@@ -7,6 +7,9 @@
 //! A slot is reused as early as possible, which keeps a ring's scratch to a few slots that stay in
 //! the cache. Lanes do not share slots, because sharing would make them wait for each other. Slots
 //! of packets and lines are never reused within a tile, because their flags only tell tiles apart.
+//!
+//! If the phases have lanes of their own, a slot stays unused for a few levels after its last read.
+//! The lane that writes it can then run ahead of the lane that reads it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -21,8 +24,12 @@ use crate::tasks::{LocationId, TaskId, Tasks};
 /// By then the signal that frees the slot has long reached the sender.
 const NETWORK_REUSE_DELAY: u32 = 8;
 
-/// A *run* is a list of locations that need consecutive slots. This map holds the longer runs, by
-/// their first location. Every other location is a run by itself.
+/// The same for every slot of a schedule whose phases have lanes of their own.
+const PHASE_REUSE_DELAY: u32 = 2;
+
+/// A *run* is a list of locations that get their slots together. The locations of a message need
+/// consecutive slots on one rank, and those of a multicast need the same slot on different ranks.
+/// This map holds the longer runs, by their first location. Every other location is a run by itself.
 type Runs = FxHashMap<LocationId, Vec<LocationId>>;
 
 /// A run with the levels during which it needs its slots. Two runs can share slots only if they
@@ -31,6 +38,7 @@ type Runs = FxHashMap<LocationId, Vec<LocationId>>;
 struct LiveRange {
     area: Area,
     lane: LaneId,
+    /// The number of slots that the run takes on each of its ranks.
     length: u32,
     first_write: u32,
     first: LocationId,
@@ -51,53 +59,76 @@ enum Previous {
 }
 
 /// Assigns all slots. Returns, for each of [`Area::STAGING`], the most slots that any rank needs.
-pub fn allocate(tasks: &mut Tasks) -> [u32; 4] {
+/// For a schedule whose phases have lanes, it also returns the depth that those need to overlap.
+pub fn allocate(tasks: &mut Tasks, is_pipelined: bool) -> ([u32; 4], Option<u32>) {
+    let (messages, multicasts) = (message_runs(tasks), multicast_runs(tasks));
     let mut has_place = vec![false; tasks.location_bound()];
-    let mut pinned = 0;
-    for location in tasks.pinned.keys().copied().collect_vec() {
-        if !tasks.place(location).area.is_callers() {
-            (has_place[location.index()], tasks[location].replaces_in_earlier_tile) =
-                (true, Some(location));
-            pinned = pinned.max(tasks.place(location).chunk + 1);
-        }
+    let later_in_messages = messages.values().flat_map(|run| &run[1..]);
+    for location in later_in_messages.chain(multicasts.values().flatten()) {
+        has_place[location.index()] = true;
     }
-    let runs = runs(tasks);
-    runs.values().flat_map(|run| &run[1..]).for_each(|location| has_place[location.index()] = true);
 
+    // The multicasts take the first slots, which are the same on all ranks of a domain.
+    let delay = if is_pipelined { PHASE_REUSE_DELAY } else { u32::MAX };
+    let by_domain = multicasts.keys().into_group_map_by(|&&first| tasks.place(first).rank);
+    let of_domain = |firsts: Vec<&LocationId>| {
+        let range = |first| LiveRange { length: 1, ..live_range(tasks, run(&multicasts, first)) };
+        assign_slots(&multicasts, firsts.into_iter().map(range).collect(), [0; 4], |_| delay)
+    };
+    let by_domain = by_domain.into_values().map(of_domain).collect_vec();
+    let taken = by_domain.iter().map(|(used, _)| used[0]).fold(0, u32::max);
+
+    let delay = |area: Area| match area {
+        _ if area.is_flagged() => u32::MAX,
+        _ if is_pipelined => PHASE_REUSE_DELAY,
+        Area::Network => NETWORK_REUSE_DELAY,
+        _ => 0,
+    };
     let by_rank = tasks.for_ranks(|rank| {
         let needs_slot = |&location: &LocationId| {
             !tasks.place(location).area.is_callers() && !has_place[location.index()]
         };
         let firsts = tasks.locations_of(rank).filter(needs_slot);
-        let mut ranges = firsts.map(|first| live_range(tasks, run(&runs, &first))).collect_vec();
-        ranges.sort_unstable();
-        let (mut used, mut assignments) = ([pinned, 0, 0, 0], Vec::with_capacity(ranges.len()));
-        for alike in
-            ranges.chunk_by(|a, b| (a.area, a.lane, a.length) == (b.area, b.lane, b.length))
-        {
-            let area = alike[0].area.staging_index().expect("these are scratch locations");
-            used[area] += share_slots(&runs, alike, used[area], &mut assignments);
-        }
-        (used, assignments)
+        let ranges = firsts.map(|first| live_range(tasks, run(&messages, &first)));
+        assign_slots(&messages, ranges.collect(), [taken, 0, 0, 0], delay)
     });
-    let mut most = [0; 4];
-    for (used, assignments) in by_rank {
+
+    let (mut most, mut reuses, mut first_uses) = ([0; 4], 0_usize, 0_usize);
+    for (used, assignments) in by_domain.into_iter().chain(by_rank) {
         most = std::array::from_fn(|area| most[area].max(used[area]));
         for Assignment { location, slot, previous } in assignments {
             tasks.place_mut(location).chunk = slot;
             match previous {
-                Previous::InThisTile(old) => tasks[location].replaces = Some(old),
+                Previous::InThisTile(old) => {
+                    tasks[location].replaces = Some(old);
+                    reuses += 1;
+                }
                 Previous::InEarlierTile(old) => {
-                    tasks[location].replaces_in_earlier_tile = Some(old)
+                    tasks[location].replaces_in_earlier_tile = Some(old);
+                    first_uses += 1;
                 }
             }
         }
     }
-    most
+    // If the slots are used over and over within a tile, the phases overlap with one copy of them.
+    let depth = if reuses > first_uses { 1 } else { 2 };
+    (most, is_pipelined.then_some(depth))
+}
+
+/// Returns the scratch locations of each multicast as a run, in order of rank. A multicast of which
+/// some ranks need no data is left out, because the switch does not make it.
+fn multicast_runs(tasks: &Tasks) -> Runs {
+    let in_scratch = tasks.pinned.iter().filter(|(_, it)| it.area == Area::Scratch);
+    let by_batch = in_scratch.map(|(&location, it)| ((it.batch, it.members), location));
+    let whole = |((_, members), mut run): ((_, u32), Vec<LocationId>)| {
+        run.sort_unstable_by_key(|&location| tasks.place(location).rank);
+        (run.len() == members as usize).then(|| (run[0], run))
+    };
+    by_batch.into_group_map().into_iter().filter_map(whole).collect()
 }
 
 /// Returns the sources and the destinations of each packed message as two runs.
-fn runs(tasks: &Tasks) -> Runs {
+fn message_runs(tasks: &Tasks) -> Runs {
     let ends = |puts: &Vec<TaskId>| {
         [Tasks::from, Tasks::to]
             .map(|side| puts.iter().map(|&put| side(tasks, put)[0]).collect_vec())
@@ -124,18 +155,35 @@ fn live_range(tasks: &Tasks, run: &[LocationId]) -> LiveRange {
     }
 }
 
+/// Assigns slots to `ranges`, after the slots that are already `used` in each area. `delay` gives
+/// the levels for which a slot of an area rests. Also returns the slots that are used in the end.
+fn assign_slots(
+    runs: &Runs,
+    mut ranges: Vec<LiveRange>,
+    mut used: [u32; 4],
+    delay: impl Fn(Area) -> u32,
+) -> ([u32; 4], Vec<Assignment>) {
+    ranges.sort_unstable();
+    let mut assignments = Vec::with_capacity(ranges.len());
+    for alike in ranges.chunk_by(|a, b| (a.area, a.lane, a.length) == (b.area, b.lane, b.length)) {
+        let used = &mut used[alike[0].area.staging_index().expect("these are scratch locations")];
+        *used += share_slots(runs, alike, (*used, delay(alike[0].area)), &mut assignments);
+    }
+    (used, assignments)
+}
+
 /// Assigns slots from `first_slot` on to `ranges`, which are sorted by their first write. Returns
 /// the number of slots that were used.
 fn share_slots(
     runs: &Runs,
     ranges: &[LiveRange],
-    first_slot: u32,
+    (first_slot, delay): (u32, u32),
     assignments: &mut Vec<Assignment>,
 ) -> u32 {
-    let LiveRange { area, length, .. } = ranges[0];
-    let delay = if area == Area::Network { NETWORK_REUSE_DELAY } else { 0 };
+    let length = ranges[0].length;
     let mut assign = |block: usize, new, old, previous: fn(LocationId) -> Previous| {
-        let slots = first_slot + block as u32 * length..;
+        let start = first_slot + block as u32 * length;
+        let slots = (start..start + length).cycle();
         for (&location, &old, slot) in izip!(run(runs, new), run(runs, old), slots) {
             assignments.push(Assignment { location, slot, previous: previous(old) });
         }
@@ -146,9 +194,7 @@ fn share_slots(
     let mut by_last_read = BinaryHeap::new();
     for LiveRange { first, first_write, last_read, .. } in ranges {
         let block = match by_last_read.peek() {
-            Some(&Reverse((freed, block)))
-                if freed + delay < *first_write && !area.is_flagged() =>
-            {
+            Some(&Reverse((freed, block))) if delay.saturating_add(freed) < *first_write => {
                 by_last_read.pop();
                 let (_, latest): &mut (_, _) = &mut blocks[block];
                 assign(block, first, std::mem::replace(latest, first), Previous::InThisTile);

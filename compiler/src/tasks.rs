@@ -216,6 +216,27 @@ impl Tasks {
         self.task_pages.of(rank).map(TaskId::at)
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = TaskId> {
+        self.ranks().flat_map(|rank| self.tasks_of(rank))
+    }
+
+    /// Returns all tasks in order of level, so that each comes after those that it depends on.
+    pub fn by_level(&self) -> Vec<TaskId> {
+        let mut all: Vec<_> = self.ids().map(|id| (self[id].level, id)).collect();
+        all.par_sort_unstable();
+        all.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// Returns the tasks that write the sources of `task`.
+    pub fn producers(&self, task: TaskId) -> impl Iterator<Item = TaskId> {
+        self.from(task).iter().filter_map(|&location| self[location].writer)
+    }
+
+    /// Returns the tasks that read the destinations of `task`.
+    pub fn consumers(&self, task: TaskId) -> impl Iterator<Item = TaskId> {
+        self.to(task).iter().flat_map(|&location| self.readers(location))
+    }
+
     /// Returns a number that is greater than every location's id.
     pub fn location_bound(&self) -> usize {
         self.location_pages.bound()

@@ -110,6 +110,7 @@ fn target(settings: &str, kind: Option<Kind>) -> Result<Target> {
             ("nodes", count) => target = target.on_nodes(count.parse()?)?,
             ("lanes", count) => target.lanes = count.parse()?,
             ("in_place", truth) => target.in_place = truth.parse()?,
+            ("pipelined", truth) => target.is_pipelined = truth.parse()?,
             ("protocol", name) => target.protocol = name.parse()?,
             ("direction", name) => target.direction = Some(name.parse()?),
             ("buffers", "registered") => target.registered = Registered::all_of(kind),

@@ -33,7 +33,7 @@ pub use hocket_runtime::{
     Graph, Kernels, MemoryUse, NetworkConfig, Operation, Pkey, Span, Stream, Transport, Tuning,
     UniqueId, VerbsConfig, View, load_topology,
 };
-pub use hocket_topology::{Hardware, NetworkKind, Site, Topology};
+pub use hocket_topology::{Distance, Hardware, NetworkKind, Site, Topology};
 pub use library::Library;
 
 /// Runs `work` for each rank on a thread of its own, and returns the results in rank order.

@@ -123,6 +123,7 @@ impl RandomProgram {
         let mut tuning = Tuning::default();
         tuning.protocol = Some(choices.protocol);
         tuning.direction = choices.direction.filter(|_| choices.protocol == Protocol::Bulk);
+        tuning.pipeline = Some(choices.is_pipelined);
         (tuning.blocks, tuning.slice_bytes) = (Some(choices.lanes), Some(128));
         let mut config = Config::default();
         (config.backend, config.timeout) = (backend, Some(Duration::from_secs(20)));
@@ -175,6 +176,9 @@ pub fn random_target(ranks: u32, random: &mut impl Rng) -> Target {
         target.domains = Partition::by((0..ranks).map(|_| random.random_range(0..3)));
         target.nic_reach =
             *[NicReach::Scratch, NicReach::Windows, NicReach::OwnBuffers].choose(random).unwrap();
+    }
+    if target.protocol == Protocol::Bulk && random.random() {
+        (target.is_pipelined, target.lanes) = (true, random.random_range(1..=8));
     }
     target
 }

@@ -32,6 +32,11 @@ impl Capability {
         self.0
     }
 
+    /// Whether an access can tell the L2 cache to evict its data first.
+    pub fn has_cache_policies(self) -> bool {
+        self >= Self::AMPERE
+    }
+
     /// Whether thread blocks can form clusters.
     pub fn has_clusters(self) -> bool {
         self >= Self::HOPPER

@@ -110,6 +110,9 @@ pub struct Pick {
     /// The direction of bulk transfers.
     #[serde(skip_serializing_if = "is_default")]
     pub direction: Option<Direction>,
+    /// Whether the algorithm's phases overlap.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pipeline: Option<bool>,
     /// The hardware that moves the data of copies.
     #[serde(skip_serializing_if = "is_default")]
     pub engine: Option<Engine>,

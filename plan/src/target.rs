@@ -33,6 +33,9 @@ pub struct Target {
     pub direction: Option<Direction>,
     /// The most lanes that a rank may have. If a program uses more, the compiler merges lanes.
     pub lanes: u32,
+    /// Whether the program's phases get lanes of their own, so that they work on different tiles at
+    /// the same time. That makes long calls faster and short calls slower.
+    pub is_pipelined: bool,
 }
 
 impl Target {
@@ -51,6 +54,7 @@ impl Target {
             protocol: Protocol::Bulk,
             direction: None,
             lanes: MAX_LANES,
+            is_pipelined: false,
         }
     }
 

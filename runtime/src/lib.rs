@@ -54,7 +54,7 @@ pub use device::{Graph, Stream};
 pub use error::Error;
 pub use hocket_bootstrap::{Group, Launcher, UniqueId};
 pub use hocket_network::{Pkey, VerbsConfig};
-pub use hocket_topology::{Hardware, Site};
+pub use hocket_topology::{Distance, Hardware, Site};
 pub use launcher::{Activity, Span};
 pub use machine::load_topology;
 pub use programs::{Choice, Kernels, Programs, Query, Recipe, StoredFile, Unsuitable};

@@ -54,6 +54,9 @@ pub struct Bench {
     /// Directions to force
     #[arg(long = "direction", value_delimiter = ',', value_parser = named::<Direction>())]
     directions: Vec<Direction>,
+    /// Whether the algorithm's phases overlap, each in lanes of its own
+    #[arg(long)]
+    pipeline: Option<bool>,
     /// Numbers of thread blocks to force
     #[arg(long, value_delimiter = ',')]
     blocks: Vec<u32>,
@@ -167,6 +170,7 @@ impl Bench {
         );
         let tuning = |forced| {
             let mut tuning = self.execution.tuning();
+            tuning.pipeline = self.pipeline;
             (
                 tuning.protocol,
                 tuning.direction,

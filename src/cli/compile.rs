@@ -38,6 +38,9 @@ pub struct Check {
     /// Whether the sender writes the data of a bulk transfer (push) or the receiver reads it (pull)
     #[arg(long, value_parser = named::<Direction>())]
     pub direction: Option<Direction>,
+    /// Whether the algorithm's phases overlap, each in lanes of its own
+    #[arg(long)]
+    pub pipeline: Option<bool>,
     /// Require that every element is reduced in the same order, whatever its position
     #[arg(long)]
     pub invariant: bool,
@@ -52,7 +55,7 @@ impl Check {
             target.registered = Registered::all_of(algorithm.kind());
         }
         target.protocol = self.protocol.unwrap_or_default();
-        target.direction = self.direction;
+        (target.direction, target.is_pipelined) = (self.direction, self.pipeline == Some(true));
         Ok((algorithm, target))
     }
 

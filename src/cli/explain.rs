@@ -42,6 +42,9 @@ pub struct Explain {
     /// Force a protocol
     #[arg(long, value_parser = named::<Protocol>())]
     protocol: Option<Protocol>,
+    /// Whether the algorithm's phases overlap, each in lanes of its own
+    #[arg(long)]
+    pipeline: Option<bool>,
     /// Reduce every element in the same order, whatever the size of the call
     #[arg(long)]
     invariant: bool,
@@ -57,6 +60,7 @@ struct Row {
     direction: Option<String>,
     /// Whether the data is copied through scratch although the network could reach the buffers.
     is_staged: bool,
+    is_pipelined: bool,
     /// `chosen`, `slower`, `as quick`, `not simulated`, `the same` or `ruled out`.
     verdict: &'static str,
     why: String,
@@ -104,7 +108,7 @@ impl Explain {
         let (candidates, stored) = library.explain(&query)?;
 
         let chosen = match &candidates[0].verdict {
-            Verdict::Simulated(estimate) => estimate.time_us,
+            Verdict::Simulated(estimate, _) => estimate.time_us,
             _ => return Err(nothing_fits(&candidates, &hardware)),
         };
         let row = |(index, it)| Row::new(it, index == 0, chosen, &machine);
@@ -145,7 +149,7 @@ impl Explain {
         }
         query.in_place = self.execution.in_place || query.registered != Registered::BOTH;
         query.tuning = self.execution.tuning();
-        query.tuning.protocol = self.protocol;
+        (query.tuning.protocol, query.tuning.pipeline) = (self.protocol, self.pipeline);
         let could_copy = !reduces && query.hardware.domains.is_whole() && self.protocol.is_none();
         if query.tuning.zero_sm == Some(true) && could_copy {
             query.tuning.engine.get_or_insert(Engine::Copy);
@@ -174,8 +178,9 @@ fn is_staged(recipe: &Recipe, reach: NicReach) -> bool {
 fn describe_recipe(recipe: &Recipe, reach: NicReach) -> String {
     let direction = recipe.target.direction.as_ref().map(Direction::to_string);
     let staged = is_staged(recipe, reach).then(|| "staged".into());
-    chain!([recipe.algorithm.clone(), recipe.target.protocol.to_string()], direction, staged)
-        .join(" ")
+    let pipelined = recipe.target.is_pipelined.then(|| "pipelined".into());
+    let named = [recipe.algorithm.clone(), recipe.target.protocol.to_string()];
+    chain!(named, direction, staged, pipelined).join(" ")
 }
 
 fn first_line(why: &str) -> &str {
@@ -204,7 +209,7 @@ impl Row {
         let (choice, reach) = (&candidate.choice, machine.hardware().nic_reach);
         let (mut time_us, mut estimate_us, mut launch) = (None, None, None);
         let (verdict, why) = match &candidate.verdict {
-            Verdict::Simulated(it) => {
+            Verdict::Simulated(it, bottleneck) => {
                 time_us = Some(it.time_us);
                 launch = Some(Launch {
                     engine: choice.engine.to_string(),
@@ -213,11 +218,10 @@ impl Row {
                     slice_bytes: it.slicing.slice_bytes,
                     tiles: it.slicing.tiles,
                 });
-                let bottleneck =
-                    format!("the bottleneck is {}", machine.name(it.bottleneck.resource));
+                let bottleneck = format!("the bottleneck is {}", bottleneck.name(machine));
                 match () {
                     _ if is_chosen => ("chosen", bottleneck),
-                    _ if it.time_us <= chosen_us => ("as quick", "too near a simpler one".into()),
+                    _ if it.time_us <= chosen_us => ("as quick", "too near the chosen one".into()),
                     _ => ("slower", bottleneck),
                 }
             }
@@ -237,6 +241,7 @@ impl Row {
             protocol: recipe.target.protocol.to_string(),
             direction: recipe.target.direction.as_ref().map(Direction::to_string),
             is_staged: is_staged(recipe, reach),
+            is_pipelined: recipe.target.is_pipelined,
             verdict,
             why,
             time_us,
@@ -252,7 +257,9 @@ fn table(rows: &[Row]) -> String {
     for row in rows {
         let engine = row.launch.as_ref().map(|it| &*it.engine).filter(|&it| it != "threads");
         let staged = row.is_staged.then_some("staged");
-        let how = chain!([&*row.protocol], row.direction.as_deref(), staged, engine).join(" ");
+        let pipelined = row.is_pipelined.then_some("pipelined");
+        let how =
+            chain!([&*row.protocol], row.direction.as_deref(), staged, pipelined, engine).join(" ");
         let time = row.time_us.map(|it| format!("{it:.2}"));
         let time = time.or(row.estimate_us.map(|it| format!("about {it:.1}")));
         let [blocks, tiles] = row.launch.as_ref().map_or_else(Default::default, |it| {

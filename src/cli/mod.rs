@@ -3,6 +3,7 @@
 mod bench;
 mod bundle;
 mod calibrate;
+mod compare;
 mod compile;
 mod doctor;
 mod exec;
@@ -18,6 +19,7 @@ pub mod memory;
 mod msccl;
 mod nccl_table;
 mod output;
+mod published;
 mod report;
 mod results;
 mod run;
@@ -71,6 +73,8 @@ enum Command {
     Explain(Box<explain::Explain>),
     /// Compare the simulator with measurements, or fit it to them
     Calibrate(calibrate::Calibrate),
+    /// Set the simulated time of the default choice beside NCCL's measured times
+    Compare(compare::Compare),
     /// Find an algorithm for a topology, and write it as a program
     Synth(synth::Synth),
     /// Show, convert or draw a topology
@@ -100,6 +104,7 @@ fn execute(arguments: &Arguments) -> Result<Report, Error> {
         Command::Sim(sim) => sim.run()?,
         Command::Explain(explain) => explain.run()?,
         Command::Calibrate(calibrate) => calibrate.run()?,
+        Command::Compare(compare) => compare.run()?,
         Command::Synth(synth) => synth.run()?,
         Command::Topo(topo) => topo.run()?,
         Command::NcclTable(table) => table.run()?,

@@ -60,7 +60,8 @@ pub fn describe(hardware: &Hardware) -> String {
     text.extend(
         counts.filter(|count| count.0 > 1).map(|(count, what)| format!(", {count} {what}")),
     );
-    text.extend(site.iter().map(|site| format!(", wired as {}", site.topology().name())));
+    let given = site.iter().filter(|site| !site.is_detected());
+    text.extend(given.map(|site| format!(", wired as {}", site.topology().name())));
     text + ", over " + &transports.join(" and ")
 }
 
@@ -76,7 +77,7 @@ impl Run {
         let trial = Trial { seed: self.seed, ..self.execution.trial(trial) };
         let mut tuning = self.execution.tuning();
         (tuning.protocol, tuning.direction) = (self.check.protocol, self.check.direction);
-        tuning.slice_bytes = self.slice;
+        (tuning.pipeline, tuning.slice_bytes) = (self.check.pipeline, self.slice);
         // Of the calls that follow each other at once, the third is the first to reuse scratch
         // memory.
         let calls = self.calls.unwrap_or(if self.setting.is_virtual() { 4 } else { 1 });

@@ -25,11 +25,10 @@ const LIBRARY: &str = "libhocket_virtual_cuda.so";
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "With --backend virtual")]
 pub struct VirtualFlags {
-    /// Give the machine a fault: no-peer-access, hidden-gpus, failed-multicast-bind,
-    /// dropped-writes:FROM-TO, old-driver or relaxed-ordering
     #[arg(long = "inject", value_name = "FAULT", value_delimiter = ',')]
+    #[arg(help = format!("Give the machine some of these faults: {}", Fault::NAMES))]
     faults: Vec<Fault>,
-    /// The compute capability of the GPUs [default: the one that has the topology's NVLinks]
+    /// The compute capability of the GPUs [default: the topology's]
     #[arg(long)]
     capability: Option<Capability>,
     /// The seed that decides which warps, stores and copies are delayed

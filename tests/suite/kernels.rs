@@ -79,7 +79,10 @@ fn ptx_assembles_without_spills() {
         ));
     }
 
-    specs.extend(iproduct!([KernelSpec::general(), KernelSpec::transfers()], [80, 90]));
+    specs.extend(iproduct!(
+        [KernelSpec::general(), KernelSpec::transfers(), KernelSpec::probe()],
+        [80, 90]
+    ));
 
     // The general kernel calls its arithmetic, and saves some registers around that.
     assemble_all(&ptxas, specs, |spec| spec.kind != KernelKind::General);
@@ -105,7 +108,7 @@ fn ptx_assembles_for_every_generation() {
             spec.uses_tma = capability >= 90 && name.starts_with("allgather");
             specs.push((spec, capability));
         }
-        specs.push((KernelSpec::transfers(), capability));
+        specs.extend([KernelSpec::transfers(), KernelSpec::probe()].map(|it| (it, capability)));
     }
     // The general kernel is slow to assemble, and the test above covers Ampere and Hopper.
     specs.extend([70, 100, 120].map(|capability| (KernelSpec::general(), capability)));

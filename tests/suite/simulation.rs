@@ -123,6 +123,52 @@ fn published_tables_are_matched_within_a_tenth() {
 }
 
 #[test]
+fn the_default_choice_keeps_up_with_a_published_table() {
+    let (tables, folder) =
+        (required_variable("HOCKET_CORPUS").join("nccl-tests"), tempfile::tempdir().unwrap());
+    let index = std::fs::read_to_string(tables.join("index.tsv")).unwrap();
+    let mut lines = index.lines();
+    let (heading, line) =
+        (lines.next().unwrap(), lines.find(|it| it.contains("all_reduce")).unwrap());
+    let file = line.split('\t').next().unwrap();
+    std::fs::copy(tables.join(file), folder.path().join(file)).unwrap();
+    std::fs::write(folder.path().join("index.tsv"), format!("{heading}\n{line}\n")).unwrap();
+    let rows = json(folder.path(), "compare .")["rows"].as_array().unwrap().clone();
+    assert!(!rows.is_empty());
+    for row in rows {
+        let speedup = |field: &str| row[field].as_f64().unwrap() / time(&row);
+        assert!(speedup("published_us") > 0.9 && speedup("nccl_schedule_us") > 0.99, "{row}");
+    }
+}
+
+#[test]
+fn overlapping_phases_hide_the_copies_of_plain_buffers() {
+    for (algorithm, topology) in [
+        ("allreduce_nvls", "dgx-h100"),
+        ("allreduce_hierarchical", "dgx-h100:2"),
+        ("allgather_hierarchical", "aws-p5:8"),
+        ("reduce_scatter_hierarchical", "dgx-h100:16"),
+        ("alltoall_two_step", "dgx-h100:16"),
+    ] {
+        let with =
+            |flags| time(&sim(&format!("{algorithm} --topology {topology} --size 1GiB {flags}")));
+        let (plain, registered) = (with("--buffers plain"), with("--buffers registered"));
+        assert!(
+            plain < 1.15 * registered,
+            "{algorithm} takes {plain} us, and {registered} if registered"
+        );
+    }
+}
+
+#[test]
+fn the_bottleneck_of_a_short_call_is_latency() {
+    let limit = |size| {
+        sim(&format!("allreduce_ring --topology dgx-h100 --size {size}"))["bottleneck"].to_string()
+    };
+    assert!(limit("1KiB").contains("latency") && limit("1GiB").contains("nvlink"));
+}
+
+#[test]
 fn a_send_fills_its_link_however_many_the_ranks_are() {
     for ranks in [8, 72] {
         let row = sim(&format!("send_receive --ranks {ranks} --size 256MiB"));

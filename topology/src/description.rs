@@ -3,6 +3,7 @@
 
 use std::num::NonZeroU16;
 
+use hocket_plan::Capability;
 use ron::extensions::Extensions;
 use ron::ser::PrettyConfig;
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,9 @@ pub(crate) struct Description {
     pub version: u32,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// The GPUs' compute capability.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capability: Option<Capability>,
     pub nodes: Vec<Nodes>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub network: Option<Network>,
@@ -128,6 +132,7 @@ impl Description {
         Self {
             version: TOPOLOGY_VERSION,
             notes: Vec::new(),
+            capability: None,
             nodes,
             network: None,
             switches: Vec::new(),

@@ -1,6 +1,10 @@
 //! What a communicator knows about the machine that its ranks run on.
 
-use hocket_plan::{Capability, MAX_LANES, NicReach, Partition, Shape, Target};
+use hocket_plan::abi::Workspace;
+use hocket_plan::{
+    Area, Capability, Direction, MAX_LANES, NicReach, Partition, Rank, Shape, Target,
+};
+use itertools::Itertools;
 
 use crate::Site;
 
@@ -31,7 +35,7 @@ pub struct Hardware {
     /// How the ranks are divided among domains. The ranks of a domain can address each other's
     /// memory, and a network joins the domains.
     pub domains: Partition,
-    /// Where the ranks are in a topology, if the communicator was given one.
+    /// Where the ranks are in the topology that the communicator was given or has detected.
     pub site: Option<Site>,
     /// The transports in use, in words for people to read.
     pub transports: Vec<String>,
@@ -48,6 +52,8 @@ pub struct Hardware {
     /// Whether a warp's 128-byte store is known to reach every peer in one piece, as the lines
     /// protocol requires.
     pub keeps_lines_whole: bool,
+    /// Whether reading a peer's memory is much slower than writing it, as it is over PCIe.
+    pub has_slow_reads: bool,
     /// Whether every rank's GPU can copy with the Tensor Memory Accelerator (TMA).
     pub has_tma: bool,
     /// Whether each domain has a switch that reduces and multicasts (NVLS).
@@ -77,9 +83,31 @@ impl Hardware {
             capability: None,
             blocks: if has_gpus { Self::MAX_BLOCKS } else { MAX_LANES },
             keeps_lines_whole: false,
+            has_slow_reads: false,
             has_tma: false,
             has_multicast: false,
             nic_reach: NicReach::Scratch,
+        }
+    }
+
+    /// Describes what a communicator would find at set-up if its ranks were at this site, on GPUs of
+    /// this capability, and everything worked.
+    pub fn at(site: Site, capability: Capability) -> Self {
+        let (topology, gpus) = (site.topology(), site.gpus());
+        let (nodes, domains) = (topology.nodes().subset(gpus), topology.domains().subset(gpus));
+        let (ranks, uses_pcie) = (gpus.len() as u32, site.uses_pcie());
+        let has_windows = !domains.is_whole() && capability.orders_nic_writes();
+        Self {
+            capability: Some(capability),
+            keeps_lines_whole: !uses_pcie,
+            has_slow_reads: uses_pcie,
+            has_tma: capability.has_tma(),
+            has_multicast: capability.has_multimem()
+                && Self::gains_from_multicast(ranks, &domains)
+                && gpus.iter().all(|&gpu| topology.has_multicast(gpu)),
+            nic_reach: if has_windows { NicReach::Windows } else { NicReach::Scratch },
+            site: Some(site.clone()),
+            ..Self::new(Shape { ranks, nodes, domains }, true)
         }
     }
 
@@ -88,10 +116,29 @@ impl Hardware {
         Self::MAX_BLOCKS.min(1 << multiprocessors.max(1).ilog2())
     }
 
-    /// Whether the lines protocol may be used without being forced. Lines have not yet been checked
-    /// on a real NVLink, so GPUs that share a switch use them only on request.
-    pub fn may_choose_lines(&self) -> bool {
-        self.keeps_lines_whole && !self.has_multicast
+    /// Whether the ranks of `domains` should take one of a switch's few multicast slots. Between two
+    /// GPUs, the switch moves more data than they would send each other directly.
+    pub fn gains_from_multicast(ranks: u32, domains: &Partition) -> bool {
+        (0..ranks).counts_by(|rank| domains.set_of(Rank(rank))).values().all(|&size| size > 2)
+    }
+
+    /// The layout of each rank's workspace.
+    pub fn workspace(&self) -> Workspace {
+        let mut staging = match self.gpus {
+            0 => Workspace::CPU_STAGING,
+            _ => Workspace::GPU_STAGING,
+        };
+        // Phases that overlap need several tiles in flight. Ranks that share a GPU gain nothing from
+        // more scratch than fits in its cache, and PCIe is too slow to need more.
+        if self.gpus == self.ranks {
+            let has_nvlink = self.domains.count() < self.ranks && !self.has_slow_reads;
+            for (area, factor) in
+                [(Area::Scratch, if has_nvlink { 4 } else { 1 }), (Area::Network, 2)]
+            {
+                staging[area.staging_index().expect("both are staging areas")] *= factor;
+            }
+        }
+        Workspace { ranks: self.ranks, blocks: self.blocks, staging }
     }
 
     /// How the ranks are divided among nodes and domains.
@@ -105,6 +152,7 @@ impl Hardware {
         (target.nodes, target.domains) = (self.nodes.clone(), self.domains.clone());
         target.wiring = self.site.as_ref().and_then(|site| site.wiring().cloned());
         target.nic_reach = self.nic_reach;
+        target.direction = self.has_slow_reads.then_some(Direction::Push);
         target
     }
 }

@@ -10,6 +10,7 @@
 mod argument;
 mod bounds;
 mod build;
+mod cards;
 mod description;
 mod error;
 mod families;
@@ -28,11 +29,12 @@ mod units;
 
 pub use argument::load;
 pub use bounds::{Bound, Cut, Flow, Limit, Path};
+pub use cards::{Card, Distance, Gpu, Pci, Peer, Role};
 pub use description::TOPOLOGY_VERSION;
 pub use error::Error;
 pub use graph::{Device, DeviceId, DeviceKind, Link, LinkId, LinkKind, MAX_DEVICES, MAX_LINKS};
 pub use hardware::{Hardware, NetworkKind};
-pub use import::{Card, Gpu, Host, MAX_FILE_BYTES, Pci, Peer, Role};
+pub use import::{Host, MAX_FILE_BYTES, PcieTree};
 pub use nics::nic_share;
 pub use routes::Hop;
 pub use site::Site;

@@ -82,6 +82,15 @@ impl Topology {
         (0..self.ranks()).map(Rank).filter(is_linked).collect()
     }
 
+    /// Whether a route from `rank` to a rank for which `counts` holds carries loads and stores over
+    /// PCIe or between CPUs.
+    pub(crate) fn needs_pcie(&self, rank: Rank, counts: impl Fn(Rank) -> bool) -> bool {
+        let [fast, near] = [LinkKind::is_gpu_fabric, LinkKind::carries_memory]
+            .map(|usable| flood(&self.graph, vec![rank.into()], usable));
+        let mut others = (0..self.ranks()).map(Rank).filter(|&other| other != rank);
+        others.any(|other| near[other.index()] && !fast[other.index()] && counts(other))
+    }
+
     /// Returns the devices through which a rank reaches the network: its NICs, and its GPU, which
     /// may have network links of its own.
     fn ports(&self, rank: Rank) -> Vec<DeviceId> {

@@ -5,9 +5,10 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use hocket_plan::{Rank, Wiring};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use crate::Topology;
+use crate::import::describe_domains;
+use crate::{Error, Host, Topology};
 
 /// A topology, and the GPU in it that each rank of a communicator is on.
 #[derive(Clone)]
@@ -16,17 +17,39 @@ pub struct Site {
     checksum: u64,
     gpus: Arc<[Rank]>,
     wiring: Option<Arc<Wiring>>,
+    is_detected: bool,
 }
 
 impl Site {
     /// Places one rank on each of a topology's GPUs, in order.
     pub fn whole(topology: Arc<Topology>) -> Self {
+        let wiring = topology.target().wiring;
+        Self::new(topology, wiring)
+    }
+
+    /// Builds the topology of the cards that a communicator has found, given the hosts of each
+    /// domain. Rank `r` is on `gpus[r]`, where the GPUs are counted in the order of the hosts.
+    pub fn detected(domains: &[Vec<Host>], gpus: Arc<[Rank]>) -> Result<Self, Error> {
+        let mut topology = Topology::new(describe_domains(domains)?)?;
+        topology.name = "the detected machine".into();
+        // Every rank reaches every other here. Finding that out would take time for each pair.
+        let wiring = topology.links_gpus_directly().then(|| topology.target().wiring).flatten();
+        Ok(Self { is_detected: true, ..Self::new(topology.into(), wiring).subset(gpus) })
+    }
+
+    fn new(topology: Arc<Topology>, wiring: Option<Arc<Wiring>>) -> Self {
         Self {
             checksum: FxBuildHasher.hash_one(topology.to_ron()),
             gpus: (0..topology.ranks()).map(Rank).collect(),
-            wiring: topology.target().wiring,
+            wiring,
             topology,
+            is_detected: false,
         }
+    }
+
+    /// Whether the communicator has detected the topology, instead of being given it.
+    pub fn is_detected(&self) -> bool {
+        self.is_detected
     }
 
     /// Places ranks on only some GPUs of a [whole](Self::whole) site. Rank `r` is on `gpus[r]`.
@@ -43,8 +66,7 @@ impl Site {
         &self.topology
     }
 
-    /// The topology's GPU for each rank. Rank `r` is on GPU `r`, except in a communicator that was
-    /// split or shrunk from another.
+    /// The topology's GPU for each rank.
     pub fn gpus(&self) -> &[Rank] {
         &self.gpus
     }
@@ -52,6 +74,12 @@ impl Site {
     /// A hash of the topology's contents, which does not depend on the name of its file.
     pub fn checksum(&self) -> u64 {
         self.checksum
+    }
+
+    /// Whether any two of the ranks reach each other's memory over PCIe, and not over NVLink.
+    pub fn uses_pcie(&self) -> bool {
+        let members: FxHashSet<Rank> = self.gpus.iter().copied().collect();
+        members.iter().any(|&gpu| self.topology.needs_pcie(gpu, |other| members.contains(&other)))
     }
 
     pub(crate) fn wiring(&self) -> Option<&Arc<Wiring>> {

@@ -16,15 +16,17 @@ impl Topology {
         target
     }
 
+    pub(crate) fn links_gpus_directly(&self) -> bool {
+        self.links().iter().any(|link| self.rank_of(link.from).and(self.rank_of(link.to)).is_some())
+    }
+
     /// Lists which ranks are linked, and at what rates. Returns `None` if switches link every rank
     /// to every other, because the compiler then needs no such list.
     fn wiring(&self) -> Option<Wiring> {
         let ranks = || (0..self.ranks()).map(Rank);
         let mut neighbours = ranks().map(|rank| self.neighbours(rank)).collect_vec();
         let is_complete = neighbours.iter().all(|own| own.len() + 1 == neighbours.len());
-        let mut ends =
-            self.links().iter().map(|link| [link.from, link.to].map(|it| self.rank_of(it)));
-        if is_complete && !ends.any(|[from, to]| from.is_some() && to.is_some()) {
+        if is_complete && !self.links_gpus_directly() {
             return None;
         }
         let domains = self.domains();

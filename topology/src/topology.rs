@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use hocket_plan::{Partition, Rank};
+use hocket_plan::{Capability, Partition, Rank};
 use itertools::Itertools;
 use petgraph::graph::DiGraph;
 use petgraph::unionfind::UnionFind;
@@ -74,6 +74,11 @@ impl Topology {
     /// Notes for the user about what the topology's source left out, and what was assumed instead.
     pub fn notes(&self) -> &[String] {
         &self.description.notes
+    }
+
+    /// The compute capability of the GPUs, which are H100s unless the topology says otherwise.
+    pub fn capability(&self) -> Capability {
+        self.description.capability.unwrap_or(Capability::HOPPER)
     }
 
     /// The number of GPUs.

@@ -18,8 +18,9 @@ pub fn assumed_hardware(shape: Shape, gpus: u32) -> Hardware {
         hardware.blocks =
             Hardware::blocks_for(H100_MULTIPROCESSORS / hardware.ranks.div_ceil(gpus));
     }
-    hardware.keeps_lines_whole = (1..=hardware.domains.count()).contains(&gpus);
-    (hardware.has_tma, hardware.has_multicast) = (gpus > 0, has_own_gpus);
+    (hardware.keeps_lines_whole, hardware.has_tma) = (gpus > 0, gpus > 0);
+    hardware.has_multicast =
+        has_own_gpus && Hardware::gains_from_multicast(hardware.ranks, &hardware.domains);
     if !has_own_gpus && !hardware.domains.is_whole() {
         hardware.network = NetworkKind::Tcp;
     }

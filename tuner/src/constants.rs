@@ -4,6 +4,7 @@
 //! Times are in microseconds, and rates are in GB/s. `docs/simulation.md` says how the values were
 //! obtained.
 
+use hocket_plan::Capability;
 use hocket_topology::LinkKind;
 
 /// All the constants for one machine.
@@ -47,6 +48,8 @@ pub struct Processor {
     pub block_read: f64,
     /// The rate at which one block writes.
     pub block_write: f64,
+    /// The rate at which one block reads or writes the memory of other GPUs.
+    pub block_link: f64,
     /// The total rate at which the processor reads from its cache.
     pub cache_read: f64,
     /// The total rate at which the processor writes to its cache.
@@ -138,6 +141,7 @@ impl Processor {
         shared_fence: 0.828,
         block_read: 209.0,
         block_write: 77.2,
+        block_link: 44.0,
         cache_read: 15800.0,
         cache_write: 6120.0,
         memory_read: 2980.0,
@@ -155,6 +159,36 @@ impl Processor {
         lockstep: 0.861,
         link_lockstep: 0.33,
     };
+
+    /// The constants for a generation of GPUs. They are the H100's, with the memory's rates and the
+    /// cache's size scaled by the data sheet of the generation's usual GPU.
+    pub(crate) fn gpu(capability: Capability) -> Self {
+        // The memory's rate in GB/s, and the size of the L2 cache in MB.
+        let data_sheet = |capability: Capability| match capability.number() {
+            ..75 => (900.0, 6.0),        // V100
+            75..80 => (320.0, 4.0),      // T4
+            80..86 => (2039.0, 40.0),    // A100
+            86..89 => (600.0, 6.0),      // A10
+            89 => (864.0, 96.0),         // L40S
+            90..100 => (3350.0, 50.0),   // H100
+            100..120 => (8000.0, 126.0), // B200
+            120.. => (1792.0, 128.0),    // RTX PRO 6000
+        };
+        let (own, fitted) = (data_sheet(capability), data_sheet(Capability::HOPPER));
+        let (speed, size, h100) = (own.0 / fitted.0, own.1 / fitted.1, Self::H100);
+        Self {
+            block_link: if capability >= Capability::BLACKWELL { 55.0 } else { h100.block_link },
+            cache_read: h100.cache_read * speed,
+            cache_write: h100.cache_write * speed,
+            memory_read: h100.memory_read * speed,
+            memory_write: h100.memory_write * speed,
+            polled_read: h100.polled_read * speed,
+            polled_write: h100.polled_write * speed,
+            cache: h100.cache * size,
+            tile_cache: h100.tile_cache * size,
+            ..h100
+        }
+    }
 
     pub(crate) const CPU: Self = Self {
         launch: 0.22,
@@ -188,6 +222,7 @@ impl Processor {
         shared_fence: 0.0,
         block_read: f64::INFINITY,
         block_write: f64::INFINITY,
+        block_link: f64::INFINITY,
         cache_read: f64::INFINITY,
         cache_write: f64::INFINITY,
         memory_read: f64::INFINITY,

@@ -9,7 +9,7 @@ use hocket_plan::abi::{ChannelBudget, ChannelLayout, Format, Slicing};
 use hocket_plan::{Area, Definition, Rank};
 
 use crate::events::{Run, Scale};
-use crate::{Error, Launch, Limits, Model, Resource};
+use crate::{Error, Launch, Limits, Model, Resource, SimulatedMachine};
 
 /// The most steps to simulate for one estimate. Normally the simulation continues until the scratch
 /// has been reused, and then measures the interval over two more tiles. A schedule with many steps
@@ -25,13 +25,32 @@ pub struct Usage {
     pub busy_us: f64,
 }
 
+/// What limits the time of a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bottleneck {
+    /// A resource, which is busy for longer than the call's latencies add up to.
+    Busy(Resource),
+    /// The launch, and the signals and fences of steps that wait for each other.
+    Latency,
+}
+
+impl Bottleneck {
+    /// Describes the bottleneck for people to read.
+    pub fn name(self, machine: &SimulatedMachine) -> String {
+        match self {
+            Self::Busy(resource) => machine.name(resource),
+            Self::Latency => "latency".into(),
+        }
+    }
+}
+
 /// The outcome of a simulation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     /// The microseconds that the call takes when identical calls run back to back.
     pub time_us: f64,
     /// The resource that is busy for longest.
-    pub bottleneck: Usage,
+    pub busiest: Usage,
     /// The link that is busy for longest, if the call uses any link.
     pub busiest_link: Option<Usage>,
     /// The launch that was simulated.
@@ -86,23 +105,39 @@ impl Model {
 
     fn simulate_sliced(&self, slicing: Slicing, launch: Launch) -> Estimate {
         let (scale, tiles) = (self.scale(&slicing), slicing.tiles);
-        let (bottleneck, busiest_link) = self.usage(&scale, tiles);
+        let (busiest, busiest_link) = self.usage(&scale, tiles);
+        let running = self.running_us(&scale, tiles, busiest.busy_us);
+        let time_us = self.launch_us(&slicing, running) + running;
+        let blocks = slicing.slices * self.program.widest;
+        Estimate { time_us, busiest, busiest_link, launch, blocks, slicing }
+    }
 
+    /// Finds what limits an estimate's time. Returns that with the microseconds that it needs.
+    pub fn bottleneck(&self, estimate: &Estimate) -> (Bottleneck, f64) {
+        let without_data = Scale { slice: 0.0, blocks: 1.0, ..self.scale(&estimate.slicing) };
+        let running = self.running_us(&without_data, estimate.slicing.tiles, 0.0);
+        let latency = self.launch_us(&estimate.slicing, running) + running;
+        match estimate.busiest {
+            Usage { resource, busy_us } if busy_us >= latency => {
+                (Bottleneck::Busy(resource), busy_us)
+            }
+            _ => (Bottleneck::Latency, latency.min(estimate.time_us)),
+        }
+    }
+
+    /// The time of `tiles` tiles, for which the busiest resource needs `busy_us`.
+    fn running_us(&self, scale: &Scale, tiles: u32, busy_us: f64) -> f64 {
         let max_tiles = (MAX_EVENTS / self.steps.len().max(1)).max(2) as u32;
         // On an ideal machine, blocks drift apart until the busiest link is never idle. That link
         // then sets the interval between tiles, so simulating one tile is enough.
         let wanted = if self.machine.is_ideal { 1 } else { self.program.scratch.depth + 3 };
         let simulated = tiles.min(wanted).min(max_tiles);
-        let run = Run::new(self, &scale, simulated, |_, _, _| {});
+        let run = Run::new(self, scale, simulated, |_, _, _| {});
         let (end, earlier) = (run.end_of(simulated - 1), simulated.saturating_sub(3));
         let interval = (end - run.end_of(earlier)) / f64::from((simulated - 1 - earlier).max(1));
         // The last simulated tiles have no later tiles to compete with, so they may seem too fast.
         // Tiles cannot follow each other faster than the bottleneck serves them.
-        let interval = interval.max(bottleneck.busy_us / f64::from(tiles));
-        let running = end + interval * f64::from(tiles - simulated);
-        let time_us = self.launch_us(&slicing, running) + running;
-        let blocks = slicing.slices * self.program.widest;
-        Estimate { time_us, bottleneck, busiest_link, launch, blocks, slicing }
+        end + interval.max(busy_us / f64::from(tiles)) * f64::from(tiles - simulated)
     }
 
     /// Returns a function from a call's size to the least microseconds that any schedule could take
@@ -138,7 +173,7 @@ impl Model {
     }
 
     pub(crate) fn slicing(&self, bytes: u64, launch: Launch) -> Result<Slicing, Error> {
-        let (program, workspace) = (&self.program, self.machine.workspace());
+        let (program, workspace) = (&self.program, self.machine.hardware.workspace());
         let part_bytes = bytes.div_ceil(program.collective.parts().into());
         let clusters = (launch.blocks / program.widest.max(1), 1);
         Slicing::new(program, &workspace, part_bytes, clusters, launch.slice_bytes)

@@ -190,11 +190,12 @@ impl<'a> Run<'a> {
 
         let (steps, cursor) =
             (&self.model.lanes[lane as usize].steps, &mut self.cursors[lane as usize]);
-        (cursor.step, cursor.met, cursor.ready) = (step + 1, 0, end);
+        let flushed = end.after(self.model.steps[step as usize].flush.into());
+        (cursor.step, cursor.met, cursor.ready) = (step + 1, 0, flushed);
         if cursor.step == steps.end {
             let Processor { tile: tile_setup, .. } = self.model.machine.constants.processor;
             (cursor.tile, cursor.step, cursor.ready) =
-                (tile + 1, steps.start, end.after(tile_setup));
+                (tile + 1, steps.start, flushed.after(tile_setup));
         }
         self.advance(lane);
         end

@@ -5,18 +5,17 @@
 
 use std::iter::successors;
 
-use hocket_plan::{Area, Kind};
+use hocket_plan::Area;
 use hocket_topology::NetworkKind;
 
 use crate::{Error, Estimate, Launch, Limits, Model};
 
 /// The guess gives each block at least this many bytes. With less, some of its threads are idle.
 const BYTES_PER_BLOCK: u64 = 2 << 10;
-/// Across a network, the guess has one block for each `BYTES_PER_NETWORK_BLOCK`, up to
-/// `MAX_NETWORK_BLOCKS`. Each block sends its own messages, and a few long messages are enough to
-/// saturate a network.
+/// Across a network, the guess has one block for each `BYTES_PER_NETWORK_BLOCK`, because each block
+/// sends its own messages. Over TCP, more than `MAX_TCP_BLOCKS` only make more work for the proxies.
 const BYTES_PER_NETWORK_BLOCK: u64 = 128 << 10;
-const MAX_NETWORK_BLOCKS: u64 = 16;
+const MAX_TCP_BLOCKS: u64 = 16;
 /// With a shorter slice, a tile's signals would take too much of its time.
 const MIN_SLICE: u64 = 4 << 10;
 /// The slice on the CPU, which is long enough to keep a socket busy. A shorter slice would also
@@ -25,13 +24,14 @@ const MIN_SLICE: u64 = 4 << 10;
 const CPU_SLICE: u64 = 512 << 10;
 /// The slice on an ideal machine, where signals cost nothing.
 const IDEAL_SLICE: u64 = 16;
-/// The fractions of a call's time that another number of blocks, or another slice, must save. The
-/// slice needs a larger gain because its effect depends on the cache, which is modelled roughly.
-const BLOCKS_GAIN: f64 = 0.01;
+/// The fraction of a call's time that another launch must save.
+const GAIN: f64 = 0.002;
+/// This replaces [`GAIN`] for another slice if ranks share a GPU. The slice's effect then depends on
+/// the cache, which is modelled roughly.
 const SLICE_GAIN: f64 = 0.15;
 
-/// A schedule with more steps takes milliseconds to simulate, so the search then looks only for
-/// large gains.
+/// A schedule with more steps takes milliseconds to simulate, so the search then ends at the first
+/// value that is slower.
 const MANY_STEPS: usize = 1 << 12;
 
 /// Searches for a better value of one launch parameter, between `least` and `most`.
@@ -53,7 +53,7 @@ fn search(
         let (mut best, mut misses) = (guess, 0);
         for value in successors(next(&start), next).take_while(|it| (least..=most).contains(it)) {
             match attempt(value) {
-                Ok(next) if next.time_us < best.time_us * (1.0 - BLOCKS_GAIN) => {
+                Ok(next) if next.time_us < best.time_us * (1.0 - GAIN) => {
                     (best, misses) = (next, 0);
                 }
                 Ok(next) if next.time_us <= best.time_us => {}
@@ -81,33 +81,72 @@ impl Model {
             // A rank on the CPU has one thread, however many blocks it is given.
             _ if machine.is_cpu() => 1,
             _ if machine.is_ideal || !machine.has_network() => useful,
-            _ => (bytes / BYTES_PER_NETWORK_BLOCK).min(MAX_NETWORK_BLOCKS).min(useful),
+            _ if machine.hardware.network == NetworkKind::Tcp => {
+                (bytes / BYTES_PER_NETWORK_BLOCK).min(MAX_TCP_BLOCKS).min(useful)
+            }
+            _ => (bytes / BYTES_PER_NETWORK_BLOCK).min(useful),
         };
         let least = u64::from(limits.min_blocks.max(self.program.widest).max(1));
         let blocks = limits.blocks.unwrap_or(usual.max(least) as u32);
         let mut best = self.simulate(bytes, with(blocks))?;
-        // The guess is kept over TCP, where times vary by a quarter from run to run, which is more
-        // than a search would gain. It is also kept on the CPU, because the model does not describe
-        // how cores pass data to each other.
-        if machine.is_ideal || machine.hardware.network == NetworkKind::Tcp || machine.is_cpu() {
+        if !self.searches_launches() {
             return Ok(best);
         }
-        let is_large = self.steps.len() > MANY_STEPS;
-        let max_misses = u32::from(!is_large);
-        let blocks_rule = (if is_large { SLICE_GAIN } else { BLOCKS_GAIN }, max_misses);
+        let max_misses = u32::from(self.steps.len() <= MANY_STEPS);
         if limits.blocks.is_none() {
             let attempt = |blocks| self.simulate(bytes, with(blocks as u32));
-            best = search(best, [least, blocks.into(), useful], blocks_rule, attempt);
+            best = search(best, [least, blocks.into(), useful], (GAIN, max_misses), attempt);
         }
-        if limits.slice_bytes.is_none() {
-            let (launch, slicing) = (best.launch, best.slicing);
-            let start = u64::from(slicing.slice_bytes).next_power_of_two();
-            let most =
-                if launch.slice_bytes > start { start } else { start * u64::from(slicing.tiles) };
-            let attempt = |slice_bytes| self.simulate(bytes, Launch { slice_bytes, ..launch });
-            best = search(best, [MIN_SLICE, start, most], (SLICE_GAIN, max_misses), attempt);
+        Ok(self.with_best_slice((bytes, limits), best))
+    }
+
+    /// Halves the blocks of `fastest` for as long as the call takes at most `most_us`.
+    ///
+    /// Ranks that share a GPU keep their blocks. Their calls are limited by that GPU's memory, whose
+    /// speed is known only for an H100. On an H200, half the blocks take a quarter longer.
+    pub fn with_fewest_blocks(
+        &self,
+        (bytes, limits): (u64, Limits),
+        fastest: Estimate,
+        most_us: f64,
+    ) -> Estimate {
+        let shares_gpu = self.machine.ranks_per_processor() > 1;
+        if limits.blocks.is_some() || !self.searches_launches() || shares_gpu {
+            return fastest;
         }
-        Ok(best)
+        let least = limits.min_blocks.max(self.program.widest);
+        let halve = |more: &Estimate| {
+            let slices =
+                Some(more.slicing.slices.div_ceil(2)).filter(|&it| it < more.slicing.slices)?;
+            let blocks = Some(slices * self.program.widest).filter(|&blocks| blocks >= least)?;
+            let same_tile = more.launch.slice_bytes.saturating_mul(2);
+            let launch = Launch { blocks, slice_bytes: limits.slice_bytes.unwrap_or(same_tile) };
+            let fewer = self.with_best_slice((bytes, limits), self.simulate(bytes, launch).ok()?);
+            (fewer.time_us <= most_us).then_some(fewer)
+        };
+        successors(Some(fastest), halve).last().expect("there is a first")
+    }
+
+    /// Whether simulated times are good enough to tell launches apart. Over TCP, times vary by a
+    /// quarter from run to run. On the CPU, the model does not describe how cores pass data to each
+    /// other.
+    fn searches_launches(&self) -> bool {
+        let machine = &self.machine;
+        !machine.is_ideal && machine.hardware.network != NetworkKind::Tcp && !machine.is_cpu()
+    }
+
+    fn with_best_slice(&self, (bytes, limits): (u64, Limits), guess: Estimate) -> Estimate {
+        if limits.slice_bytes.is_some() {
+            return guess;
+        }
+        let Estimate { launch, slicing, .. } = guess;
+        let start = u64::from(slicing.slice_bytes).next_power_of_two();
+        let most =
+            if launch.slice_bytes > start { start } else { start * u64::from(slicing.tiles) };
+        let gain = if self.machine.ranks_per_processor() > 1 { SLICE_GAIN } else { GAIN };
+        let attempt = |slice_bytes| self.simulate(bytes, Launch { slice_bytes, ..launch });
+        let max_misses = u32::from(self.steps.len() <= MANY_STEPS);
+        search(guess, [MIN_SLICE, start, most], (gain, max_misses), attempt)
     }
 
     /// The first guess for the slice. It keeps a tile small enough for staged data to be still in
@@ -121,9 +160,8 @@ impl Model {
             _ if machine.has_network() || slots == 0 => return u64::MAX,
             // The more bytes a tile writes for each byte of input, the less input fits in the
             // cache.
-            _ if collective.kind().is_some_and(Kind::reduces) => 16,
             _ if collective.output_parts() > collective.input_parts() => 6,
-            _ => 8,
+            _ => 16,
         };
         let inputs = u64::from(collective.input_parts()) * u64::from(program.pieces);
         let at_once =

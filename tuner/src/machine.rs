@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use hocket_plan::abi::Workspace;
-use hocket_plan::{NicReach, Rank, Shape};
+use hocket_plan::Rank;
 use hocket_topology::{DeviceId, Hardware, Hop, LinkId, NetworkKind, Site, Topology};
 use rustc_hash::FxHashMap;
 
-use crate::assumed::{assumed_hardware, assumed_topology};
+use crate::assumed::assumed_topology;
 use crate::{Constants, Error, Processor, Proxy};
 
 /// A part of the machine that serves one request at a time.
@@ -56,12 +55,9 @@ pub struct SimulatedMachine {
 impl SimulatedMachine {
     /// Creates a machine with one rank on each GPU of a topology.
     pub fn new(topology: Arc<Topology>) -> Self {
-        let (nodes, domains) = (topology.nodes().clone(), topology.domains().clone());
-        let (ranks, site) = (topology.ranks(), Site::whole(topology.clone()));
-        let mut hardware = assumed_hardware(Shape { ranks, nodes, domains }, ranks);
-        hardware.has_multicast = (0..ranks).all(|rank| topology.has_multicast(Rank(rank)));
-        (hardware.nic_reach, hardware.site) = (NicReach::Windows, Some(site));
-        Self::assemble(hardware, topology, (0..ranks).map(Rank).collect())
+        let hardware = Hardware::at(Site::whole(topology.clone()), topology.capability());
+        let rank_gpus = (0..topology.ranks()).map(Rank).collect();
+        Self::assemble(hardware, topology, rank_gpus)
     }
 
     /// Creates the machine that a communicator runs on. The hardware's topology is used only if
@@ -80,7 +76,11 @@ impl SimulatedMachine {
     fn assemble(hardware: Hardware, topology: Arc<Topology>, rank_gpus: Arc<[Rank]>) -> Self {
         let usual = Constants::GPU;
         let constants = Constants {
-            processor: if hardware.gpus == 0 { Processor::CPU } else { usual.processor },
+            processor: match hardware.capability {
+                _ if hardware.gpus == 0 => Processor::CPU,
+                Some(capability) => Processor::gpu(capability),
+                None => usual.processor,
+            },
             proxy: if hardware.network == NetworkKind::Tcp { Proxy::TCP } else { usual.proxy },
             ..usual
         };
@@ -167,11 +167,6 @@ impl SimulatedMachine {
 
     pub(crate) fn gpu_of(&self, rank: Rank) -> Rank {
         self.rank_gpus[rank.index()]
-    }
-
-    pub(crate) fn workspace(&self) -> Workspace {
-        let staging = if self.is_cpu() { Workspace::CPU_STAGING } else { Workspace::GPU_STAGING };
-        Workspace { ranks: self.ranks(), blocks: self.hardware.blocks, staging }
     }
 
     /// Finds the route between two ranks. The route has no links if the ranks share a GPU.

@@ -6,6 +6,8 @@ use hocket_plan::{Capability, Rank};
 use hocket_topology::{DeviceKind, LinkKind, Topology};
 use hocket_virtual_protocol::{Description, GpuDescription, GpuId, NvlinkEnd};
 
+use crate::pcie::{Nic, Pcie};
+
 /// The version of CUDA that the driver claims, where 12,080 stands for 12.8.
 const DRIVER_VERSION: u32 = 12_080;
 const OLD_DRIVER_VERSION: u32 = 12_020;
@@ -22,9 +24,17 @@ pub enum Fault {
     FailedMulticastBind,
     /// What the first GPU writes to the memory of the second is lost, as with PCIe access control.
     DroppedWrites(GpuId, GpuId),
+    /// What the switch multicasts is lost.
+    DroppedMulticast,
+    /// NVLink delivers a 128-byte store in pieces.
+    SplitLines,
+    /// No transfer passes through the NIC with this number. The NICs of all hosts are counted in order.
+    DeadNic(u32),
+    /// A NIC reaches only the NICs that have the same position in their hosts.
+    SeparateRails,
     /// The driver is for CUDA 12.2.
     OldDriver,
-    /// The NICs use PCIe's relaxed ordering for all writes, whatever the program asks for.
+    /// The NICs use PCIe's relaxed ordering for all writes, even for signals.
     RelaxedOrdering,
 }
 
@@ -34,18 +44,28 @@ impl FromStr for Fault {
     fn from_str(text: &str) -> Result<Self, String> {
         let pair = text.strip_prefix("dropped-writes:").and_then(|pair| pair.split_once('-'));
         let pair = pair.and_then(|(from, to)| from.parse().ok().zip(to.parse().ok()));
-        match (text, pair) {
-            (_, Some((from, to))) => Ok(Self::DroppedWrites(GpuId(from), GpuId(to))),
-            ("no-peer-access", _) => Ok(Self::NoPeerAccess),
-            ("hidden-gpus", _) => Ok(Self::HiddenGpus),
-            ("failed-multicast-bind", _) => Ok(Self::FailedMulticastBind),
-            ("old-driver", _) => Ok(Self::OldDriver),
-            ("relaxed-ordering", _) => Ok(Self::RelaxedOrdering),
-            _ => Err("the faults are no-peer-access, hidden-gpus, failed-multicast-bind, \
-                      dropped-writes:FROM-TO, old-driver and relaxed-ordering"
-                .into()),
+        let nic = text.strip_prefix("dead-nic:").and_then(|number| number.parse().ok());
+        match (text, pair, nic) {
+            (_, Some((from, to)), _) => Ok(Self::DroppedWrites(GpuId(from), GpuId(to))),
+            (.., Some(number)) => Ok(Self::DeadNic(number)),
+            ("no-peer-access", ..) => Ok(Self::NoPeerAccess),
+            ("hidden-gpus", ..) => Ok(Self::HiddenGpus),
+            ("failed-multicast-bind", ..) => Ok(Self::FailedMulticastBind),
+            ("dropped-multicast", ..) => Ok(Self::DroppedMulticast),
+            ("split-lines", ..) => Ok(Self::SplitLines),
+            ("separate-rails", ..) => Ok(Self::SeparateRails),
+            ("old-driver", ..) => Ok(Self::OldDriver),
+            ("relaxed-ordering", ..) => Ok(Self::RelaxedOrdering),
+            _ => Err(format!("the faults are {}", Self::NAMES)),
         }
     }
+}
+
+impl Fault {
+    /// The names of all faults, for messages.
+    pub const NAMES: &str = "no-peer-access, hidden-gpus, dropped-writes:FROM-TO, split-lines, \
+                             failed-multicast-bind, dropped-multicast, dead-nic:NUMBER, \
+                             separate-rails, relaxed-ordering and old-driver";
 }
 
 /// The GPUs of a virtual machine.
@@ -54,6 +74,7 @@ pub struct Hardware {
     description: Description,
     /// For each GPU, the set of GPUs whose memory it has a path to.
     domains: Vec<u32>,
+    pcie: Pcie,
     faults: Vec<Fault>,
 }
 
@@ -61,8 +82,7 @@ impl Hardware {
     /// The most GPUs that a machine can have.
     pub const MAX_GPUS: u32 = 256;
 
-    /// The machine that a topology describes. A topology does not say which GPUs it has, so unless
-    /// `capability` says that, the generation is the one that has the topology's NVLinks.
+    /// The machine that a topology describes. `capability` overrides the topology's own.
     pub fn new(
         topology: &Topology,
         capability: Option<Capability>,
@@ -78,10 +98,16 @@ impl Hardware {
         if topology.links().iter().any(|link| link.kind == LinkKind::Xgmi) {
             return Err(format!("{name} has AMD's GPUs, and a virtual machine has NVIDIA's"));
         }
-        if capability.is_some_and(|capability| capability < Capability::VOLTA) {
+        let capability = capability.unwrap_or(topology.capability());
+        if capability < Capability::VOLTA {
             return Err("a virtual GPU has a compute capability of at least 70".into());
         }
         for fault in faults {
+            if let &Fault::DeadNic(number) = fault
+                && Pcie::new(topology).nic(&Nic { number, rail: 0 }.name()).is_none()
+            {
+                return Err(format!("{name} has no NIC {number}"));
+            }
             if let &Fault::DroppedWrites(from, to) = fault
                 && (from == to || from.max(to).0 >= count)
             {
@@ -95,11 +121,15 @@ impl Hardware {
             gpus: ranks().map(|rank| describe_gpu(topology, rank, capability)).collect(),
         };
         let domains = ranks().map(|rank| topology.domains().set_of(rank)).collect();
-        Ok(Self { description, domains, faults: faults.to_vec() })
+        Ok(Self { description, domains, pcie: Pcie::new(topology), faults: faults.to_vec() })
     }
 
     pub(crate) fn description(&self) -> &Description {
         &self.description
+    }
+
+    pub(crate) fn pcie(&self) -> &Pcie {
+        &self.pcie
     }
 
     pub(crate) fn gpu(&self, gpu: GpuId) -> &GpuDescription {
@@ -119,6 +149,10 @@ impl Hardware {
     /// Whether a warp's 128-byte store from one GPU to another's memory arrives in one piece.
     /// NVLink keeps such a store whole, and PCIe may split it.
     pub(crate) fn keeps_lines_whole(&self, from: GpuId, to: GpuId) -> bool {
+        from == to || self.has_nvlink(from, to) && !self.has(Fault::SplitLines)
+    }
+
+    pub(crate) fn has_nvlink(&self, from: GpuId, to: GpuId) -> bool {
         let reaches = |end: &NvlinkEnd| match *end {
             NvlinkEnd::Switch => self.gpu(to).nvlinks.contains(&NvlinkEnd::Switch),
             NvlinkEnd::Gpu(peer) => peer == to,
@@ -127,23 +161,16 @@ impl Hardware {
     }
 }
 
-fn describe_gpu(topology: &Topology, rank: Rank, capability: Option<Capability>) -> GpuDescription {
+fn describe_gpu(topology: &Topology, rank: Rank, capability: Capability) -> GpuDescription {
     let links = topology.leaving(rank.into()).iter().map(|link| &topology.links()[link.index()]);
-    let (mut nvlinks, mut gigabytes) = (Vec::new(), 0.0);
+    let mut nvlinks = Vec::new();
     for link in links.filter(|link| link.kind == LinkKind::Nvlink) {
         let end = match topology.devices()[link.to.index()].kind {
             DeviceKind::Gpu => NvlinkEnd::Gpu(GpuId(link.to.0)),
             _ => NvlinkEnd::Switch,
         };
         nvlinks.extend(vec![end; link.count.into()]);
-        gigabytes += link.bandwidth.gigabytes_per_second();
     }
-    let capability = capability.unwrap_or(match nvlinks.len() {
-        _ if gigabytes > 450.0 => Capability::BLACKWELL,
-        1..=6 if gigabytes <= 150.0 => Capability::VOLTA,
-        7..=12 => Capability::AMPERE,
-        _ => Capability::HOPPER,
-    });
     let (model, multiprocessors, memory_gib, shared_kib) = match capability.number() {
         ..75 => ("V100", 80, 32, 96),
         75..80 => ("T4", 40, 16, 64),

@@ -18,6 +18,7 @@
 //! | `model` | Holds memory, and finds data races. |
 //! | `ptx` | Parses and decodes PTX. |
 //! | `hardware` | Turns a topology into GPUs, and lists the faults that can be injected. |
+//! | `pcie` | Places the GPUs and NICs in PCIe trees, and shows those as Linux does. |
 
 mod driver;
 mod executor;
@@ -25,6 +26,7 @@ mod handles;
 mod hardware;
 mod model;
 mod nic;
+mod pcie;
 mod ptx;
 mod server;
 mod world;

@@ -2,8 +2,8 @@
 //!
 //! A connection has several queue pairs, and each transfer goes to one of them at random. The
 //! transfers of one queue pair take effect in order, and those of different queue pairs in any
-//! order. A long transfer arrives in pieces, also in any order. A write completes once it has
-//! arrived. With relaxed ordering it completes before that, so any later write may overtake it.
+//! order. A long transfer arrives in pieces, also in any order. As with PCIe's relaxed ordering, a put
+//! completes before it has arrived. Only a later store to the same peer waits for its arrival.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -16,6 +16,7 @@ use rand::seq::SliceRandom;
 use crate::handles::Handles;
 use crate::hardware::Fault;
 use crate::model::{Event, Home, Level, Message, Operation, Origin, Place, TimelineId, Unit, View};
+use crate::pcie::Nic;
 use crate::ptx::Scope;
 use crate::world::{Stall, World};
 
@@ -30,6 +31,7 @@ struct Region {
 
 struct Endpoint {
     process: ProcessId,
+    nic: Nic,
     /// The GPU whose proxy uses the endpoint, which is that of its first region.
     gpu: Option<GpuId>,
     /// The tickets that have completed, each with all that is ordered before its completion.
@@ -37,8 +39,8 @@ struct Endpoint {
     error: Option<String>,
 }
 
-/// The transfers of one queue pair. Under relaxed ordering, the writes that have completed but have
-/// not arrived wait in a queue of this kind too.
+/// The transfers of one queue pair. The puts that have completed but have not arrived
+/// wait in a queue of this kind too.
 struct QueuePair {
     timeline: TimelineId,
     /// All that is ordered before the end of the last transfer.
@@ -79,8 +81,8 @@ impl Default for Nics {
 }
 
 impl Nics {
-    pub fn open(&mut self, process: ProcessId) -> Handle {
-        self.endpoints.add(Endpoint { process, gpu: None, completed: Vec::new(), error: None })
+    pub fn open(&mut self, process: ProcessId, nic: Nic) -> Handle {
+        self.endpoints.add(Endpoint { process, nic, gpu: None, completed: Vec::new(), error: None })
     }
 
     /// Drops the transfers that the endpoint has not completed.
@@ -131,6 +133,13 @@ impl Nics {
         gpu: GpuId,
         post: &Post,
     ) -> Result<(), String> {
+        if let [Ok(own), Ok(peer)] =
+            [endpoint, post.peer].map(|it| self.endpoints.get(it).map(|it| it.nic))
+            && (world.hardware.has(Fault::SeparateRails) && own.rail != peer.rail
+                || [own, peer].iter().any(|nic| world.hardware.has(Fault::DeadNic(nic.number))))
+        {
+            return Err(format!("{} got no answer from {}", own.name(), peer.name()));
+        }
         let remote = |bytes| self.locate(post.peer, post.key, |_| post.offset, bytes);
         let local = |key, address: u64, bytes| {
             self.locate(endpoint, key, |it| address.wrapping_sub(it.addresses.start), bytes)
@@ -144,19 +153,27 @@ impl Nics {
             }
             Transfer::Store(word) => (None, remote(8)?, word.to_le_bytes().into()),
         };
-        let transfer = InFlight {
+        let mut transfer = InFlight {
             ticket: Some(post.ticket),
             view: world.host.posted_by(gpu),
             // A single byte cannot be torn either.
             is_strong: from.is_none() || data.len() == 1,
-            may_complete_early: matches!(post.transfer, Transfer::Put { .. })
-                && world.hardware.has(Fault::RelaxedOrdering),
+            may_complete_early: matches!(post.transfer, Transfer::Put { .. }),
             from,
             data,
             to,
             progress: None,
         };
-        let number = world.random.random_range(0..QUEUE_PAIRS);
+        let mut number = world.random.random_range(0..QUEUE_PAIRS);
+        if matches!(post.transfer, Transfer::Store(_))
+            && !world.hardware.has(Fault::RelaxedOrdering)
+            && let Some(arriving) = self.queue_pairs.get(&(endpoint, post.peer, QUEUE_PAIRS))
+        {
+            match arriving.transfers.is_empty() {
+                true => transfer.view.join(&arriving.view, Level::Aliased),
+                false => number = QUEUE_PAIRS,
+            }
+        }
         self.queue_pair(world, (endpoint, post.peer, number)).transfers.push_back(transfer);
         world.note_progress();
         Ok(())

@@ -39,7 +39,7 @@ enum Message {
 
 /// A running virtual machine.
 pub struct Machine {
-    /// Holds the socket, and the links to the library. Only this user can enter it.
+    /// Holds the socket, the links to the library, and the hosts' sysfs. Only this user can enter it.
     folder: TempDir,
     messages: Sender<Message>,
     thread: JoinHandle<Statistics>,
@@ -57,6 +57,7 @@ impl Machine {
         let folder =
             builder.prefix("hocket-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
         LIBRARY_NAMES.iter().try_for_each(|name| symlink(library, folder.path().join(name)))?;
+        options.hardware.pcie().write(&folder.path().join("sys"))?;
         let (listener, (messages, received)) = (UnixListener::bind(socket_in(&folder))?, channel());
         let sender = messages.clone();
         spawn("hocket-listen", move || listen(&listener, &sender))?;
@@ -126,7 +127,7 @@ fn listen(listener: &UnixListener, messages: &Sender<Message>) {
 fn serve(stream: &UnixStream, messages: &Sender<Message>) {
     let mut on_close = Vec::new();
     while let Ok(call) = receive::<Call>(stream) {
-        let opens_endpoint = matches!(call.request, Request::Nic(NicRequest::Open));
+        let opens_endpoint = matches!(call.request, Request::Nic(NicRequest::Open { .. }));
         if matches!(call.request, Request::Attach { .. }) {
             on_close.push(Message::ProcessEnded(call.caller.process));
         }

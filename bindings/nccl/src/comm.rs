@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use hocket_engine::{Communicator, DataType, Hardware, Rank};
-use hocket_runtime::interop::{Attempt, Embedded, Process};
+use hocket_runtime::interop::{Attempt, Embedded, Process, SendBuffers};
 use hocket_runtime::{Factor, Group};
 
 use crate::failure::{Code, Failure, Outcome, invalid, lock, misuse, without_panics};
@@ -49,6 +49,7 @@ pub struct Place {
     pub rank: Rank,
     pub hardware: Hardware,
     pub id: u128,
+    send_buffers: Arc<SendBuffers>,
 }
 
 pub struct Running {
@@ -180,7 +181,13 @@ impl Comm {
     pub fn drop_windows(&self) {
         if let Ok(Some(running)) = self.running.try_lock().as_deref_mut() {
             running.memory.catch_up();
+            running.communicator.deregister_dropped();
         }
+    }
+
+    /// The buffers from `ncclCommRegister`, once the communicator has been set up in this process.
+    pub fn send_buffers(&self) -> Option<&SendBuffers> {
+        self.place.get().filter(|_| !self.is_inherited()).map(|place| &*place.send_buffers)
     }
 
     /// Stores the communicator's host group, so that set-up can be interrupted from now on.
@@ -192,17 +199,19 @@ impl Comm {
     }
 
     pub fn start(&self, communicator: Communicator) {
+        let communicator = Embedded::from(communicator);
         let (rank, group) = (communicator.rank(), communicator.host_group());
         self.enter(group);
         self.place.get_or_init(|| Place {
             rank,
             hardware: communicator.hardware().clone(),
             id: group.id(),
+            send_buffers: communicator.send_buffers(),
         });
         let mut running = lock(&self.running);
         if !self.attempt.is_abandoned() {
             let memory = Memory::new(&communicator, self.windows.clone());
-            *running = Some(Running { memory, communicator: communicator.into() });
+            *running = Some(Running { memory, communicator });
         }
     }
 

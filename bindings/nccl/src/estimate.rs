@@ -22,7 +22,7 @@ fn of_batch(batch: &Batch) -> Outcome<f64> {
         let mut at = |bytes: u64| -> Outcome<f64> {
             query.bytes = bytes;
             match &LIBRARY.explain(&query)?.0[0].verdict {
-                Verdict::Simulated(estimate) => Ok(estimate.time_us),
+                Verdict::Simulated(estimate, _) => Ok(estimate.time_us),
                 Verdict::RuledOut(why) => crate::failure::misuse(why),
                 _ => unreachable!("the choice is simulated"),
             }

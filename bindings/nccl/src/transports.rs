@@ -1,8 +1,9 @@
 //! The environment variables that choose transports, NICs and addresses.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use hocket_engine::{Config, NetworkConfig, Pkey, Transport, UniqueId};
+use hocket_engine::{Config, Distance, NetworkConfig, Pkey, Transport, UniqueId};
 
 use crate::failure::{Outcome, invalid};
 use crate::variables::{bit, flag, number, parsed, text};
@@ -18,17 +19,26 @@ const NETWORKS: [(&str, Transport); 6] = [
     ("ofi", Transport::Libfabric),
 ];
 
+/// Where NCCL looks for a PCIe tree if `NCCL_TOPO_FILE` is not set.
+const USUAL_TREE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
+
 /// Applies the variables to `config`. `named` is the `netName` in the communicator's config, which
 /// `NCCL_NET` overrides.
 pub fn apply_variables(config: &mut Config, named: Option<String>) {
-    config.peer_memory = bit("NCCL_P2P_DISABLE") != Some(true) && !is_local("NCCL_P2P_LEVEL");
+    let peer_level = level("NCCL_P2P_LEVEL");
+    config.peer_memory = bit("NCCL_P2P_DISABLE") != Some(true) && peer_level.is_some();
+    config.peer_distance = peer_level.unwrap_or_default();
+    let usual_tree = || Some(PathBuf::from(USUAL_TREE)).filter(|path| path.exists());
+    config.pcie_tree = text("NCCL_TOPO_FILE").map(PathBuf::from).or_else(usual_tree);
     config.peer_memory_between_hosts = flag("NCCL_MNNVL_ENABLE").unwrap_or(true);
     config.shared_memory = bit("NCCL_SHM_DISABLE") != Some(true);
     config.nvls = flag("NCCL_NVLS_ENABLE").unwrap_or(config.nvls);
 
     let network = &mut config.network;
     (network.interface, network.is_ipv6) = interface();
-    network.is_staged = is_local("NCCL_NET_GDR_LEVEL");
+    let nic_level = level("NCCL_NET_GDR_LEVEL");
+    (network.is_staged, network.direct_distance) =
+        (nic_level.is_none(), nic_level.unwrap_or_default());
     let variable = text("NCCL_NET").map(|name| ("NCCL_NET", name));
     if let Some((setting, name)) = variable.or(named.map(|name| ("netName", name))) {
         let only = NETWORKS.iter().find(|(start, _)| name.to_lowercase().starts_with(start));
@@ -72,6 +82,9 @@ fn apply_to_verbs(network: &mut NetworkConfig) {
     network.service_level = level.unwrap_or(network.service_level);
 
     let verbs = &mut network.verbs;
+    verbs.relaxed_ordering = flag("NCCL_IB_PCI_RELAXED_ORDERING").unwrap_or(verbs.relaxed_ordering);
+    verbs.keeps_order = flag("HOCKET_IB_ORDERED").unwrap_or(verbs.keeps_order);
+    verbs.queue_pairs = saturated("NCCL_IB_QPS_PER_CONNECTION").unwrap_or(verbs.queue_pairs);
     verbs.nics = text("NCCL_IB_HCA").unwrap_or_default();
     verbs.ack_timeout = saturated("NCCL_IB_TIMEOUT").unwrap_or(verbs.ack_timeout);
     verbs.retries = saturated("NCCL_IB_RETRY_CNT").unwrap_or(verbs.retries);
@@ -96,14 +109,17 @@ fn is_ipv6(name: &str) -> Option<bool> {
     })
 }
 
-/// Whether a variable such as `NCCL_P2P_LEVEL`, which limits the distance between two devices, is
-/// at its lowest level and so disables the feature. Hocket does not consider distances, so it
-/// ignores the levels between `LOC` and `SYS`.
-fn is_local(name: &str) -> bool {
-    let is_least = parsed(name, |level| match (level, level.parse::<u32>()) {
-        ("LOC", _) | (_, Ok(0)) => Some(true),
-        ("SYS", _) | (_, Ok(4..)) => Some(false),
+/// Reads a variable such as `NCCL_P2P_LEVEL`, which gives the greatest distance at which a feature
+/// is used. Returns `None` for the lowest level, which turns the feature off.
+fn level(name: &str) -> Option<Distance> {
+    let level = parsed(name, |level| match (level, level.parse::<u32>()) {
+        ("LOC", _) | (_, Ok(0)) => Some(None),
+        ("NVL" | "NVB" | "C2C", _) => Some(Some(Distance::Nvlink)),
+        ("PIX", _) | (_, Ok(1)) => Some(Some(Distance::Switch)),
+        ("PXB" | "P2C" | "PXN", _) | (_, Ok(2)) => Some(Some(Distance::Switches)),
+        ("PHB", _) | (_, Ok(3)) => Some(Some(Distance::Cpu)),
+        ("SYS", _) | (_, Ok(4..)) => Some(Some(Distance::System)),
         _ => None,
     });
-    is_least == Some(true)
+    level.unwrap_or(Some(Distance::System))
 }

@@ -54,6 +54,9 @@ pub struct Recorded {
     /// The direction, if the calls force one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub direction: Option<Direction>,
+    /// Whether the calls are pipelined, if they force that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pipeline: Option<bool>,
     /// The engine, if the calls force one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub engine: Option<Engine>,
@@ -110,6 +113,7 @@ impl Recorded {
             max_blocks: query.max_blocks,
             protocol: query.tuning.protocol,
             direction: query.tuning.direction,
+            pipeline: query.tuning.pipeline,
             engine: query.tuning.engine,
         }
     }

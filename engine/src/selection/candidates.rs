@@ -1,13 +1,13 @@
 //! Lists the *candidates* for a call: the ways in which each algorithm could run it.
 //!
-//! The candidates of one algorithm differ in their protocol, their direction and whether data is
-//! staged for the network. This module also has the fixed rules for the engine and the number of
-//! threads, which the simulator does not decide.
+//! The candidates of one algorithm differ in their protocol, their direction, whether data is staged
+//! for the network, and whether they are pipelined. This module also has the fixed rules for the
+//! engine and the number of threads, which the simulator does not decide.
 
 use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
 use hocket_plan::{Direction, Engine, Kind, NicReach, Operator, Protocol, Registered, Target};
-use hocket_runtime::{Choice, Query, Recipe};
-use hocket_tuner::{Estimate, Launch, Limits, SimulatedMachine, Switching};
+use hocket_runtime::{Choice, Hardware, Query, Recipe};
+use hocket_tuner::{Bottleneck, Estimate, Launch, Limits, SimulatedMachine, Switching};
 use itertools::{Itertools, chain, iproduct};
 
 use super::simulator;
@@ -15,6 +15,8 @@ use crate::Algorithm;
 
 /// The bytes that a block of [`MIN_THREADS`] threads moves in one pass.
 const SMALL_BLOCK_BYTES: u64 = 2 << 10;
+/// A shorter call has too few tiles for its phases to overlap.
+const LEAST_PIPELINED_BYTES: u64 = 4 << 20;
 
 /// An algorithm that the selection may choose for a call.
 pub(crate) struct EligibleAlgorithm {
@@ -38,7 +40,7 @@ pub struct Candidate {
 #[derive(Clone, Debug)]
 pub enum Verdict {
     /// The candidate was simulated at the call's size.
-    Simulated(Estimate),
+    Simulated(Estimate, Bottleneck),
     /// The candidate has only this rough estimate, in microseconds. It was too slow to be
     /// simulated.
     Estimated(f64),
@@ -50,7 +52,7 @@ pub enum Verdict {
 
 /// Whether the machine has a multicast switch that the call may use.
 pub(crate) fn has_switch(query: &Query) -> bool {
-    query.hardware.has_multicast && query.tuning.allows_switch()
+    query.has_multicast && query.tuning.allows_switch()
 }
 
 /// What the multicast switch does for a call.
@@ -74,7 +76,8 @@ pub(crate) fn limits(query: &Query) -> Limits {
 /// The target that a call is compiled for if it uses the bulk protocol.
 pub(crate) fn target(machine: &SimulatedMachine, query: &Query) -> Target {
     let mut target = machine.hardware().target();
-    (target.root, target.direction) = (query.root, query.tuning.direction);
+    (target.root, target.direction) = (query.root, query.tuning.direction.or(target.direction));
+    target.is_pipelined = query.tuning.pipeline == Some(true);
     (target.registered, target.in_place) = (query.registered, query.in_place);
     target.lanes = query.tuning.blocks.unwrap_or(query.max_blocks);
     // A premultiplied sum scales the input as it is read, which a NIC cannot do.
@@ -100,7 +103,7 @@ pub(crate) fn recipes(
         }
         // A fence costs nothing on a CPU, so the protocols that avoid fences gain nothing.
         _ if hardware.gpus == 0 => vec![Protocol::Bulk],
-        _ if hardware.may_choose_lines() => {
+        _ if hardware.keeps_lines_whole => {
             vec![Protocol::Packets, Protocol::Lines, Protocol::Bulk]
         }
         _ => vec![Protocol::Packets, Protocol::Bulk],
@@ -121,7 +124,7 @@ pub(crate) fn recipes(
     // Pulling needs no fence, but it may read an input once for each peer, so both directions are
     // tried. Across a network, the gain is too small to justify compiling two more schedules.
     let tries_directions = !is_stored
-        && tuning.direction.is_none()
+        && bulk.direction.is_none()
         && hardware.domains.is_whole()
         && protocols.contains(&Protocol::Bulk);
     let directed =
@@ -130,9 +133,26 @@ pub(crate) fn recipes(
             target.direction = Some(it);
             target
         });
+    let targets = chain(iproduct!(reaches, &protocols).map(with), directed).collect_vec();
+    let tries_pipelines = !is_stored
+        && tuning.pipeline.is_none()
+        && tuning.engine != Some(Engine::Copy)
+        && may_pipeline(hardware, query.bytes);
+    let pipelined = targets.iter().filter(|it| tries_pipelines && it.protocol == Protocol::Bulk);
+    let pipelined = pipelined.map(|target| {
+        let mut target = target.clone();
+        target.is_pipelined = true;
+        target
+    });
     let EligibleAlgorithm { name, is_built_in, .. } = eligible;
     let recipe = |target| Recipe { algorithm: name.clone(), is_built_in: *is_built_in, target };
-    chain(iproduct!(reaches, &protocols).map(with), directed).map(recipe).collect()
+    chain(targets.iter().cloned(), pipelined).map(recipe).collect()
+}
+
+/// Whether pipelining could make a call of this size faster. A rank on the CPU runs one lane at a
+/// time, and ranks that share a GPU have no link to keep busy.
+pub fn may_pipeline(hardware: &Hardware, bytes: u64) -> bool {
+    bytes > LEAST_PIPELINED_BYTES / 2 && hardware.gpus == hardware.ranks
 }
 
 /// Completes a recipe and a launch with an engine and a number of threads.

@@ -83,7 +83,7 @@ impl Entry<'_> {
 
     /// The simulated time in microseconds, if the entry has been simulated.
     pub fn time(&self) -> Option<f64> {
-        if let Verdict::Simulated(it) = self.verdict { Some(it.time_us) } else { None }
+        if let Verdict::Simulated(it, _) = self.verdict { Some(it.time_us) } else { None }
     }
 }
 
@@ -185,11 +185,14 @@ impl<'a> Evaluator<'a> {
                 asks_for_switch: model.asks_for_switch(),
             })
         };
-        // On a large machine, the kind of buffer matters too little to be worth an estimate of its
-        // own.
+        // On a large machine, it is not worth estimating each kind of buffer. A single registered
+        // buffer counts as none.
         let mut recipe = recipe.clone();
         if self.cache.scaled_down.is_some() {
-            (recipe.target.registered, recipe.target.in_place) = (Registered::NEITHER, true);
+            recipe.target.in_place = true;
+            if recipe.target.registered != Registered::BOTH {
+                recipe.target.registered = Registered::NEITHER;
+            }
         }
         let recipe = &recipe;
         let on_small_machine = |machine: &SimulatedMachine| {
@@ -216,12 +219,23 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Simulates an entry with its best launch, and checks that the runtime would accept it.
-    pub fn simulate(&self, entry: &Entry) -> Result<Estimate, Error> {
+    pub fn simulate(&self, entry: &Entry) -> Result<Verdict, Error> {
         let (query, model) = (self.query, self.model(&entry.recipe)?);
         let estimate =
             model.best_launch(query.bytes, candidates::limits(query)).map_err(refused)?;
         let choice = candidates::choice(query, entry.recipe.clone(), estimate.launch);
         query.check(model.program(), &choice)?;
-        Ok(estimate)
+        Ok(Verdict::Simulated(estimate, model.bottleneck(&estimate).0))
+    }
+
+    /// Gives a simulated entry the fewest blocks with which it keeps to `time_limit`.
+    pub fn reduce_blocks(&self, entry: &mut Entry, time_limit: impl Fn(&Estimate) -> f64) {
+        if let (Verdict::Simulated(fastest, _), Ok(model)) =
+            (&entry.verdict, self.model(&entry.recipe))
+        {
+            let call = (self.query.bytes, candidates::limits(self.query));
+            let estimate = model.with_fewest_blocks(call, *fastest, time_limit(fastest));
+            entry.verdict = Verdict::Simulated(estimate, model.bottleneck(&estimate).0);
+        }
     }
 }

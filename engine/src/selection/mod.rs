@@ -11,6 +11,7 @@ mod selector;
 mod simulator;
 
 pub(crate) use candidates::EligibleAlgorithm;
-pub use candidates::{Candidate, Verdict};
+pub use candidates::{Candidate, Verdict, may_pipeline};
+pub use ranking::as_selected;
 pub(crate) use selector::Selector;
 pub use simulator::{refused, switching};

@@ -81,6 +81,22 @@ pub trait Multimem<'a> {
     fn fence_aliases(&self);
 }
 
+/// Accesses that tell the cache how long to keep their data. They are otherwise like
+/// [`Backend::load`] and [`Backend::store`].
+pub trait CachePolicies<'a> {
+    /// The policy that evicts data first if `is_evicted_first` holds, and otherwise the usual one.
+    fn policy(&self, is_evicted_first: Val<'a>) -> Val<'a>;
+    fn load_with(&self, policy: Val<'a>, address: Val<'a>, bytes: u32, active: Val<'a>) -> Val<'a>;
+    fn store_with(
+        &self,
+        policy: Val<'a>,
+        address: Val<'a>,
+        data: Val<'a>,
+        bytes: u32,
+        active: Val<'a>,
+    );
+}
+
 /// Emits the processor-specific code of one entry point.
 pub trait Backend<'a> {
     fn atomics(&self) -> &dyn Atomics<'a>;
@@ -88,6 +104,9 @@ pub trait Backend<'a> {
         None
     }
     fn multimem(&self) -> Option<&dyn Multimem<'a>> {
+        None
+    }
+    fn cache_policies(&self) -> Option<&dyn CachePolicies<'a>> {
         None
     }
     /// The number of threads that work on consecutive vectors.

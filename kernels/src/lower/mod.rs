@@ -1,9 +1,9 @@
 //! Turns a kernel's specification into LLVM IR. The same code serves every backend.
 //!
-//! There are two kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
-//! either specialised or general, and `transfers` emits one that runs sends and receives. Both are
-//! put together from the parts below. A part keeps its state private, and is given the other parts
-//! that it needs.
+//! There are three kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
+//! either specialised or general. `transfers` emits one that runs sends and receives, and `probe`
+//! one that tries the links at set-up. They are put together from the parts below. A part keeps its
+//! state private, and is given the other parts that it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |
@@ -39,6 +39,7 @@ mod multicast;
 mod network;
 mod page;
 mod parameters;
+mod probe;
 mod prologue;
 mod resolve;
 mod ring;
@@ -85,6 +86,7 @@ fn emit<'a>(ir: &Ir<'a>, backend: &dyn Backend<'a>, spec: &KernelSpec, is_aligne
     match spec.kind {
         KernelKind::Specialised | KernelKind::General => schedule::emit(block, variant),
         KernelKind::Transfers => transfers::emit(block, variant),
+        KernelKind::Probe => probe::emit(block),
     }
     backend.finish();
 }

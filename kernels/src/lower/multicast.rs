@@ -1,8 +1,9 @@
 //! Decides whether the sources or the destinations of a move go through the NVLink switch (NVLS).
 //!
 //! A side of a move that does not go through the switch uses the address of each member of the
-//! group instead. A misaligned call does that for all its moves. Both ways access the same memory,
-//! so the ranks need not agree on which one they use.
+//! group instead. Both ways access the same memory, so the ranks need not agree on which one they
+//! use. The switch takes only whole, aligned vectors. So a call with an odd length does without it
+//! for its last slice, and a call with misaligned buffers for all its slices.
 
 use hocket_plan::Sides;
 use hocket_plan::abi::{EntryKind, MoveShape, flags};
@@ -39,6 +40,10 @@ impl<'k, 'a> Multicast<'k, 'a> {
         Self { block, multimem, supported, is_general }
     }
 
+    pub fn is_supported(self) -> bool {
+        self.multimem.is_some()
+    }
+
     /// The switch's instructions. They exist if any move has [`sides`](Self::sides) that use them.
     pub fn multimem(self) -> &'k dyn Multimem<'a> {
         self.multimem.expect("a side of the move goes through the switch")
@@ -63,23 +68,21 @@ impl<'k, 'a> Multicast<'k, 'a> {
         [is_wanted & matches.fold(ir.bool(false), |any, is| any | is), is_wanted]
     }
 
-    /// Returns the multicast address of a place if the place stands for a whole group and this call
-    /// uses the switch. Otherwise it returns `unicast`. `own` computes the address of this rank's
-    /// copy of the place.
-    pub fn address(self, tag: Val<'a>, own: impl FnOnce() -> Val<'a>, unicast: Val<'a>) -> Val<'a> {
+    /// Whether a place with this tag stands for a whole group, and this call uses the switch for it.
+    pub fn is_switched(self, tag: Val<'a>) -> Val<'a> {
+        let [from, to] = self.is_enabled();
+        from & tag.has(flags::MULTICAST_FROM) | to & tag.has(flags::MULTICAST_TO)
+    }
+
+    /// Returns the multicast address of a place, given the address of this rank's copy of it.
+    pub fn address(self, tag: Val<'a>, own: Val<'a>) -> Val<'a> {
         let block = self.block;
-        if self.multimem.is_none() {
-            return unicast;
-        }
         let shift = |index: usize, base| work_element!(block, multicast[index]) - base;
         let is = |kind: EntryKind| (tag & u64::from(flags::KIND)).is(kind as u64);
-        let shift = is(EntryKind::Input).select(
+        own + is(EntryKind::Input).select(
             shift(0, work!(block, input)),
             is(EntryKind::Output)
                 .select(shift(1, work!(block, output)), shift(2, work!(block, workspace))),
-        );
-        let [from, to] = self.is_enabled();
-        let is_switched = from & tag.has(flags::MULTICAST_FROM) | to & tag.has(flags::MULTICAST_TO);
-        is_switched.select(own() + shift, unicast)
+        )
     }
 }

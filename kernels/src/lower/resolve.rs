@@ -64,7 +64,7 @@ impl<'k, 'a> Resolver<'k, 'a> {
     /// Resolves a source or a destination to the address and length of this block's slice.
     fn place(&self, entry: Val<'a>, kind: Val<'a>, tile: Val<'a>) -> Resolved<'a> {
         let (block, slice) = (self.block, self.table.slice());
-        let [tag, distance, index, piece] = [0, 1, 2, 3].map(|word| entry.lane(word));
+        let [mut tag, distance, index, piece] = [0, 1, 2, 3].map(|word| entry.lane(word));
         let (part_bytes, chunk_bytes) = (work!(block, part_bytes), work!(block, chunk_bytes));
         let slice_bytes = work!(block, slice_bytes).wide();
         let in_chunk = (tile.wide() * work!(block, slices).wide() + slice.wide()) * slice_bytes;
@@ -96,10 +96,22 @@ impl<'k, 'a> Resolver<'k, 'a> {
         let in_workspace = (offset + self.call.half() * work!(block, half_bytes)).wide();
 
         let is_callers = kind.below(EntryKind::Scratch as u64);
-        let unicast =
+        let mut address =
             is_callers.select(callers, workspace::of_peer(block, distance) + in_workspace);
-        let own = || is_callers.select(base + in_buffer, work!(block, workspace) + in_workspace);
-        let mut address = Multicast::new(block, self.variant).address(tag, own, unicast);
+        let multicast = Multicast::new(block, self.variant.aligned());
+        if multicast.is_supported() {
+            let mut is_switched = multicast.is_switched(tag);
+            if !self.variant.is_aligned() {
+                // The mover learns from the tag whether this slice can go through the switch.
+                let is_whole =
+                    (tile * work!(block, slices) + slice).is_not(work!(block, odd_slice));
+                is_switched = is_switched & is_whole & work!(block, uses_multicast).is_not(0);
+                let sides = flags::MULTICAST_FROM | flags::MULTICAST_TO;
+                tag = is_switched.select(tag, tag & u64::from(!sides));
+            }
+            let own = is_callers.select(base + in_buffer, work!(block, workspace) + in_workspace);
+            address = is_switched.select(multicast.address(tag, own), address);
+        }
 
         if self.network.is_supported() {
             let staged = (in_area(Area::Network)

@@ -175,9 +175,7 @@ impl<'a> Kernel<'_, 'a> {
         self.timer.record_ready(page_start + at.entry);
 
         ir.when(network.has_flag(tag, flags::POSTS_MOVES), || self.ring.post_moves(batch));
-        for &shape in shapes {
-            self.mover.run_if_matches(shape, tag >> u64::from(flags::SHAPE_SHIFT), batch);
-        }
+        self.mover.run_any_of(shapes, tag >> u64::from(flags::SHAPE_SHIFT), batch);
 
         // The last tiles give no credits. If the stage has no other signals, it skips the barrier.
         let is_needless = tag.has(flags::ONLY_CREDITS)

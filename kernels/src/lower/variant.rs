@@ -23,6 +23,11 @@ impl<'k> Variant<'k> {
         self.is_aligned
     }
 
+    /// The variant that emits code for aligned places.
+    pub fn aligned(self) -> Self {
+        Self { is_aligned: true, ..self }
+    }
+
     pub fn kind(self) -> KernelKind {
         self.spec.kind
     }

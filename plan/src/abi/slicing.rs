@@ -84,6 +84,13 @@ impl Slicing {
         })
     }
 
+    /// If a part is not a whole number of vectors, returns the position in its chunk of the slice
+    /// in which the part ends. All other slices are whole vectors.
+    pub fn odd_slice(&self) -> Option<u32> {
+        let position = self.part_bytes % self.chunk_bytes / u64::from(self.slice_bytes);
+        (!self.part_bytes.is_multiple_of(VECTOR_BYTES)).then_some(position as u32)
+    }
+
     /// Returns the distance in bytes between consecutive slots of `area`.
     pub fn slot_bytes(&self, area: Area) -> u64 {
         let (data, stored) = Format::of(area).unit_bytes();

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use super::{Fan, Format, KernelShape, MoveShape, TransferLaunch, Work};
+use super::{Fan, Format, KernelShape, MoveShape, ProbeLaunch, TransferLaunch, Work};
 use crate::{DataType, Operator, Sides};
 
 /// What a kernel is for.
@@ -15,6 +15,8 @@ pub enum KernelKind {
     General,
     /// The kernel runs the sends and receives of a group call.
     Transfers,
+    /// The kernel tries the paths between ranks at set-up.
+    Probe,
 }
 
 /// Everything that a kernel is compiled from.
@@ -30,8 +32,7 @@ pub struct KernelSpec {
     pub operator: Operator,
     /// Whether the kernel's aligned [entry point](entry_point) copies with [`crate::Engine::Tma`].
     pub uses_tma: bool,
-    /// Whether the kernel's aligned [entry point](entry_point) uses the NVLink switch for the moves
-    /// that allow it.
+    /// Whether the kernel uses the NVLink switch for the moves that allow it.
     pub uses_multicast: bool,
     /// Whether the kernel records a [`super::Timing`] for each stage.
     pub is_timed: bool,
@@ -79,11 +80,18 @@ impl KernelSpec {
         Self { kind: KernelKind::Transfers, ..Self::new(shape, DataType::U8, Operator::Sum) }
     }
 
+    /// Describes the [probe](KernelKind::Probe).
+    pub fn probe() -> Self {
+        let spec = Self::new(KernelShape::looping_over([]), DataType::U32, Operator::Sum);
+        Self { kind: KernelKind::Probe, ..spec }
+    }
+
     /// Returns the size of the argument that a launch has to pass to the kernel.
     pub fn parameter_bytes(&self) -> u32 {
         let needs_all = self.shape.uses_network() || self.uses_multicast || self.is_timed;
         (match self.kind {
             KernelKind::Transfers => size_of::<TransferLaunch>(),
+            KernelKind::Probe => size_of::<ProbeLaunch>(),
             _ if needs_all => size_of::<Work>(),
             _ => offset_of!(Work, network),
         }) as u32

@@ -55,6 +55,8 @@ impl Message {
     pub const IS_REMOTE: u32 = 1 << 2;
     /// Set in the tag if the message travels as packets, in one lane.
     pub const HAS_PACKETS: u32 = 1 << 3;
+    /// Set in the tag of a send if the NIC reads the caller's buffer, so that nothing is staged.
+    pub const IS_DIRECT: u32 = 1 << 4;
     /// The position, in the tag, of the peer's number among the peers of its [`Channels`].
     pub const LOCAL_RANK_SHIFT: u32 = 8;
 }

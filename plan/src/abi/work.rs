@@ -81,6 +81,9 @@ pub struct Work {
     pub is_factor_address: u32,
     /// Whether the stream's next kernel may be loaded onto the GPU while this one runs.
     pub yields_early: u32,
+    /// The areas whose data the cache should evict first, for reads and for writes. Each mask has a
+    /// bit for each [`crate::Area`].
+    pub evicted_first: [u32; 2],
 
     /// The address of the network's workspace. This field and those after it are only passed to the
     /// kernels that need them.
@@ -95,6 +98,10 @@ pub struct Work {
     pub contexts: u32,
     /// Whether the moves that allow it use the NVLink switch.
     pub uses_multicast: u32,
+    /// The [slice that the switch cannot take](super::Slicing::odd_slice).
+    pub odd_slice: u32,
+    /// Keeps the following fields aligned.
+    pub unused: u32,
     /// How many [`Timing`]s each lane has room for in the timeline.
     pub timings: u32,
     pub timeline: u64,

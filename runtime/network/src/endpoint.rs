@@ -14,7 +14,7 @@ pub struct Properties {
     /// The NIC and its configuration, as text for logs and reports.
     pub description: String,
     /// Whether puts and stores to one peer reach its memory in the order in which they were posted.
-    /// If not, an operation completes only once no later operation can overtake it. Gets are never
+    /// If not, an operation completes only once no later store can overtake it. Gets are never
     /// ordered.
     pub is_ordered: bool,
     /// A put of up to this many bytes copies its data when it is posted, so its source may be

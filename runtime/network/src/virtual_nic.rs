@@ -3,9 +3,9 @@
 
 use std::net::TcpStream;
 
-use hocket_plan::Rank;
+use hocket_plan::{NameFilter, Rank};
 use hocket_virtual_protocol::{
-    Call, Caller, Connection, Handle, NicRequest, Post, Refusal, Request, Transfer,
+    Call, Caller, Connection, Handle, NicRequest, Post, Refusal, Request, Transfer, sysfs,
 };
 use rustc_hash::FxHashMap;
 
@@ -18,11 +18,16 @@ pub const VIRTUAL: Network = Network {
     is_rdma: true,
     is_usual: true,
     remedy: "use it with --backend virtual",
-    devices: |_| match Connection::has_machine() {
-        true => Ok(vec!["virtual0".into()]),
-        false => Err(Error::Absent("the ranks are not on a virtual machine".into())),
+    devices: |settings| {
+        let absent = |why: &str| Error::Absent(why.into());
+        let sysfs = sysfs().ok_or_else(|| absent("the ranks are not on a virtual machine"))?;
+        let names = sysfs.join("class/infiniband").read_dir().into_iter().flatten().flatten();
+        let names = names.filter_map(|entry| entry.file_name().into_string().ok());
+        let names: Vec<_> =
+            names.filter(|name| NameFilter(&settings.devices).allows(name, None)).collect();
+        if names.is_empty() { Err(absent("the virtual host has no NIC")) } else { Ok(names) }
     },
-    open: |_, _| Ok(Box::new(VirtualNic::open()?)),
+    open: |name, _| Ok(Box::new(VirtualNic::open(name)?)),
 };
 
 struct VirtualNic {
@@ -41,11 +46,11 @@ fn failed(refusal: Refusal) -> Error {
 }
 
 impl VirtualNic {
-    fn open() -> Result<Self> {
+    fn open(name: &str) -> Result<Self> {
         let (keys, peers, posts) = Default::default();
         let connection = Connection::open().map_err(failed)?;
         let mut nic = Self { connection, endpoint: 0, keys, peers, posts, outstanding: 0 };
-        nic.endpoint = nic.call(NicRequest::Open)?[0];
+        nic.endpoint = nic.call(NicRequest::Open { name: name.into() })?[0];
         Ok(nic)
     }
 

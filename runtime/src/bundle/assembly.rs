@@ -55,8 +55,10 @@ pub struct Assembly<'c> {
 
 impl Assembly<'_> {
     pub fn write(self, compiler: &dyn Compiler, threads: NonZero<usize>) -> Result<Vec<u8>> {
-        let (mut writer, mut specs) =
-            (Writer::new(), HashSet::from([KernelSpec::transfers(), KernelSpec::general()]));
+        let (mut writer, mut specs) = (
+            Writer::new(),
+            HashSet::from([KernelSpec::transfers(), KernelSpec::general(), KernelSpec::probe()]),
+        );
         let store = |section| store(section, &mut writer, &mut specs, threads);
         let shapes = self.shapes.iter().map(store).try_collect()?;
         let specs: BTreeMap<_, _> = specs.into_iter().map(|it| (kernel_name(&it), it)).collect();
@@ -65,7 +67,7 @@ impl Assembly<'_> {
         for platform in self.platforms {
             let has_switch = matches!(platform, Platform::Gpu(own) if own.has_multimem());
             let is_needed = |spec: &KernelSpec| match spec.kind {
-                KernelKind::General => matches!(platform, Platform::Gpu(_)),
+                KernelKind::General | KernelKind::Probe => matches!(platform, Platform::Gpu(_)),
                 _ => has_switch || !spec.uses_multicast,
             };
             let specs = specs.iter().filter(|(_, spec)| is_needed(spec)).collect_vec();

@@ -195,6 +195,8 @@ pub struct Variant {
     pub is_built_in: bool,
     pub protocol: Protocol,
     pub direction: Option<Direction>,
+    #[serde(default)]
+    pub is_pipelined: bool,
     pub registered: Registered,
     pub in_place: bool,
     pub nic_reach: NicReach,
@@ -207,6 +209,7 @@ impl Variant {
             is_built_in: *is_built_in,
             protocol: target.protocol,
             direction: target.direction,
+            is_pipelined: target.is_pipelined,
             registered: target.registered,
             in_place: target.in_place,
             nic_reach: target.nic_reach,
@@ -218,6 +221,7 @@ impl Variant {
         (target.root, target.lanes, target.nic_reach) = (root, lanes, self.nic_reach);
         (target.protocol, target.direction) = (self.protocol, self.direction);
         (target.registered, target.in_place) = (self.registered, self.in_place);
+        target.is_pipelined = self.is_pipelined;
         Recipe { algorithm: self.algorithm.clone(), is_built_in: self.is_built_in, target }
     }
 }

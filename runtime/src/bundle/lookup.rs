@@ -70,6 +70,7 @@ impl Section {
         let is_as_forced = |launch: &Launch, variant: &Variant| {
             tuning.protocol.is_none_or(|forced| forced == variant.protocol)
                 && tuning.direction.is_none_or(|forced| Some(forced) == variant.direction)
+                && tuning.pipeline.is_none_or(|forced| forced == variant.is_pipelined)
                 && tuning.engine.is_none_or(|forced| forced == launch.engine)
         };
         // Several cases can match, because recorded calls with the same key may force different
@@ -88,8 +89,10 @@ impl Section {
             })?;
         let is_as_forced = is_as_forced(&launch, variant);
         match () {
-            _ if !is_as_forced => Err("the call forces a protocol, direction or engine that the \
-                                       bundle did not choose, as a --table can make it"),
+            _ if !is_as_forced => {
+                Err("the call forces a protocol, direction, pipelining or engine \
+                                       that the bundle did not choose, as a --table can make it")
+            }
             _ if *widest > most_blocks => Err("its schedule needs more blocks than the call may \
                                                use, unless it is made with --max-blocks"),
             _ => Ok(Choice {

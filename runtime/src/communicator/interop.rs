@@ -2,6 +2,7 @@
 //! memory and current GPU. The library that replaces NCCL is built on this module.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use hocket_bootstrap::{Attempt, Process};
@@ -14,6 +15,7 @@ use crate::config::Config;
 pub use crate::device::{Caller, Streams, release_memory, stop_compiling};
 use crate::device::{Memory, allocate_registrable, host_memory};
 use crate::error::Result;
+pub use crate::gin::SendBuffers;
 pub use crate::plans::OnMiss;
 use crate::tuning::Tuning;
 
@@ -139,6 +141,16 @@ impl Embedded {
         };
         // SAFETY: the caller's promise.
         unsafe { device.on_streams(streams, queue) }
+    }
+
+    /// The list of the buffers from which NICs may send directly. Any thread may change it.
+    pub fn send_buffers(&self) -> Arc<SendBuffers> {
+        self.resources.gin().map(|gin| gin.send_buffers().clone()).unwrap_or_default()
+    }
+
+    /// Makes the NICs release the memory that is no longer registered, unless a call is running.
+    pub fn deregister_dropped(&self) {
+        self.resources.gin().inspect(|gin| gin.deregister_dropped(self.resources.device()));
     }
 
     /// Whether a call on one of the program's streams has yet to end.

@@ -2,12 +2,13 @@
 
 mod network;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hocket_bootstrap::Options;
 use hocket_plan::abi::ChannelBudget;
-use hocket_topology::Topology;
+use hocket_topology::{Distance, Topology};
 use strum::{Display, EnumString, VariantNames};
 
 use crate::error::{Result, usage};
@@ -69,6 +70,12 @@ pub struct Config {
     /// If one rank turns off this setting, `peer_memory_between_hosts` or `shared_memory`, that
     /// setting is off for all ranks. All three are ignored if a transport is forced.
     pub peer_memory: bool,
+    /// The greatest distance at which two GPUs may address each other's memory. By default, there is
+    /// no limit. The smallest limit of any rank applies to all.
+    pub peer_distance: Distance,
+    /// A file in NCCL's XML that says where the host's GPUs and NICs are in its PCIe tree, for hosts
+    /// on which Linux does not know that.
+    pub pcie_tree: Option<PathBuf>,
     /// Whether GPUs on different hosts may address each other's memory, over multi-node NVLink. The
     /// default is true.
     pub peer_memory_between_hosts: bool,
@@ -105,6 +112,8 @@ impl Default for Config {
             topology: None,
             transport: None,
             peer_memory: true,
+            peer_distance: Distance::default(),
+            pcie_tree: None,
             peer_memory_between_hosts: true,
             shared_memory: true,
             nvls: true,

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use hocket_network::{Network, Settings, VerbsConfig};
+use hocket_topology::Distance;
 use hocket_virtual_protocol::Connection;
 use strum::{Display, EnumString, VariantArray, VariantNames};
 
@@ -77,12 +78,15 @@ pub struct NetworkConfig {
     /// Whether a GPU's data is staged in host memory, even if the NIC could access GPU memory
     /// directly. If one rank sets this, it applies to all ranks.
     pub is_staged: bool,
+    /// The greatest distance at which a NIC may access a GPU's memory. If any rank's NIC is farther
+    /// away, all ranks stage their data. By default, there is no limit.
+    pub direct_distance: Distance,
     /// The NICs for verbs and libfabric, in the syntax of `NCCL_IB_HCA`. By default, all NICs that
     /// are up may be used.
     pub nics: Option<String>,
     /// The number of contexts, from 1 to 16. Each context has a proxy thread and its own
-    /// connections. By default, a rank has one context for each of its NICs, up to 4, and a GPU
-    /// that uses TCP has 2.
+    /// connections. By default, a rank uses up to 4 NICs, and has one context for each queue pair
+    /// of each NIC. A GPU that uses TCP has 2.
     pub contexts: Option<u32>,
     /// The index of the RoCE GID. By default, the best GID of each port is used.
     pub gid_index: Option<u8>,

@@ -88,7 +88,11 @@ impl Launch<'_> {
 
 impl Device for Cpu {
     fn profile(&self, _: bool) -> Result<Profile> {
-        Ok(Profile { name: format!("{} CPU cores", self.cores), gpu: None })
+        Ok(Profile {
+            name: format!("{} CPU cores", self.cores),
+            gpu: None,
+            unreachable: Vec::new(),
+        })
     }
 
     fn allocate(&self, bytes: u64) -> Result<Memory> {

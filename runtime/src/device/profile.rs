@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub struct Profile {
     pub name: String,
     pub gpu: Option<GpuProfile>,
+    /// The UUIDs of the visible GPUs whose memory the driver does not let this GPU address.
+    pub unreachable: Vec<u128>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

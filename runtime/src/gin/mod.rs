@@ -2,40 +2,44 @@
 //!
 //! A kernel requests a put, a get or a signal by writing a *descriptor* to a *ring*, which is a
 //! circular queue in host memory. A *proxy* reads the descriptors and passes the requests to the
-//! network. A *context* is one proxy with its own network endpoint and its own thread. Every
+//! network. A *context* is one proxy with its own network endpoint. Every
 //! context has one ring for the host's requests, and one ring for each thread block.
 //!
 //! A rank that runs on the CPU polls its proxies on its own thread during a call. The proxies'
 //! threads sleep while it does so.
 
+mod choice;
 mod connect;
+mod host_ring;
 mod proxies;
 mod proxy;
 mod regions;
+mod send_buffers;
+mod threads;
 mod trial;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hocket_bootstrap::Group;
-use hocket_network::{Endpoint, Network, RegionId};
+use hocket_network::{Endpoint, Network};
 use hocket_plan::Rank;
-use hocket_plan::abi::{Descriptor, Request, Ring, Work};
+use hocket_plan::abi::{Ring, Work};
 use hocket_topology::NetworkKind;
 
-pub use trial::choose;
+pub use choice::{Host, choose};
+pub use host_ring::HostRing;
+pub use send_buffers::SendBuffers;
 
 use crate::device::{Memory, NetworkProgress, RankDevice};
-use crate::error::{Result, cannot};
+use crate::error::Result;
 use connect::{Connector, Then};
-use proxies::{PollPolicy, Proxies};
+use proxies::Proxies;
 use proxy::{Proxy, ProxyOptions};
-
-/// The most bytes that a network accepts in one transfer.
-const LONGEST_PUT: u64 = 1 << 30;
+use regions::Lease;
+use threads::{ProxyThread, ThreadKey, Waker};
 
 /// The extra bytes that are allocated after the workspace, for [`ProxyOptions::sink`].
 const SINK_BYTES: u64 = 128;
@@ -46,25 +50,29 @@ const GATHERING: Duration = Duration::from_micros(20);
 
 /// One rank's network transport, with its rings, its proxies and its connections.
 pub struct Gin {
+    /// This field comes first, so that nothing polls the proxies while they are dropped.
+    threads: Vec<ProxyThread>,
     network: Network,
     name: String,
     kind: NetworkKind,
+    /// The names of the NICs that this rank was given.
+    nics: Vec<String>,
     /// The network's workspace, and this rank's ends of the point-to-point channels.
     memory: Memory,
     /// Whether `memory` is the device's own memory. Otherwise data is staged in host memory.
     is_direct: bool,
     rings: Memory,
     ring: Ring,
-    /// The number of descriptors that the host has posted.
-    posted: AtomicU32,
+    /// The number of descriptors that the host has posted to each context.
+    posted: Vec<AtomicU32>,
     proxies: Arc<Proxies>,
-    threads: Vec<JoinHandle<()>>,
     connector: Connector,
     /// For each peer, whether this rank has already asked for a connection to that peer.
     is_wanted: Vec<AtomicBool>,
-    /// The registered regions that have an owner, each with a weak reference to that owner. See
-    /// [`Self::register`].
-    leases: Mutex<Vec<(RegionId, Weak<()>)>>,
+    leases: Mutex<Vec<Lease>>,
+    send_buffers: Arc<SendBuffers>,
+    /// The number of send buffers that have been registered so far.
+    send_buffer_count: AtomicU32,
 }
 
 impl Gin {
@@ -92,7 +100,7 @@ impl Gin {
             Proxy::new(endpoint, options, ranks, own)
         };
         let proxies = Arc::new(Proxies::new(endpoints.into_iter().zip(0..).map(proxy)));
-        let mut gin = Self {
+        Ok(Self {
             network,
             name: String::new(),
             kind: if network.is_rdma { NetworkKind::Rdma } else { NetworkKind::Tcp },
@@ -100,28 +108,33 @@ impl Gin {
             is_direct,
             rings,
             ring,
-            posted: 0.into(),
+            posted: (0..contexts).map(|_| 0.into()).collect(),
+            nics: Vec::new(),
             connector: Connector::start(proxies.clone(), group, topic)?,
             proxies,
             threads: Vec::new(),
             is_wanted: (0..ranks).map(|_| false.into()).collect(),
             leases: Mutex::default(),
-        };
-        for context in 0..contexts as usize {
-            let policy = match (is_gpu, context) {
-                (true, 0) => PollPolicy::GPU,
-                (true, _) => PollPolicy::GPU_SPARE,
-                (false, _) => PollPolicy::CPU,
-            };
-            let (proxies, builder) =
-                (gin.proxies.clone(), std::thread::Builder::new().name("hocket-proxy".into()));
-            gin.threads.push(
-                builder
-                    .spawn(move || proxies.run(context, policy))
-                    .map_err(cannot("start a proxy"))?,
-            );
+            send_buffers: Arc::default(),
+            send_buffer_count: 0.into(),
+        })
+    }
+
+    /// Hands the proxies to their threads. `sharer` is the number of lower ranks on the same device.
+    fn start(&mut self, gpu: Option<u32>, sharer: usize) -> Result<()> {
+        for context in self.contexts().rev() {
+            // A graph wakes no thread. The first context sees its calls first, and wakes the others.
+            let others = self.threads.iter().filter(|_| context == 0);
+            let others: Vec<_> = others.map(|thread| thread.waker().clone()).collect();
+            let mut poll = self.proxies.clone().poller(context);
+            let poll = move || poll().then(|| others.iter().for_each(Waker::wake)).is_some();
+            self.threads.push(ProxyThread::new(ThreadKey { gpu, sharer, context }, poll)?);
         }
-        Ok(gin)
+        Ok(())
+    }
+
+    pub fn nics(&self) -> &[String] {
+        &self.nics
     }
 
     /// The name of the transport, for messages and reports.
@@ -175,20 +188,12 @@ impl Gin {
     pub fn close(&mut self) {
         let group = self.proxies.report_to(None);
         self.connector.close();
-        self.stop_proxies();
+        self.threads.clear();
         let has_failed = group.is_some_and(|group| group.failure().is_some());
         self.proxies.each().for_each(|mut proxy| match has_failed {
             true => proxy.endpoint.abandon(),
             false => proxy.endpoint.deliver(),
         });
-    }
-
-    fn stop_proxies(&mut self) {
-        self.proxies.stop();
-        for thread in self.threads.drain(..) {
-            thread.thread().unpark();
-            thread.join().ok();
-        }
     }
 
     /// The distance in bytes from one block's rings to the next block's rings.
@@ -210,67 +215,24 @@ impl Gin {
         if work.contexts > 0 {
             let first = (work.rings - self.rings.address) / self.ring_stride();
             self.proxies.watch_rings(first as u32 + work.blocks);
+            self.wake();
         }
     }
 
-    /// Writes a descriptor to the host's ring of the first context. There is no check for a free
-    /// slot, because only one caller posts at a time, and that caller waits for the ring to empty.
-    fn post(
-        &self,
-        request: Request,
-        local: u64,
-        peer: Rank,
-        (region, offset): (u32, u64),
-        bytes: u64,
-    ) {
-        let number = self.posted.fetch_add(1, Relaxed);
-        let start = Ring::DESCRIPTORS
-            + u64::from(number % self.ring.slots) * size_of::<Descriptor>() as u64;
-        let descriptor = Descriptor {
-            local,
-            remote: u64::from(peer.0) << Descriptor::PEER_SHIFT | offset,
-            extent: u64::from(region) << 32 | bytes,
-            stamp: u64::from(number.wrapping_add(1)) << 32 | request as u64,
-        };
-        for (word, offset) in
-            bytemuck::cast::<_, [u64; 4]>(descriptor).into_iter().zip((start..).step_by(8))
-        {
-            // SAFETY: the rings are in host memory, and their words are only accessed atomically.
-            unsafe { self.rings.word(offset) }.store(word, Release);
-        }
+    /// The ring through which the host itself posts to a context.
+    pub fn host_ring(&self, context: usize) -> HostRing<'_> {
+        self.wake();
+        let start = context as u64 * self.ring.bytes();
+        HostRing { rings: &self.rings, start, ring: self.ring, posted: &self.posted[context] }
     }
 
-    pub fn put(&self, peer: Rank, from: u64, (region, offset): (u32, u64), bytes: u64) {
-        for done in (0..bytes).step_by(LONGEST_PUT as usize) {
-            self.post(
-                Request::Put,
-                from + done,
-                peer,
-                (region, offset + done),
-                (bytes - done).min(LONGEST_PUT),
-            );
-        }
-    }
-
-    pub fn signal(&self, peer: Rank, to: (u32, u64), word: u64) {
-        self.post(Request::Signal, word, peer, to, 0);
-    }
-
-    /// Whether every request that the host has posted has completed.
-    pub fn is_flushed(&self) -> bool {
-        // SAFETY: the rings are in host memory, and their words are only accessed atomically.
-        unsafe { self.rings.word(0) }.load(Acquire) as u32 == self.posted.load(Relaxed)
+    fn wake(&self) {
+        self.threads.iter().for_each(|thread| thread.waker().wake());
     }
 }
 
 impl NetworkProgress for Gin {
     fn drive(&self) -> bool {
         self.proxies.drive()
-    }
-}
-
-impl Drop for Gin {
-    fn drop(&mut self) {
-        self.stop_proxies();
     }
 }

@@ -291,7 +291,8 @@ impl Proxy {
         let own = || {
             let has_it =
                 |it: &&Shared| holds(&it.memory, address.wrapping_sub(it.memory.address), bytes);
-            self.regions.iter().find(has_it).map(|region| region.id)
+            // An older region at the same addresses may have been freed, and have other pages.
+            self.regions.iter().rfind(has_it).map(|region| region.id)
         };
         let (action, bytes) = match request {
             Request::Put => (Action::Put { region: own()?, address, bytes }, bytes),

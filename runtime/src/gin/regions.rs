@@ -1,20 +1,38 @@
 //! Registers memory with the network. A window stays registered until it is dropped, and a plain
 //! buffer is registered only for the duration of one call.
 
-use std::os::fd::AsFd;
-use std::sync::Weak;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard, Weak};
 
 use hocket_bootstrap::Group;
 use hocket_network::{Key, Placement, Region, RegionId};
 
 use super::Gin;
-use super::proxy::Shared;
+use super::proxy::{Proxy, Shared};
+use super::send_buffers::{SendBuffers, holds};
 use crate::device::{Memory, RankDevice};
 use crate::error::Result;
 use crate::team::agree;
 
 /// The region ids of a call's plain input and output buffers. Window numbers never get this high.
 const BORROWED: [RegionId; 2] = [RegionId(u32::MAX - 1), RegionId(u32::MAX)];
+/// The region id of the first send buffer. Window numbers do not get this high either.
+const FIRST_SEND_BUFFER: u32 = 1 << 31;
+
+/// A region that stays registered for as long as its owner lives.
+pub struct Lease {
+    number: u32,
+    addresses: Range<u64>,
+    owner: Weak<()>,
+}
+
+impl Lease {
+    fn new(number: u32, memory: &Memory, owner: Weak<()>) -> Self {
+        Self { number, addresses: memory.address..memory.address + memory.bytes, owner }
+    }
+}
 
 impl Gin {
     /// Registers `memory` as region `number`, and exchanges the remote keys, so that every rank can
@@ -30,19 +48,9 @@ impl Gin {
         memory: &Memory,
         lease: Option<Weak<()>>,
     ) -> Result<()> {
-        let (id, address, bytes) = (RegionId(number), memory.address, memory.bytes);
         let exported = self.is_direct.then(|| device.export_to_nic(memory)).flatten();
-        let placement = exported.as_ref().map_or(Placement::Host, |(device, dma_buf)| {
-            Placement::Gpu { device: *device, dma_buf: dma_buf.as_ref().map(AsFd::as_fd) }
-        });
-        let register = |context| {
-            let mut proxy = self.proxies.lock(context);
-            proxy.regions.push(Shared { id, memory: memory.clone(), keys: Vec::new() });
-            // SAFETY: the proxy keeps the memory alive for as long as the memory is registered.
-            Ok(unsafe { proxy.endpoint.register(Region { id, address, bytes, placement }) }?)
-        };
-        let own: Result<Vec<Key>> = self.contexts().map(register).collect();
-        self.leases.lock().expect("nothing panics under it").extend(lease.map(|lease| (id, lease)));
+        let own = self.register_here(RegionId(number), memory, exported);
+        self.leases().extend(lease.map(|owner| Lease::new(number, memory, owner)));
         let keys = agree(group, "register memory with its NIC", own)?;
         for (context, mut proxy) in self.proxies.each().enumerate() {
             proxy.regions.last_mut().expect("it was pushed").keys =
@@ -51,11 +59,75 @@ impl Gin {
         Ok(())
     }
 
-    /// Deregisters the regions whose owners have been dropped. No call may be running.
-    pub fn deregister_dropped(&self) {
-        let mut leases = self.leases.lock().expect("nothing panics under it");
-        for (id, _) in leases.extract_if(.., |(_, lease)| lease.strong_count() == 0) {
-            self.deregister(id.0);
+    /// Registers memory with this rank's endpoints, and returns its key on each. `exported` is what
+    /// [`crate::device::Device::export_to_nic`] has returned for the memory.
+    fn register_here(
+        &self,
+        id: RegionId,
+        memory: &Memory,
+        exported: Option<(u32, Option<OwnedFd>)>,
+    ) -> Result<Vec<Key>> {
+        let placement = exported.as_ref().map_or(Placement::Host, |(device, dma_buf)| {
+            Placement::Gpu { device: *device, dma_buf: dma_buf.as_ref().map(AsFd::as_fd) }
+        });
+        let region = Region { id, address: memory.address, bytes: memory.bytes, placement };
+        let register = |mut proxy: MutexGuard<Proxy>| {
+            proxy.regions.push(Shared { id, memory: memory.clone(), keys: Vec::new() });
+            // SAFETY: the proxy keeps the memory alive for as long as the memory is registered.
+            Ok(unsafe { proxy.endpoint.register(region) }?)
+        };
+        self.proxies.each().map(register).collect()
+    }
+
+    fn leases(&self) -> MutexGuard<'_, Vec<Lease>> {
+        self.leases.lock().expect("nothing panics under it")
+    }
+
+    pub fn send_buffers(&self) -> &Arc<SendBuffers> {
+        &self.send_buffers
+    }
+
+    /// Whether the NICs can read these addresses, because they lie in a window or in a send buffer.
+    pub fn can_send_from(&self, device: &RankDevice, addresses: Range<u64>) -> bool {
+        let is_registered = || {
+            let is_current =
+                |it: &Lease| it.owner.strong_count() > 0 && holds(&it.addresses, &addresses);
+            self.leases().iter().any(is_current)
+        };
+        self.is_direct
+            && (is_registered() || self.register_send_buffer(device, &addresses).is_some())
+    }
+
+    fn register_send_buffer(&self, device: &RankDevice, wanted: &Range<u64>) -> Option<()> {
+        let (Range { start, end }, owner) = self.send_buffers.first_use(wanted)?;
+        let start = start / 8 * 8;
+        let memory = Memory::new(start, end.checked_next_multiple_of(8)? - start, Arc::new(()));
+        // Only a GPU's own memory has a dma-buf. The pages of managed memory, for example, can move.
+        let exported = device.export_to_nic(&memory);
+        exported.as_ref().is_none_or(|(_, dma_buf)| dma_buf.is_some()).then_some(())?;
+        let number = FIRST_SEND_BUFFER + self.send_buffer_count.fetch_add(1, Relaxed);
+        match self.register_here(RegionId(number), &memory, exported) {
+            Ok(_) => {
+                tracing::info!(bytes = memory.bytes, "the NICs send from a registered buffer");
+                self.leases().push(Lease::new(number, &memory, owner));
+                Some(())
+            }
+            Err(why) => {
+                tracing::info!("sends from a registered buffer are staged: {why}");
+                self.deregister(number);
+                None
+            }
+        }
+    }
+
+    /// Deregisters the regions whose owners have been dropped, unless a call is running.
+    pub fn deregister_dropped(&self, device: &RankDevice) {
+        let (mut leases, is_dropped) =
+            (self.leases(), |lease: &Lease| lease.owner.strong_count() == 0);
+        if leases.iter().any(is_dropped) && device.is_idle() {
+            leases
+                .extract_if(.., |it| is_dropped(it))
+                .for_each(|lease| self.deregister(lease.number));
         }
     }
 
@@ -83,30 +155,12 @@ impl Gin {
                 .zip(buffers)
                 .filter(|&(_, (address, bytes))| address != 0 && bytes > 0)
         };
-        let borrow = |context| {
-            let mut proxy = self.proxies.lock(context);
-            regions().try_for_each(|(id, (address, bytes))| {
-                let memory = Memory::new(address, bytes, self.memory.owner.clone());
-                proxy.regions.push(Shared { id, memory, keys: Vec::new() });
-                // SAFETY: the caller guarantees that the buffer stays valid until this function
-                // returns, and the buffer is deregistered below.
-                unsafe {
-                    proxy.endpoint.register(Region {
-                        id,
-                        address,
-                        bytes,
-                        placement: Placement::Host,
-                    })
-                }
-                .map(drop)
-            })
+        let borrow = |(id, (address, bytes))| {
+            let memory = Memory::new(address, bytes, self.memory.owner.clone());
+            self.register_here(id, &memory, None).map(drop)
         };
-        let outcome =
-            self.contexts().try_for_each(borrow).map_err(Into::into).and_then(|()| call());
-        for mut proxy in self.contexts().map(|context| self.proxies.lock(context)) {
-            regions().for_each(|(id, _)| proxy.endpoint.deregister(id));
-            proxy.regions.retain(|region| !BORROWED.contains(&region.id));
-        }
+        let outcome = regions().try_for_each(borrow).and_then(|()| call());
+        regions().for_each(|(id, _)| self.deregister(id.0));
         outcome
     }
 }

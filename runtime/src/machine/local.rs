@@ -3,13 +3,14 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::sync::OnceLock;
 
 use hocket_plan::Capability;
 use hocket_topology::{Card, Gpu, Host, Peer, Topology};
 use itertools::Itertools;
+use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::PciInfo;
-use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::NVML_NVLINK_MAX_LINKS;
 
 use super::sysfs::Sysfs;
@@ -34,22 +35,37 @@ pub fn load_topology(argument: &str) -> Result<Topology, Error> {
 
 fn detect() -> io::Result<Topology> {
     let sysfs = Sysfs::system();
-    let gpus = match Nvml::init().and_then(|nvml| gpus(&nvml, sysfs)) {
+    let gpus = nvlinks().as_ref().map_err(|why| io::Error::other(why.clone()))?;
+    let gpus = gpus.iter().map(|(address, gpu)| sysfs.gpu(address, gpu.clone()));
+    let ports = sysfs.nics(sysfs.active_ports()).into_iter().map(|(_, card)| card);
+    Host { cards: gpus.chain(ports).collect(), notes: Vec::new() }
+        .topology()
+        .map_err(io::Error::other)
+}
+
+/// Describes the GPU at an address, or returns `None` if NVML does not know it.
+pub fn gpu_card(address: PciAddress, sysfs: &Sysfs) -> Option<Card> {
+    let gpus = nvlinks().as_ref().inspect_err(|why| tracing::info!("no links are known: {why}"));
+    let (address, gpu) = gpus.ok()?.iter().find(|(own, _)| *own == address.to_string())?;
+    Some(sysfs.gpu(address, gpu.clone()))
+}
+
+/// The address and the links of each GPU of the host. Asking NVML is slow, so it is asked once.
+fn nvlinks() -> &'static Result<Vec<(String, Gpu)>, String> {
+    static GPUS: OnceLock<Result<Vec<(String, Gpu)>, String>> = OnceLock::new();
+    GPUS.get_or_init(|| match Nvml::init().and_then(|nvml| gpus(&nvml, &Sysfs::system())) {
         Ok(gpus) if gpus.is_empty() => Err("this machine has no GPU".into()),
         Err(NvmlError::LibloadingError(_)) => Err("NVIDIA's driver is not installed".into()),
         gpus => gpus.map_err(|error| format!("NVML failed: {error}")),
-    };
-    let ports = sysfs.nics(sysfs.active_ports()).into_iter().map(|(_, card)| card);
-    let cards = gpus.map_err(io::Error::other)?.into_iter().chain(ports).collect();
-    Host { cards, notes: Vec::new() }.topology().map_err(io::Error::other)
+    })
 }
 
-fn gpus(nvml: &Nvml, sysfs: Sysfs) -> Result<Vec<Card>, NvmlError> {
-    let devices: Vec<Device> =
-        (0..nvml.device_count()?).map(|n| nvml.device_by_index(n)).try_collect()?;
+fn gpus(nvml: &Nvml, sysfs: &Sysfs) -> Result<Vec<(String, Gpu)>, NvmlError> {
+    // A container may be forbidden to open some of the GPUs that NVML counts.
+    let devices = (0..nvml.device_count()?).flat_map(|n| nvml.device_by_index(n)).collect_vec();
     let buses: Vec<String> =
         devices.iter().map(|device| device.pci_info().map(bus)).try_collect()?;
-    let mut cards = Vec::new();
+    let mut gpus = Vec::new();
     for (device, own) in devices.iter().zip(&buses) {
         let capability = device.cuda_compute_capability()?;
         let mut gpu =
@@ -67,9 +83,9 @@ fn gpus(nvml: &Nvml, sysfs: Sysfs) -> Result<Vec<Card>, NvmlError> {
                 gpu.peers.push((far.map_or(Peer::Switch, Peer::Gpu), 1));
             }
         }
-        cards.push(sysfs.gpu(own, gpu));
+        gpus.push((own.clone(), gpu));
     }
-    Ok(cards)
+    Ok(gpus)
 }
 
 fn bus(PciInfo { domain, bus, device, .. }: PciInfo) -> String {

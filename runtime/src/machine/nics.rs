@@ -24,18 +24,22 @@ impl Neighbours {
     /// Returns this rank's share of `nics`, which lists the host's NICs and must not be empty.
     /// Ranks that share a GPU divide that GPU's NICs among them, and ranks on the CPU divide all
     /// NICs.
-    pub fn share(&self, nics: Vec<String>, sysfs: Sysfs) -> Result<Vec<String>> {
+    pub fn share(&self, nics: Vec<String>, sysfs: &Sysfs) -> Result<Vec<String>> {
         let own = self.gpus[self.place];
         let near = match own {
             Some(gpu) if nics.len() > 1 => self.nearest(gpu, nics, sysfs)?,
             _ => nics,
         };
-        let sharers = |gpus: &[_]| gpus.iter().filter(|&&gpu| gpu == own).count();
-        let (place, sharers) = (sharers(&self.gpus[..self.place]), sharers(&self.gpus));
-        Ok(hocket_topology::nic_share(&near, place, sharers).to_vec())
+        let sharers = self.gpus.iter().filter(|&&gpu| gpu == own).count();
+        Ok(hocket_topology::nic_share(&near, self.sharer(), sharers).to_vec())
     }
 
-    fn nearest(&self, gpu: PciAddress, nics: Vec<String>, sysfs: Sysfs) -> Result<Vec<String>> {
+    /// The number of lower ranks on the same GPU as this rank, or on the CPU if this rank is.
+    pub fn sharer(&self) -> usize {
+        self.gpus[..self.place].iter().filter(|&&gpu| gpu == self.gpus[self.place]).count()
+    }
+
+    fn nearest(&self, gpu: PciAddress, nics: Vec<String>, sysfs: &Sysfs) -> Result<Vec<String>> {
         let in_use = self.gpus.iter().flatten().map(PciAddress::to_string);
         let gpus = sysfs.gpus().chain(in_use).sorted().dedup().collect_vec();
         let own = Rank::at(gpus.partition_point(|other| *other < gpu.to_string()));
@@ -60,7 +64,8 @@ mod tests {
 
     use super::*;
 
-    struct Mock(tempfile::TempDir);
+    /// A sysfs tree, and a file that overrides it.
+    struct Mock(tempfile::TempDir, Option<PathBuf>);
 
     fn write(folder: &Path, files: &[(&str, &str)]) {
         std::fs::create_dir_all(folder).unwrap();
@@ -75,11 +80,11 @@ mod tests {
 
     impl Mock {
         fn new() -> Self {
-            Self(tempfile::tempdir().unwrap())
+            Self(tempfile::tempdir().unwrap(), None)
         }
 
-        fn sysfs(&self) -> Sysfs<'_> {
-            Sysfs(self.0.path())
+        fn sysfs(&self) -> Sysfs {
+            Sysfs::at(self.0.path().into()).corrected_by(self.1.as_deref())
         }
 
         /// Creates a PCI device on `bus`, and returns its folder. Buses 0x10 to 0x1f are behind one
@@ -124,7 +129,7 @@ mod tests {
             let share = |place| {
                 let nics = nics.split(' ').map(String::from).collect();
                 Neighbours { gpus: gpus.clone(), place }
-                    .share(nics, self.sysfs())
+                    .share(nics, &self.sysfs())
                     .unwrap()
                     .join(" ")
             };
@@ -158,6 +163,24 @@ mod tests {
         // If a GPU's nearest NIC is not available, the GPU prefers a NIC on the same CPU.
         assert_eq!(mock.assigned(&[0x10, 0x80], "a:1 d:1"), ["d:1", "a:1"]);
         assert_eq!(mock.assigned(&[0x10, 0x20], "a:1 c:1"), ["c:1", "a:1"]);
+    }
+
+    #[test]
+    fn a_topology_file_overrides_the_positions_unless_it_cannot_be_read() {
+        let mut mock = Mock::new().gpus(&[0x10, 0x20]).nic("a", 0x11, 400).nic("b", 0x21, 400);
+        let switch = |number, [gpu, nic]: [u32; 2]| {
+            let (gpu, nic) = (at(gpu), at(nic));
+            format!(
+                r#"<pci busid="ffff:ff:0{number}.0"><pci busid="{gpu}"/><pci busid="{nic}"/></pci>"#
+            )
+        };
+        let (first, second) = (switch(1, [0x10, 0x21]), switch(2, [0x20, 0x11]));
+        let file = format!(r#"<system><cpu numaid="0">{first}{second}</cpu></system>"#);
+        write(mock.0.path(), &[("whole.xml", &file), ("cut.xml", &file[..100])]);
+        for (name, first) in [("whole.xml", "b:1"), ("cut.xml", "a:1"), ("absent.xml", "a:1")] {
+            mock.1 = Some(mock.0.path().join(name));
+            assert_eq!(mock.assigned(&[0x10, 0x20], "a:1 b:1")[0], first, "{name}");
+        }
     }
 
     #[test]

@@ -1,53 +1,83 @@
 //! Reads from sysfs where the GPUs and the RDMA ports are in this host's PCIe tree.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use hocket_topology::{Bandwidth, Card, Gpu, Pci, Role};
+use hocket_topology::{Bandwidth, Card, Gpu, MAX_FILE_BYTES, Pci, PcieTree, Role};
 use itertools::Itertools;
 
 use crate::config::Transport;
+use crate::team::warn_once;
 
 const NVIDIA: &str = "0x10de";
 /// The prefix of the PCI class code of every display controller and 3D controller.
 const GPU_CLASSES: &str = "0x03";
 
-/// The root of a sysfs tree. A device that the tree does not list is assumed to be attached
-/// directly to the first CPU.
-#[derive(Clone, Copy)]
-pub struct Sysfs<'a>(pub &'a Path);
+/// A sysfs tree. A device that the tree does not list is assumed to be attached directly to the first
+/// CPU.
+pub struct Sysfs {
+    root: PathBuf,
+    /// The positions that override those in the tree.
+    stated: PcieTree,
+}
 
-impl Sysfs<'_> {
+impl Sysfs {
+    pub fn at(root: PathBuf) -> Self {
+        Self { root, stated: PcieTree::default() }
+    }
+
+    /// The tree of this host, which may be a virtual machine's.
     pub fn system() -> Self {
-        Self(Path::new("/sys"))
+        Self::at(hocket_virtual_protocol::sysfs().unwrap_or("/sys".into()))
     }
 
-    fn devices(self) -> PathBuf {
-        self.0.join("bus/pci/devices")
+    /// Lets a file in NCCL's XML say where the devices are. As in NCCL, a job can do without a file
+    /// that cannot be read.
+    pub fn corrected_by(mut self, file: Option<&Path>) -> Self {
+        let Some(file) = file else { return self };
+        let read = || -> std::result::Result<_, Box<dyn std::error::Error>> {
+            let mut bytes = Vec::new();
+            File::open(file)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+            Ok(PcieTree::parse(&bytes)?)
+        };
+        match read() {
+            Ok(stated) => self.stated = stated,
+            Err(why) => {
+                let file = file.display().to_string();
+                warn_once(&file, &format!("the PCIe tree in {file} is passed over: {why}"));
+            }
+        }
+        self
     }
 
-    fn rdma_devices(self) -> PathBuf {
-        self.0.join("class/infiniband")
+    fn devices(&self) -> PathBuf {
+        self.root.join("bus/pci/devices")
     }
 
-    pub fn class(self, address: &str) -> String {
+    fn rdma_devices(&self) -> PathBuf {
+        self.root.join("class/infiniband")
+    }
+
+    pub fn class(&self, address: &str) -> String {
         read(&self.devices().join(address), "class")
     }
 
     /// Returns the PCI addresses of all NVIDIA GPUs, including those that this process may not use.
-    pub fn gpus(self) -> impl Iterator<Item = String> + use<> {
+    pub fn gpus(&self) -> impl Iterator<Item = String> + use<> {
         let is_gpu = |device: &PathBuf| {
             read(device, "vendor") == NVIDIA && read(device, "class").starts_with(GPU_CLASSES)
         };
         entries(&self.devices()).filter(is_gpu).map(|device| name(&device))
     }
 
-    pub fn gpu(self, address: &str, links: Gpu) -> Card {
-        card(&self.devices().join(address), Role::Gpu(links))
+    pub fn gpu(&self, address: &str, links: Gpu) -> Card {
+        self.stated.place(card(&self.devices().join(address), Role::Gpu(links)))
     }
 
     /// Whether the host has a NIC of the kind that `transport` is meant for, even if that NIC
     /// cannot be used.
-    pub fn has_nic_for(self, transport: Transport) -> bool {
+    pub fn has_nic_for(&self, transport: Transport) -> bool {
         let is_efa = |nic: PathBuf| {
             nic.join("device/driver").read_link().is_ok_and(|it| it.ends_with("efa"))
         };
@@ -55,14 +85,14 @@ impl Sysfs<'_> {
         match transport {
             Transport::Verbs => are_efa.contains(&false),
             Transport::Libfabric => {
-                are_efa.contains(&true) || entries(&self.0.join("class/cxi")).next().is_some()
+                are_efa.contains(&true) || entries(&self.root.join("class/cxi")).next().is_some()
             }
             _ => false,
         }
     }
 
     /// Returns the RDMA ports that are up, each in the form `device:port`.
-    pub fn active_ports(self) -> Vec<String> {
+    pub fn active_ports(&self) -> Vec<String> {
         let of_nic = |nic: PathBuf| {
             let ports = entries(&nic.join("ports"));
             let active = ports.filter(|port| read(port, "state").ends_with("ACTIVE"));
@@ -74,13 +104,13 @@ impl Sysfs<'_> {
     /// Locates NICs in the PCIe tree, given their verbs or libfabric names. The result is sorted by
     /// PCI address, because that order is the same on all hosts of one model, whereas the order of
     /// the names can differ.
-    pub fn nics(self, names: Vec<String>) -> Vec<(String, Card)> {
+    pub fn nics(&self, names: Vec<String>) -> Vec<(String, Card)> {
         let place = |name: String| {
             let (device, port) = name.split_once(':').unwrap_or((&name, "1"));
             let nic = self.rdma_devices().join(device.strip_suffix("-rdm").unwrap_or(device));
             let rate = read(&nic.join("ports").join(port), "rate");
             let speed = rate.split_once(" Gb/").and_then(|(n, _)| format!("{n} Gb/s").parse().ok());
-            (name, card(&nic.join("device"), Role::Nic(speed)))
+            (name, self.stated.place(card(&nic.join("device"), Role::Nic(speed))))
         };
         names.into_iter().map(place).sorted_by(|(_, a), (_, b)| a.pci.bus.cmp(&b.pci.bus)).collect()
     }

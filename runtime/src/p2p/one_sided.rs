@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::calls::View;
 use crate::device::{Command, NetworkProgress};
 use crate::error::{Error, Result, usage};
-use crate::gin::Gin;
+use crate::gin::{Gin, HostRing};
 use crate::health::Monitor;
 use crate::resources::Resources;
 
@@ -67,8 +67,8 @@ impl<'a> OneSided<'a> {
             None if from.window_in(team).is_none() => {
                 usage("a put to another domain must come from a window")
             }
-            None => self.post(peer, |gin| {
-                gin.put(peer, source, (window.number, to.address() - memory.address), bytes)
+            None => self.post(peer, |ring| {
+                ring.put(peer, source, (window.number, to.address() - memory.address), bytes)
             }),
         }
     }
@@ -81,7 +81,9 @@ impl<'a> OneSided<'a> {
         match team.on_peer(peer, workspace.address + offset, workspace.stride) {
             // SAFETY: the word is in the peer's workspace, and only this rank writes it.
             Some(address) => unsafe { self.queue(Command::Store { address, word }) },
-            None => self.post(peer, |gin| gin.signal(peer, (Descriptor::WORKSPACE, offset), word)),
+            None => {
+                self.post(peer, |ring| ring.signal(peer, (Descriptor::WORKSPACE, offset), word))
+            }
         }
     }
 
@@ -184,11 +186,12 @@ impl<'a> OneSided<'a> {
     }
 
     /// Posts an operation to the network after the calls so far, and waits for it to complete.
-    fn post(self, peer: Rank, post: impl FnOnce(&Gin)) -> Result<()> {
+    fn post(self, peer: Rank, post: impl FnOnce(&HostRing)) -> Result<()> {
         self.synchronize()?;
         let gin = self.resources.gin().expect("there are several domains");
-        post(gin);
-        self.await_on_host(&format!("the network to reach rank {peer}"), || Ok(gin.is_flushed()))
+        let ring = gin.host_ring(0);
+        post(&ring);
+        self.await_on_host(&format!("the network to reach rank {peer}"), || Ok(ring.is_flushed()))
     }
 
     fn await_on_host(self, what: &str, mut is_over: impl FnMut() -> Result<bool>) -> Result<()> {

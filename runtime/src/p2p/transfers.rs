@@ -17,6 +17,10 @@ use crate::launcher::launch_kernel;
 use crate::resources::Resources;
 use crate::tuning::Tuning;
 
+/// The shortest send for which a NIC reads the caller's buffer. A shorter one is quickly copied, and
+/// is not worth registering a buffer for.
+const LEAST_DIRECT_BYTES: u64 = 16 << 10;
+
 /// The sends and receives of one group.
 #[derive(Default)]
 pub struct Transfers {
@@ -61,6 +65,19 @@ impl Transfers {
         self.peers.clear();
         self.peers.extend(self.list.peers());
         resources.connect(self.peers.iter().copied());
+        if let Some(gin) = resources.gin() {
+            gin.deregister_dropped(resources.device());
+            for message in &mut self.list.messages {
+                let Message { address, bytes, tag, .. } = *message;
+                if tag & (Message::WAY | Message::IS_REMOTE)
+                    == Way::Send as u32 | Message::IS_REMOTE
+                    && bytes >= LEAST_DIRECT_BYTES
+                    && gin.can_send_from(resources.device(), address..address + bytes)
+                {
+                    message.tag |= Message::IS_DIRECT;
+                }
+            }
+        }
         Ok(())
     }
 

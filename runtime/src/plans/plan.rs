@@ -79,6 +79,9 @@ impl Plan {
                 work.multicast[side] = memory.multicast + offset;
             }
         }
+        if !(work.input | work.output).is_multiple_of(VECTOR_BYTES) {
+            work.uses_multicast = 0;
+        }
         if self.key.tuning.engine == Some(Engine::Tma)
             && work.part_bytes > 0
             && !(work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES)
@@ -130,10 +133,20 @@ impl Plan {
                 tile_bytes: slots * slot_bytes,
             }
         };
+        // An odd length misaligns every part after the first.
+        let has_aligned_parts = slicing.odd_slice().is_none() || program.collective.parts() == 1;
+        let uses_multicast = has_aligned_parts && code.as_ref().is_some_and(|it| it.uses_multicast);
+        // A call of several tiles reuses its scratch, which should stay in the cache. All that the
+        // call will not touch again can make room.
+        let reuses_scratch = slicing.tiles > 1 && program.scratch.slots_of(Area::Scratch) > 0;
+        let [input, output, scratch] = [Area::Input, Area::Output, Area::Scratch]
+            .map(|area| u32::from(reuses_scratch) << area as u32);
         let work = Work {
+            evicted_first: [input | scratch, output],
+            odd_slice: slicing.odd_slice().unwrap_or(u32::MAX),
             fingerprint: (digest((identity, slicing)) >> 32) as u32,
             reduction: code.as_ref().map_or(0, |code| code.reduction),
-            uses_multicast: code.as_ref().is_some_and(|code| code.uses_multicast).into(),
+            uses_multicast: uses_multicast.into(),
             part_bytes: slicing.part_bytes,
             chunk_bytes: slicing.chunk_bytes,
             slice_bytes: slicing.slice_bytes,

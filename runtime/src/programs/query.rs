@@ -27,6 +27,8 @@ pub struct Query<'a> {
     pub registered: Registered,
     /// Whether any rank may be calling in place.
     pub in_place: bool,
+    /// Whether a multicast switch can reach the workspace, and the buffers that are registered.
+    pub has_multicast: bool,
     /// The most blocks that the call may use.
     pub max_blocks: u32,
     /// The order in which the schedule has to reduce, on an invariant communicator.
@@ -53,6 +55,7 @@ impl<'a> Query<'a> {
             bytes: bytes.next_power_of_two(),
             registered: Registered::NEITHER,
             in_place: true,
+            has_multicast: hardware.has_multicast,
             max_blocks: hardware.blocks,
             reduction_order: None,
             tuning: Tuning::default(),

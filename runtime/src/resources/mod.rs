@@ -1,7 +1,9 @@
 //! What set-up produces for a rank, and what all other parts of a communicator share.
 
 mod channels;
+mod division;
 mod inputs;
+mod paths;
 mod shared;
 mod survey;
 mod suspension;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use hocket_bootstrap::{Group, PauseObserver};
 use hocket_plan::abi::{KernelSpec, Work, Workspace};
 use hocket_plan::{NicReach, Rank, ReductionOrder};
-use hocket_topology::Hardware;
+use hocket_topology::{Hardware, NetworkKind};
 
 use super::channels::Channels;
 use super::inputs::Inputs;
@@ -18,6 +18,7 @@ use crate::device::{
 };
 use crate::error::{Error, Result, cannot};
 use crate::gin::{self, Gin};
+use crate::machine::Sysfs;
 use crate::programs::{Unsuitable, check_same_files};
 use crate::team::{Team, agree};
 
@@ -44,18 +45,25 @@ impl Resources {
     pub fn new(group: Group, device: Result<Arc<RankDevice>>, inputs: Inputs) -> Result<Self> {
         let (rank, config) = (group.rank(), &inputs.config);
         let own_device = device.as_deref().map(|it| &**it).map_err(Clone::clone);
-        let survey =
-            Survey::take(&group, own_device, config, inputs.site.as_ref(), inputs.placement)?;
+        let sysfs = Sysfs::system().corrected_by(config.pcie_tree.as_deref());
+        let mut survey = Survey::take(&group, own_device, &inputs, &sysfs)?;
         let device = device?;
         device.share_with(survey.ranks_on_device(rank)?);
 
+        // A bundle that lacks the probe has a deeper fault, which `admit` names better.
+        let load = || device.load(&inputs.programs, &KernelSpec::probe(), config.kernels);
+        let probe = survey.has_gpus().then(|| group.pausing_timeouts(load)).transpose();
+        let loaded =
+            agree(&group, "load the probe", probe.as_ref().map(drop).map_err(Clone::clone));
+        let probe = probe.ok().flatten().filter(|_| loaded.is_ok());
         let SharedWorkspace { team, mut hardware, sharing, layout, memory: workspace } =
-            share_workspace(&group, &device, &survey, config.transport)?;
+            share_workspace(&group, &device, &survey, config.transport, probe.as_ref())?;
         let channels =
             Channels::allocate(&device, &team, &hardware, &layout, sharing, config.channels)?;
 
         let (neighbours, bytes) = (survey.neighbours(rank), channels.network_bytes());
-        let open_network = || gin::choose(&team, &device, config, &hardware, neighbours, bytes);
+        let host = gin::Host { sysfs: &sysfs, neighbours };
+        let open_network = || gin::choose(&team, &device, config, &hardware, host, bytes);
         let gin = (!hardware.domains.is_whole()).then(open_network).transpose()?;
         if let Some(gin) = &gin {
             hardware.nic_reach = match hardware.gpus {
@@ -65,10 +73,20 @@ impl Resources {
             };
             hardware.transports.push(gin.name().into());
             hardware.network = gin.kind();
+            if let Some(cards) = survey.cards.as_mut().filter(|_| gin.kind() == NetworkKind::Rdma) {
+                cards.nics =
+                    group.allgather("describe its NICs", &sysfs.nics(gin.nics().to_vec()))?;
+                hardware.site = survey.site(&hardware.domains, sharing);
+            }
         }
 
         let files = inputs.programs.admit(&hardware).map(|()| inputs.programs.files());
         check_same_files(&agree(&group, "name its bundle and table", files)?)?;
+        loaded?;
+        if let Some(site) = hardware.site.as_ref().filter(|it| it.is_detected() && rank == Rank(0))
+        {
+            tracing::debug!("detected this topology:\n{}", site.topology().to_ron());
+        }
 
         let status = SharedStatus::new(&**device, hardware.ranks)?;
         let pause_observer = forward_events(&group, &status, gin.as_ref());

@@ -6,15 +6,17 @@
 use std::hash::Hash;
 
 use hocket_bootstrap::Group;
-use hocket_plan::{MAX_LANES, Partition, Rank, Shape};
-use hocket_topology::{Hardware, Site};
+use hocket_plan::{Capability, MAX_LANES, Partition, Rank, Shape};
+use hocket_topology::{Distance, Hardware, Site};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Transport};
+use super::division::divide;
+use super::inputs::Inputs;
+use crate::config::Transport;
 use crate::device::{Device, GpuProfile, Profile, Sharing};
 use crate::error::{Error, Result, usage};
-use crate::machine::{Neighbours, Placement};
+use crate::machine::{Cards, Neighbours, Placement, Sysfs, gpu_card};
 use crate::team::agree;
 
 /// The most ranks that can run on the CPU of one host. Each rank needs a thread.
@@ -22,6 +24,10 @@ const MAX_CPU_RANKS: usize = 1024;
 /// The most ranks that can share a GPU. Each rank needs one of the GPU's 32 hardware queues, and
 /// some queues must be left for other streams.
 const MAX_RANKS_ON_GPU: usize = 16;
+
+/// The fewest ranks in each part of a divided domain, if TCP has to join the parts. The fewer ranks a
+/// part has, the more each of them has to send over TCP, which is slower than shared memory.
+const LEAST_PART_WITH_TCP: u32 = 4;
 
 /// What one rank tells all other ranks about itself.
 #[derive(Serialize, Deserialize)]
@@ -31,6 +37,11 @@ struct Report {
     /// The checksum and the name of the topology that the rank was given.
     topology: Option<(u32, String)>,
     allows_peer_memory: bool,
+    peer_distance: Distance,
+    /// Whether the rank may use a NIC that is made for RDMA.
+    has_rdma: bool,
+    /// Whether the rank follows a file, which was made for particular domains.
+    has_files: bool,
     allows_fabric: bool,
     allows_shared_memory: bool,
     /// A description of the settings that must be the same on all ranks.
@@ -42,7 +53,10 @@ pub struct Survey {
     /// The ids of each rank's host and process.
     members: Vec<(u64, u64)>,
     pub nodes: Partition,
+    /// The ranks' places in the topology that they were given.
     site: Option<Site>,
+    /// What the ranks have detected, if each has a GPU of its own and NVML knows them all.
+    pub cards: Option<Cards>,
 }
 
 /// Fails if this many ranks could never run on one host. `gpus` is the host's number of GPUs, or
@@ -64,10 +78,10 @@ impl Survey {
     pub fn take(
         group: &Group,
         device: Result<&dyn Device>,
-        config: &Config,
-        site: Option<&Site>,
-        placement: Option<Placement>,
+        inputs: &Inputs,
+        sysfs: &Sysfs,
     ) -> Result<Self> {
+        let (config, site, placement) = (&inputs.config, inputs.site.as_ref(), inputs.placement);
         let members = (0..group.ranks()).map(|rank| group.member(Rank(rank)));
         let members = members.map(|member| (member.host, member.process)).collect_vec();
         let has_hosts = !members.iter().map(|member| member.0).all_equal();
@@ -91,6 +105,10 @@ impl Survey {
                 placement,
                 topology,
                 allows_peer_memory: config.peer_memory || is_forced,
+                peer_distance: if is_forced { Distance::System } else { config.peer_distance },
+                has_rdma: Transport::usual()
+                    .any(|it| !config.network.avoided.contains(&it) && sysfs.has_nic_for(it)),
+                has_files: !inputs.programs.files().is_empty(),
                 allows_fabric: with_fabric,
                 allows_shared_memory: config.shared_memory || is_forced,
                 settings,
@@ -105,11 +123,19 @@ impl Survey {
                 reports[0].settings, other.settings
             ));
         }
-        let mut survey = Self { reports, members, nodes: Partition::default(), site: None };
+        let mut survey =
+            Self { reports, members, nodes: Partition::default(), site: None, cards: None };
         survey.check_topologies()?;
         survey.nodes = survey.hosts_divided_by(|placement| placement.node);
         let gpus = survey.reports.iter().filter_map(|report| Some(report.placement?.gpu));
         survey.site = site.map(|site| site.subset(gpus.collect()));
+        if group.ranks() > 1 && survey.has_own_gpus() {
+            let own = survey.reports[group.rank().index()].profile.gpu;
+            let own = group.pausing_timeouts(|| gpu_card(own?.address, sysfs));
+            let gpus: Option<_> =
+                group.allgather("describe its links", &own)?.into_iter().collect();
+            survey.cards = gpus.map(|gpus| Cards { gpus, nics: Vec::new() });
+        }
         Ok(survey)
     }
 
@@ -151,6 +177,51 @@ impl Survey {
         self.gpus().next().is_some()
     }
 
+    fn has_own_gpus(&self) -> bool {
+        self.has_gpus() && self.gpus().map(|gpu| gpu.uuid).all_unique()
+    }
+
+    /// The pairs of ranks on one host for which `is_kept_apart` holds.
+    fn pairs_on_hosts(&self, is_kept_apart: impl Fn(Rank, Rank) -> bool) -> Vec<(Rank, Rank)> {
+        let ranks = (0..self.members.len()).map(Rank::at);
+        let hosts = ranks.into_group_map_by(|rank| self.members[rank.index()].0);
+        let pairs = hosts.into_values().flat_map(|ranks| ranks.into_iter().tuple_combinations());
+        pairs.filter(|&(a, b)| is_kept_apart(a, b)).sorted().collect()
+    }
+
+    /// The pairs whose GPUs are farther apart than the settings allow for peer memory.
+    pub fn distant_pairs(&self) -> Vec<(Rank, Rank)> {
+        let limit =
+            self.reports.iter().map(|report| report.peer_distance).min().unwrap_or_default();
+        let cards = self.cards.as_ref().filter(|_| limit < Distance::System);
+        cards.map_or(Vec::new(), |cards| self.pairs_on_hosts(|a, b| cards.distance(a, b) > limit))
+    }
+
+    /// The pairs to which the driver denies peer access.
+    pub fn unreachable_pairs(&self) -> Vec<(Rank, Rank)> {
+        let profile = |rank: Rank| &self.reports[rank.index()].profile;
+        let lacks =
+            |a, b| profile(b).gpu.is_some_and(|it| profile(a).unreachable.contains(&it.uuid));
+        match self.has_gpus() {
+            true => self.pairs_on_hosts(|a, b| lacks(a, b) || lacks(b, a)),
+            false => Vec::new(),
+        }
+    }
+
+    /// Divides the domains so that none holds a pair that must be kept apart. Returns `None` if the
+    /// ranks are better off in shared memory than with a network between the parts.
+    fn divided(&self, domains: Partition, apart: &[(Rank, Rank)]) -> Option<Partition> {
+        let ranks = self.members.len() as u32;
+        let parts = divide(&domains, ranks, apart);
+        let has_rdma = self.reports.iter().all(|report| report.has_rdma);
+        let is_worthwhile = match has_rdma {
+            true => parts.count() < ranks,
+            false => parts.count() * LEAST_PART_WITH_TCP <= ranks,
+        };
+        let may_divide = is_worthwhile && !self.reports.iter().any(|report| report.has_files);
+        (parts == domains || may_divide).then_some(parts)
+    }
+
     /// Returns the number of ranks that share the GPU of `rank`. For a rank on the CPU, returns the
     /// number of ranks on its host. Fails if any GPU or host has too many ranks.
     pub fn ranks_on_device(&self, rank: Rank) -> Result<u32> {
@@ -174,8 +245,12 @@ impl Survey {
 
     /// Lists the ways to share memory that are worth trying, with the best first. Each is a
     /// division of the ranks into domains, together with the kind of memory that the ranks of a
-    /// domain share.
-    pub fn domains(&self, forced: Option<Transport>) -> Result<Vec<(Partition, Sharing)>> {
+    /// domain share. The pairs in `apart` share no GPU memory.
+    pub fn domains(
+        &self,
+        forced: Option<Transport>,
+        apart: &[(Rank, Rank)],
+    ) -> Result<Vec<(Partition, Sharing)>> {
         let hosts = Partition::by(self.members.iter().map(|member| member.0));
         let is_network = forced.is_some_and(|forced| forced.network().is_some());
         let near = match forced {
@@ -196,28 +271,26 @@ impl Survey {
                     .ok_or(near.set_of(Rank::at(rank)))
             };
             let widest = Partition::by(self.gpus().zip(0..).map(fabric));
-            let has_multicast = self.gpus().all(|gpu| gpu.has_multicast)
-                && self.gpus().map(|gpu| gpu.uuid).all_unique();
-            for domains in [widest, near.clone()].into_iter().dedup() {
-                let sizes =
-                    (0..self.members.len()).counts_by(|rank| domains.set_of(Rank::at(rank)));
-                let has_peers = sizes.values().all(|&size| size > 1);
+            let has_multicast = self.gpus().all(|gpu| gpu.has_multicast) && self.has_own_gpus();
+            let divided = [widest, near.clone()].into_iter().flat_map(|it| self.divided(it, apart));
+            for domains in divided.dedup() {
+                let gains = Hardware::gains_from_multicast(self.members.len() as u32, &domains);
                 ways.extend(
-                    (has_multicast && has_peers).then(|| (domains.clone(), Sharing::Multicast)),
+                    (has_multicast && gains).then(|| (domains.clone(), Sharing::Multicast)),
                 );
                 ways.push((domains, Sharing::Gpu));
             }
         }
-        let apart = Partition::by(0..self.members.len());
+        let alone = Partition::by(0..self.members.len());
         let last = if self.reports.iter().all(|it| it.allows_shared_memory) {
             near
         } else {
-            apart.clone()
+            alone.clone()
         };
         // If every rank is alone in its domain, nothing needs to be in shared host memory. So first
         // try to keep the memory on the GPU, where a NIC may be able to access it directly.
-        if self.has_gpus() && forced.is_none() && last == apart {
-            ways.push((apart, Sharing::Gpu));
+        if self.has_gpus() && forced.is_none() && last == alone {
+            ways.push((alone, Sharing::Gpu));
             ways.dedup();
         }
         ways.extend((forced != Some(Transport::Nvlink)).then_some((last, Sharing::Host)));
@@ -241,6 +314,7 @@ impl Survey {
                 _ => "the network".into(),
             },
             count if count < places.unique().count() => format!("{sharing} between hosts"),
+            count if count > self.nodes.count() as usize => format!("{sharing} in {count} domains"),
             _ => sharing.to_string(),
         }
     }
@@ -254,32 +328,55 @@ impl Survey {
         let blocks = self.gpus().map(share).min().map_or(MAX_LANES, Hardware::blocks_for);
         let gpus_in_domains =
             self.gpus().zip(0..).map(|(gpu, rank)| (gpu.uuid, domains.set_of(Rank(rank))));
-        // The lines protocol needs a 128-byte store to arrive in one piece, which is certain if
-        // each domain is on a single GPU. NVLink guarantees it too, but PCIe does not. GPUs that
-        // share a multicast object are known to be connected by NVLink.
         let is_on_one_gpu = gpus_in_domains.unique().count() == domains.count() as usize;
+        let site = self.site(&domains, sharing);
         let has_neighbours = (domains.count() as usize) < self.members.len() || domains.is_whole();
         let shape = Shape { ranks: self.members.len() as u32, nodes: self.nodes.clone(), domains };
         let mut hardware = Hardware::new(shape, self.has_gpus());
         hardware.processes = self.members.iter().unique().count() as u32;
-        hardware.site = self.site.clone();
         hardware.name = self.reports[0].profile.name.clone();
         hardware.gpus = ranks_by_gpu.len() as u32;
         hardware.blocks = blocks;
-        hardware.keeps_lines_whole =
-            is_on_one_gpu && sharing != Sharing::Host || sharing == Sharing::Multicast;
+        // The lines protocol needs a 128-byte store to arrive in one piece. That is so within one
+        // GPU, and over NVLink, which the GPUs of a multicast object are known to have.
+        hardware.keeps_lines_whole = match sharing {
+            Sharing::Host => false,
+            Sharing::Gpu => is_on_one_gpu || self.has_nvlink_for_lines(&hardware.domains),
+            Sharing::Multicast => true,
+        };
+        hardware.has_slow_reads = self.has_own_gpus()
+            && (sharing == Sharing::Host || site.as_ref().is_some_and(Site::uses_pcie));
+        hardware.site = site;
         hardware.has_tma = self.has_gpus() && self.gpus().all(|gpu| gpu.capability.has_tma());
         hardware.capability = self.gpus().map(|gpu| gpu.capability).min();
         hardware.has_multicast = sharing == Sharing::Multicast;
         hardware.transports.extend(has_neighbours.then(|| sharing.to_string()));
         hardware
     }
+
+    /// The ranks' places in the topology that they were given, or else in the one that they detect.
+    pub fn site(&self, domains: &Partition, sharing: Sharing) -> Option<Site> {
+        let detect = || self.cards.as_ref()?.site(&self.nodes, domains, sharing != Sharing::Host);
+        self.site.clone().or_else(detect)
+    }
+
+    /// Whether NVLink joins all the GPUs of each domain, and they are GPUs between which NCCL trusts
+    /// its LL128. Before Hopper, they must be of one generation.
+    fn has_nvlink_for_lines(&self, domains: &Partition) -> bool {
+        let capabilities = || self.gpus().map(|gpu| gpu.capability);
+        let are_alike =
+            capabilities().all_equal() || capabilities().all(|it| it >= Capability::HOPPER);
+        let ranks = (0..self.members.len()).map(Rank::at);
+        let domains = ranks.into_group_map_by(|&rank| domains.set_of(rank)).into_values();
+        let mut pairs = domains.flat_map(|ranks| ranks.into_iter().tuple_combinations());
+        let is_linked =
+            |cards: &Cards| pairs.all(|(a, b)| cards.distance(a, b) == Distance::Nvlink);
+        are_alike && self.cards.as_ref().is_some_and(is_linked)
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use hocket_plan::Capability;
-
     use super::*;
     use crate::device::PciAddress;
 
@@ -297,10 +394,13 @@ mod tests {
                 fabric: Some((1, 1)),
             };
             Report {
-                profile: Profile { name: String::new(), gpu: Some(gpu) },
+                profile: Profile { name: String::new(), gpu: Some(gpu), unreachable: Vec::new() },
                 placement: None,
                 topology: None,
                 allows_peer_memory: true,
+                peer_distance: Distance::System,
+                has_rdma: false,
+                has_files: false,
                 allows_fabric: true,
                 allows_shared_memory: true,
                 settings: String::new(),
@@ -309,8 +409,9 @@ mod tests {
         let mut reports = (0..2 * ranks_on_host).map(report).collect_vec();
         change(reports.last_mut().unwrap());
         let members = (0..2 * ranks_on_host).map(|rank| (rank / ranks_on_host, rank)).collect();
-        let survey = Survey { reports, members, nodes: Partition::default(), site: None };
-        let ways = survey.domains(None).unwrap();
+        let nodes = Partition::even(2 * ranks_on_host as u32, 2).unwrap();
+        let survey = Survey { reports, members, nodes, site: None, cards: None };
+        let ways = survey.domains(None, &survey.unreachable_pairs()).unwrap();
         ways.iter().map(|(domains, sharing)| survey.name(domains, *sharing)).collect()
     }
 
@@ -326,6 +427,16 @@ mod tests {
             (it.allows_peer_memory, it.allows_shared_memory) = (false, false);
         };
         assert_eq!(ways(2, neither), [network, staged]);
+    }
+
+    #[test]
+    fn a_pair_without_peer_access_divides_its_domain_only_into_large_parts() {
+        let lacks_a_neighbour = |it: &mut Report| {
+            it.profile.unreachable.extend(it.profile.gpu.map(|gpu| gpu.uuid - 1));
+            it.allows_fabric = false;
+        };
+        assert_eq!(ways(8, lacks_a_neighbour), ["peer memory in 3 domains", "shared memory"]);
+        assert_eq!(ways(4, lacks_a_neighbour), ["shared memory"]);
     }
 
     #[test]

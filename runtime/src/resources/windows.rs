@@ -70,9 +70,7 @@ impl Windows {
             && resources.hardware().nic_reach >= NicReach::Windows
         {
             gin.register(group, device, number, &memory, Some(Arc::downgrade(&lease)))?;
-            if device.is_idle() {
-                gin.deregister_dropped();
-            }
+            gin.deregister_dropped(device);
         }
         let is_multicast = memory.multicast != 0;
         let window = Window { group: group.id(), number, is_multicast, _lease: lease };
@@ -89,5 +87,5 @@ fn shared_in_best_way(
         Sharing::Multicast => &[Sharing::Multicast, Sharing::Gpu][..],
         only => &[only],
     };
-    first_that_works(resources.rank(), ways, Sharing::to_string, make)
+    first_that_works(resources.rank(), ways.iter().copied(), Sharing::to_string, make)
 }

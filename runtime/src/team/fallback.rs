@@ -16,16 +16,18 @@ use crate::error::{Error, Result, usage};
 /// It is then enough for rank 0 to report a fallback.
 pub fn first_that_works<W, T>(
     rank: Rank,
-    ways: &[W],
+    ways: impl IntoIterator<Item = W>,
     name: impl Fn(&W) -> String,
     mut attempt: impl FnMut(&W) -> Result<T>,
 ) -> Result<T> {
     let mut failures = Vec::new();
     for way in ways {
-        match attempt(way) {
-            Err(error) if error.allows_fallback() => failures.push((name(way), error)),
+        match attempt(&way) {
+            Err(error) if error.allows_fallback() => failures.push((name(&way), error)),
             Ok(made) if rank == Rank(0) && !failures.is_empty() => {
-                report_once(name(way), &failures);
+                let (used, cause) = (name(&way), describe_failures(&failures));
+                let topic = format!("{}, {used}", failures[0].0);
+                warn_once(&topic, &format!("falling back to {used}, as {cause}"));
                 return Ok(made);
             }
             outcome => return outcome,
@@ -46,12 +48,11 @@ fn describe_failures(failures: &[(String, Error)]) -> String {
     distinct.map(|(name, cause)| format!("{name} does not work: {cause}")).join("; and ")
 }
 
-/// Warns about a fallback once in each process, and logs any repetition at debug level. A job
-/// creates many communicators and windows, and they all fall back in the same way.
-fn report_once(used: String, failures: &[(String, Error)]) {
-    static REPORTED: Mutex<BTreeSet<(String, String)>> = Mutex::new(BTreeSet::new());
-    let text = format!("falling back to {used}, as {}", describe_failures(failures));
-    if !REPORTED.lock().expect("nothing panics under it").insert((failures[0].0.clone(), used)) {
+/// Warns about a topic once in each process, and logs any repetition at debug level. A job creates
+/// many communicators and windows, and they all fall back in the same way.
+pub fn warn_once(topic: &str, text: &str) {
+    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if !REPORTED.lock().expect("nothing panics under it").insert(topic.into()) {
         tracing::debug!("{text}");
     } else if tracing::event_enabled!(tracing::Level::WARN) {
         tracing::warn!("{text}");
@@ -72,7 +73,8 @@ mod tests {
         let attempt = |&(name, cause): &(_, Option<&str>)| {
             cause.map_or(Ok(name), |cause| Err(Error::System(cause.into())))
         };
-        first_that_works(Rank(1), ways, |way| way.0.into(), attempt).map_err(|it| it.to_string())
+        first_that_works(Rank(1), ways.iter().copied(), |way| way.0.into(), attempt)
+            .map_err(|it| it.to_string())
     }
 
     #[test]

@@ -15,7 +15,7 @@ use itertools::Itertools;
 
 use crate::error::{Error, Result, usage};
 pub use agreement::agree;
-pub use fallback::first_that_works;
+pub use fallback::{first_that_works, warn_once};
 
 /// The topic of the messages in which ranks pass memory to each other. All other topics come from
 /// [`Team::new_topic`].

@@ -23,6 +23,8 @@ pub struct Tuning {
     pub protocol: Option<Protocol>,
     /// The direction of those bulk transfers for which the algorithm gives no hint.
     pub direction: Option<Direction>,
+    /// Whether the algorithm's phases get lanes of their own, so that they overlap.
+    pub pipeline: Option<bool>,
     /// The engine that performs copies.
     pub engine: Option<Engine>,
     /// Whether to prefer [`Engine::Copy`] where the schedule and the other choices allow it.
@@ -64,6 +66,7 @@ impl Tuning {
         Self {
             protocol: self.protocol.or(outer.protocol),
             direction: self.direction.or(outer.direction),
+            pipeline: self.pipeline.or(outer.pipeline),
             engine: self.engine.or(outer.engine.filter(|_| self.zero_sm.is_none())),
             zero_sm: self.zero_sm.or(outer.zero_sm),
             min_blocks: self.min_blocks.or(outer.min_blocks.map(|min| min.min(most))),
@@ -87,6 +90,7 @@ impl Tuning {
         let one_by_one = [
             Self { protocol, ..none },
             Self { direction, ..none },
+            Self { pipeline: pick.pipeline, ..none },
             Self { engine, ..none },
             Self { blocks, ..none },
             Self { threads, ..none },

@@ -162,7 +162,9 @@ pub fn of_record(
 
         // Calls that force nothing are listed first. At run time, such a call takes the first of
         // the bundle's cases that match it equally well.
-        let forces = |it: &&Recorded| (it.protocol, it.direction, it.engine) != (None, None, None);
+        let forces = |it: &&Recorded| {
+            (it.protocol, it.direction, it.pipeline, it.engine) != Default::default()
+        };
         let mut calls = Vec::new();
         for call in recorded.iter().sorted_by_key(forces) {
             let own = calls_like(call, &hardware, library)?;
@@ -190,6 +192,7 @@ fn calls_like(call: &Recorded, hardware: &Hardware, library: &Library) -> Result
     tuning.max_blocks = Some(call.max_blocks).filter(|&own| own < hardware.blocks);
     (tuning.protocol, tuning.direction, tuning.engine) =
         (call.protocol, call.direction, call.engine);
+    tuning.pipeline = call.pipeline;
     Ok(Calls {
         algorithm: call.algorithm.clone(),
         collective,

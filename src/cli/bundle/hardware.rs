@@ -5,7 +5,7 @@ use clap::{Args, ValueEnum};
 use hocket::{Error, Hardware, NicReach, Rank};
 use hocket_engine::record::Recorded;
 use hocket_plan::Capability;
-use hocket_plan::{MAX_LANES, Shape, Sizes};
+use hocket_plan::{MAX_LANES, Sizes};
 use hocket_runtime::Site;
 use hocket_topology::Topology;
 use itertools::Itertools;
@@ -93,32 +93,28 @@ impl Processors {
 
     /// The hardware that a communicator would detect if its ranks were these GPUs of the topology.
     pub fn hardware(&self, site: &Site, members: &[Rank]) -> Hardware {
-        let topology = site.topology();
-        let (nodes, domains) =
-            (topology.nodes().subset(members), topology.domains().subset(members));
-        let shape = Shape { ranks: members.len() as u32, nodes, domains };
-        let capabilities = self.capabilities(topology);
+        let (capabilities, site) =
+            (self.capabilities(site.topology()), site.subset(members.into()));
         let least = capabilities.first().copied();
-        let (has_gpus, is_hopper) = (least.is_some(), least >= Some(Capability::HOPPER));
-        let sizes = members.iter().counts_by(|&rank| topology.domains().set_of(rank));
-
-        let mut hardware = Hardware::new(shape, has_gpus);
+        let mut hardware = Hardware::at(site, least.unwrap_or(Capability::HOPPER));
+        hardware.has_tma = capabilities.into_iter().all(Capability::has_tma);
+        // The GPUs that lack a link to each other also have PCIe, which a job will detect.
+        hardware.keeps_lines_whole &= hardware.target().gaps().is_none();
+        if self.is_cpu() {
+            let Hardware { site, nic_reach, .. } = hardware.clone();
+            hardware = Hardware::new(hardware.shape(), false);
+            (hardware.site, hardware.nic_reach) = (site, nic_reach);
+        }
         if self.one_gpu {
             (hardware.gpus, hardware.keeps_lines_whole) = (1, true);
+            (hardware.has_multicast, hardware.has_slow_reads) = (false, false);
         }
         hardware.blocks = self.max_blocks.unwrap_or(hardware.blocks);
-        hardware.site = Some(site.subset(members.into()));
-        hardware.has_tma = has_gpus && capabilities.into_iter().all(Capability::has_tma);
-        hardware.has_multicast = is_hopper
-            && !self.one_gpu
-            && sizes.values().all(|&size| size > 1)
-            && members.iter().all(|&rank| topology.has_multicast(rank));
-        hardware.nic_reach = match self.nic_reach {
-            _ if hardware.domains.is_whole() => NicReach::Scratch,
+        hardware.nic_reach = match self.nic_reach.filter(|_| !hardware.domains.is_whole()) {
             Some(Reach::All) => NicReach::OwnBuffers,
             Some(Reach::Windows) => NicReach::Windows,
-            None if is_hopper || !has_gpus => NicReach::Windows,
-            _ => NicReach::Scratch,
+            Some(Reach::Scratch) => NicReach::Scratch,
+            None => hardware.nic_reach,
         };
         hardware
     }

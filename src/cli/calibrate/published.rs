@@ -4,31 +4,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use hocket::{Algorithm, Direction, Error, Rank, Registered, Verified};
+use hocket::{Algorithm, Direction, Error, Registered, Verified};
 use hocket_engine::selection::refused;
-use hocket_tuner::nccl_tests::Table;
 use hocket_tuner::{Constants, Efficiency, Limits, Model, SimulatedMachine, Switching};
 use itertools::Itertools;
 use serde_json::json;
 
 use super::errors::{Errors, loss};
-use crate::cli::files::{read_results, unreadable};
-use crate::cli::nccl_table::read_run;
 use crate::cli::output::{self, Report};
+use crate::cli::published::{BLOCKS, Published, read_folder, send_to_next};
 
-/// Smaller sizes are ignored, because NCCL's time for them is mostly the latency of its launch and
-/// its protocols.
-const LEAST_BYTES: u64 = 32 << 20;
-/// The most channels that NCCL uses.
-const BLOCKS: u32 = 32;
 /// The file name prefixes of the machines whose results are fitted. All results of the other
 /// machines are left out of the fit.
 const FITTED: [&str; 3] = ["h100-slice2-", "h100-slice4-", "h100-10x1-"];
-const GPUS_IN_A_NODE: u32 = 8;
-
-const SEND_RECEIVE: &str = "collective sendrecv: input[1] -> output[1] {
-    for r in all { output[(r + 1) % ranks] = input[r] }
-}";
 
 struct Case {
     file: String,
@@ -55,45 +43,23 @@ fn algorithm(
         ("broadcast", _) => "broadcast_chain",
         ("reduce", _) => "reduce_chain",
         ("alltoall", _) => "alltoall_direct",
-        ("sendrecv", _) => return Algorithm::parse("sendrecv.coll", SEND_RECEIVE),
+        ("sendrecv", _) => return send_to_next(),
         (other, _) => return Err(Error::Usage(format!("`{other}` is not a test of nccl-tests"))),
     })
 }
 
-/// The machine to simulate for a table of results. It has one DGX node for each of the table's
-/// hosts, and the ranks use the first GPUs of each node.
-fn machine(hardware: &str, table: &Table) -> Result<SimulatedMachine, Error> {
-    let preset = if hardware.contains("A100") { "dgx-a100" } else { "dgx-h100" };
-    let (nodes, mut used) = (table.nodes.count(), vec![0; table.nodes.count() as usize]);
-    let gpu_of = |rank| {
-        let node = table.nodes.set_of(Rank(rank));
-        let gpu = used[node as usize];
-        used[node as usize] += 1;
-        (gpu < GPUS_IN_A_NODE).then_some(Rank(node * GPUS_IN_A_NODE + gpu))
-    };
-    let members: Option<Vec<Rank>> = (0..table.ranks).map(gpu_of).collect();
-    let members = members.ok_or(Error::Usage(format!("a {preset} has {GPUS_IN_A_NODE} GPUs")))?;
-    Ok(SimulatedMachine::new(Arc::new(hocket::load_topology(&format!("{preset}:{nodes}"))?))
-        .subset(&members))
-}
-
 impl Case {
-    fn new(folder: &Path, entry: &str) -> Result<Self, Error> {
-        let Some((file, collective, hardware, settings)) = entry.split('\t').next_tuple() else {
-            let columns = "a line needs a file, a collective, hardware and settings";
-            return Err(unreadable(&folder.join("index.tsv"), columns));
-        };
-        let mut table = read_run(&folder.join(file), collective)?;
-        // The comparison allows 1%, because nccl-tests rounds sizes down to a multiple of the
-        // ranks.
-        table.times.retain(|&(bytes, _)| bytes.saturating_add(bytes / 100) >= LEAST_BYTES);
-        let machine = machine(hardware, &table)?;
-        let algorithm = algorithm(collective, settings, &machine)?;
+    fn new(published: Published) -> Result<Self, Error> {
+        let Published { file, collective, settings, mut hardware, times } = published;
+        // NCCL can be told to use the switch even between two GPUs.
+        hardware.has_multicast |= settings == "NCCL_ALGO=NVLS";
+        let machine = SimulatedMachine::of(hardware).map_err(refused)?;
+        let algorithm = algorithm(&collective, &settings, &machine)?;
         let mut target = machine.hardware().target();
         (target.registered, target.in_place) = (Registered::all_of(algorithm.kind()), false);
         target.direction = Some(Direction::Push);
         let verified = algorithm.compile(&target)?;
-        Ok(Self { file: file.into(), machine, verified, times: table.times })
+        Ok(Self { file, machine, verified, times })
     }
 
     fn is_fitted(&self) -> bool {
@@ -116,10 +82,7 @@ fn ratios(cases: &[&Case], constants: Constants) -> Result<Vec<f64>, Error> {
 }
 
 pub fn compare(folder: &Path, fits: bool) -> Result<Report, Error> {
-    let index = read_results(&folder.join("index.tsv"))?;
-    let entries = index.lines().skip(1).filter(|entry| !entry.trim().is_empty());
-    let mut cases: Vec<Case> = entries.map(|entry| Case::new(folder, entry)).try_collect()?;
-    cases.retain(|case| !case.times.is_empty());
+    let cases: Vec<Case> = read_folder(folder)?.into_iter().map(Case::new).try_collect()?;
     let (fitted, left_out): (Vec<&Case>, Vec<&Case>) = cases.iter().partition(|it| it.is_fitted());
     let mut constants = Constants::GPU;
     if fits {

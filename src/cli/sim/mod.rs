@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use hocket::{DataType, Direction, Error, Operator, Protocol, Registered};
-use hocket_engine::selection::refused;
+use hocket_engine::selection::{as_selected, may_pipeline, refused};
 use hocket_tuner::{Limits, Model, Usage};
 use itertools::Itertools;
 use serde_json::json;
@@ -53,10 +53,13 @@ pub struct Sim {
     /// Whether the sender writes the data of a bulk transfer (push) or the receiver reads it (pull)
     #[arg(long, value_parser = named::<Direction>())]
     direction: Option<Direction>,
-    /// The number of thread blocks for each rank [default: the fastest]
+    /// Whether the algorithm's phases overlap, each in lanes of its own [default: as selected]
+    #[arg(long)]
+    pipeline: Option<bool>,
+    /// The number of thread blocks for each rank [default: as selected]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=256))]
     blocks: Option<u32>,
-    /// The size of the part of a chunk that one block handles in one tile [default: the fastest]
+    /// The size of the part of a chunk that one block handles in one tile [default: as selected]
     #[arg(long, value_parser = size)]
     slice: Option<u64>,
     /// Write the times to a .csv file, or plot them in an .svg file
@@ -98,6 +101,7 @@ impl Sim {
         target.in_place = self.in_place || target.registered != Registered::BOTH;
         target.nic_reach = machine.hardware().nic_reach;
         (target.protocol, target.direction) = (self.protocol.unwrap_or_default(), self.direction);
+        target.direction = target.direction.or(machine.hardware().target().direction);
         target.lanes = self.blocks.unwrap_or(limits.max_blocks);
 
         // `send_receive` is simulated as a point-to-point transfer, which pushes its data through a
@@ -111,16 +115,29 @@ impl Sim {
             target.direction = Some(Direction::Push);
         }
 
-        let verified = algorithm.compile(&target)?;
         let switching = hocket_engine::selection::switching(self.data_type, self.operator);
-        let model = Model::new(&verified, &machine, switching).map_err(refused)?;
-        let collective = &verified.schedule().collective;
-        let bound = model.bound();
+        let model = |is_pipelined| {
+            let mut target = target.clone();
+            target.is_pipelined = is_pipelined;
+            Model::new(&*algorithm.compile(&target)?, &machine, switching).map_err(refused)
+        };
+        let sizes = match self.sizes.is_empty() {
+            true => (10..=34).step_by(2).map(|power| 1 << power).collect(),
+            false => self.sizes.clone(),
+        };
+        let has_choice = self.pipeline.is_none() && !is_transfer && !self.ideal;
+        let may_pipeline = |bytes: u64| has_choice && may_pipeline(machine.hardware(), bytes);
+        let first = model(self.pipeline == Some(true))?;
+        let pipelined =
+            sizes.iter().any(|&it| may_pipeline(it)).then(|| model(true)).transpose()?;
+        let (collective, bound) = (&first.program().collective, first.bound());
         let row = |bytes: u64| {
-            let estimate = match is_transfer {
-                true => model.transfer(bytes, limits),
-                false => model.best_launch(bytes, limits).map_err(refused)?,
+            let pipelined = pipelined.as_ref().filter(|_| may_pipeline(bytes));
+            let (model, estimate) = match is_transfer {
+                true => (&first, first.transfer(bytes, limits)),
+                false => as_selected(&first, pipelined, bytes, limits)?,
             };
+            let (bottleneck, bottleneck_us) = model.bottleneck(&estimate);
             let (time_us, slicing) = (estimate.time_us, estimate.slicing);
             // An ideal machine needs no time for a collective of one rank.
             let over_time = |amount: f64| if time_us > 0.0 { amount / time_us } else { 0.0 };
@@ -136,16 +153,14 @@ impl Sim {
                 blocks: estimate.blocks,
                 slice_bytes: slicing.slice_bytes,
                 tiles: slicing.tiles,
-                bottleneck: describe(estimate.bottleneck),
-                bottleneck_busy: over_time(estimate.bottleneck.busy_us),
+                is_pipelined: self.pipeline.unwrap_or(!std::ptr::eq(model, &first)),
+                bottleneck: bottleneck.name(&machine),
+                bottleneck_busy: over_time(bottleneck_us),
                 busiest_link: estimate.busiest_link.map(describe),
                 busiest_link_busy: estimate.busiest_link.map(|link| over_time(link.busy_us)),
             })
         };
-        match self.sizes.is_empty() {
-            true => (10..=34).step_by(2).map(|power| row(1 << power)).collect(),
-            false => self.sizes.iter().copied().map(row).collect(),
-        }
+        sizes.iter().copied().map(row).collect()
     }
 }
 

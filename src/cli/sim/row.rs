@@ -17,6 +17,7 @@ pub struct Row {
     pub blocks: u32,
     pub slice_bytes: u32,
     pub tiles: u32,
+    pub is_pipelined: bool,
     pub bottleneck: String,
     pub bottleneck_busy: f64,
     pub busiest_link: Option<String>,
@@ -36,11 +37,12 @@ impl Row {
     pub fn sentences(&self) -> String {
         let Self { algorithm, ranks, time_us, algbw_gbps, busbw_gbps, blocks, tiles, .. } = self;
         let (size, slice) = (ByteSize(self.bytes), ByteSize(self.slice_bytes.into()));
-        let busy = |what: &str, part| format!("{what}, busy {} of the time", percent(part));
+        let busy = |what: &str, part| format!("{what}, {} of the time", percent(part));
+        let pipelined = if self.is_pipelined { ", pipelined" } else { "" };
         let mut lines = vec![
             format!("{algorithm} of {size} on {ranks} ranks: {time_us:.2} us, simulated"),
             format!("algbw: {algbw_gbps:.2} GB/s, busbw: {busbw_gbps:.2} GB/s"),
-            format!("blocks: {blocks}, tiles: {tiles}, slice: {slice}"),
+            format!("blocks: {blocks}, tiles: {tiles}, slice: {slice}{pipelined}"),
             format!("bottleneck: {}", busy(&self.bottleneck, self.bottleneck_busy)),
         ];
         let link = self.busiest_link.as_ref().filter(|&link| *link != self.bottleneck);

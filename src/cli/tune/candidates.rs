@@ -18,7 +18,7 @@ const SLICES: [u64; 4] = [32 << 10, 128 << 10, 512 << 10, 2 << 20];
 /// launch parameters open, so the runtime chooses them for each schedule.
 pub fn schedules(candidates: &[Candidate]) -> Vec<Pick> {
     let time = |candidate: &Candidate| match candidate.verdict {
-        Verdict::Simulated(estimate) => Some(estimate.time_us),
+        Verdict::Simulated(estimate, _) => Some(estimate.time_us),
         Verdict::Estimated(time_us) => Some(time_us),
         _ => None,
     };
@@ -33,7 +33,8 @@ pub fn schedules(candidates: &[Candidate]) -> Vec<Pick> {
 fn schedule_of(Choice { recipe, .. }: &Choice) -> Pick {
     let (algorithm, set) = hocket_engine::table::split_name(&recipe.algorithm);
     let (protocol, direction) = (Some(recipe.target.protocol), recipe.target.direction);
-    Pick { algorithm: Some(algorithm.into()), set, protocol, direction, ..Pick::default() }
+    let (algorithm, pipeline) = (Some(algorithm.into()), Some(recipe.target.is_pipelined));
+    Pick { algorithm, set, protocol, direction, pipeline, ..Pick::default() }
 }
 
 /// A pick that fixes both the schedule and the launch parameters of `choice`.

@@ -45,6 +45,9 @@ fn run_form(
     (tuning.protocol, tuning.direction, tuning.engine) = (Some(protocol), direction, Some(engine));
     // A small slice gives the call several tiles.
     (tuning.max_blocks, tuning.slice_bytes) = (Some(2), number.is_multiple_of(3).then_some(256));
+    if (protocol, engine) == (Protocol::Bulk, Engine::Threads) && number % 5 < 2 {
+        (tuning.pipeline, tuning.max_blocks) = (Some(true), Some(4));
+    }
     let call =
         trial.configure(Call::algorithm(algorithm.name()).root(Rank(1)).tuning(tuning), rank);
 
@@ -105,6 +108,37 @@ fn misaligned_calls_in_place(communicator: &mut Communicator) -> Result<(), Erro
 #[test]
 fn misaligned_calls_in_place_do_not_race_with_themselves() {
     on_machine("gb200-nvl72:1", &[], misaligned_calls_in_place);
+}
+
+/// Pipelines algorithms over enough tiles to reuse every slot, with and without an odd tail.
+fn pipelined(communicator: &mut Communicator, names: &[&str]) -> Result<(), Error> {
+    for (&name, is_registered) in iproduct!(names, [false, true]) {
+        let (ranks, count) = (communicator.ranks(), if is_registered { 1024 } else { 1027 });
+        let trial = trial(&Algorithm::load(name)?, ranks, Rank(0), DataType::F32, count);
+        let buffers = buffers(communicator, is_registered, DataType::F32, trial.capacity())?;
+        let mut tuning = forcing(Protocol::Bulk);
+        (tuning.pipeline, tuning.max_blocks, tuning.slice_bytes) = (Some(true), Some(4), Some(128));
+        check(communicator, Call::algorithm(name).tuning(tuning), &trial, &buffers)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn phases_overlap_through_the_switch() {
+    on_machine("gb200-nvl72:1", &[], |communicator| pipelined(communicator, &["allreduce_nvls"]));
+}
+
+#[test]
+fn phases_overlap_across_a_network() {
+    let names = ["allreduce_hierarchical", "alltoall_two_step"];
+    on_machine(TWO_NODES, &[], |communicator| pipelined(communicator, &names));
+}
+
+#[test]
+#[ignore = "it takes a minute"]
+fn phases_overlap_through_switches_and_a_network() {
+    let names = ["allreduce_nvls_ring", "allreduce_nvls_one_shot", "allreduce_nvls_tree"];
+    on_machine("dgx-h100:2", &[], |communicator| pipelined(communicator, &names));
 }
 
 /// The clock starts 4,096 ticks before the flags are first cleared, and each tile takes a tick. The
@@ -171,7 +205,8 @@ fn exchange(communicator: &mut Communicator) -> Result<(), Error> {
     let (rank, ranks) = (communicator.rank().0, communicator.ranks());
     for (round, len) in [7, 7, 20_001, 7, 20_001].into_iter().enumerate() {
         let message = |from: u32| (0..len as u32).map(move |at| at * 7 + from + round as u32);
-        let [from, to] = buffers(communicator, false, DataType::U32, len * ranks as usize)?;
+        // A NIC reads the last long message straight from its window.
+        let [from, to] = buffers(communicator, round == 4, DataType::U32, len * ranks as usize)?;
         from.slice(0..len).write(&message(rank).collect_vec())?;
         let part = |peer: u32| to.slice(len * peer as usize..len * (peer as usize + 1));
         communicator.group((0..ranks).flat_map(|peer| {
@@ -193,4 +228,9 @@ fn sends_and_receives_on_two_nodes() {
 #[test]
 fn sends_and_receives_without_peer_access() {
     on_machine(TWO_NODES, &[Fault::NoPeerAccess], exchange);
+}
+
+#[test]
+fn sends_and_receives_keep_to_rails_that_are_not_joined() {
+    on_machine(TWO_NODES, &[Fault::SeparateRails], exchange);
 }

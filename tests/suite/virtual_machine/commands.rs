@@ -44,21 +44,32 @@ fn each_machine_uses_the_transport_that_it_has() {
             "gb200-nvl72:2 --processes",
             "2 nodes, wired as gb200-nvl72:2, over peer memory with NVLS:",
         ),
-        (&two_nodes, "over peer memory with NVLS and virtual:"),
-        (&over_tcp, "over peer memory with NVLS and tcp"),
+        (&two_nodes, "over peer memory and virtual:"),
+        (&over_tcp, "over peer memory and tcp"),
         ("pcie-box --capability 70", "virtual V100, wired as pcie-box, over peer memory:"),
         ("pcie-box --inject no-peer-access --processes", "over shared memory:"),
-        ("gb200-nvl72:1 --inject failed-multicast-bind", "falling back to peer memory"),
-        (
-            "gb200-nvl72:1 --inject dropped-writes:2-1",
-            "on rank 1, what rank 2 wrote did not arrive",
-        ),
     ] {
         let outcome = run(&format!("--topology {flags}"), "");
         assert_says(outcome, 0, &[hardware, "every element is right", "found no data race"]);
     }
     let old = run("--topology dgx-h100 --inject old-driver", "");
     assert_says(old, 2, &["driver is for CUDA 12.2"]);
+}
+
+#[test]
+fn what_fails_at_set_up_is_reported_and_avoided() {
+    let tray = "gb200-nvl72:1";
+    for (topology, fault, words) in [
+        (tray, "failed-multicast-bind", "falling back to peer memory, as"),
+        (tray, "dropped-multicast", "what the switch multicast or added up was wrong"),
+        (tray, "dropped-writes:2-1", "on rank 1, what rank 2 wrote did not arrive"),
+        (tray, "split-lines", "the lines protocol is not used"),
+        (TWO_NODES, "dead-nic:1", "virtual into GPU memory without the NICs that failed, as"),
+        (TWO_NODES, "separate-rails", "virtual into GPU memory on each receiver's rail, as"),
+    ] {
+        let outcome = run(&format!("--topology {topology} --inject {fault}"), "");
+        assert_says(outcome, 0, &[words, "every element is right", "found no data race"]);
+    }
 }
 
 #[test]
@@ -72,7 +83,7 @@ fn a_missing_fence_is_reported_with_its_ranks_and_lines() {
 }
 
 #[test]
-fn a_nic_that_completes_writes_early_causes_races() {
+fn a_nic_that_lets_signals_overtake_data_causes_races() {
     let outcome = run(&format!("--topology {TWO_NODES} --inject relaxed-ordering"), "");
     assert_says(outcome, 1, &["a data race on", "a transfer of the NIC"]);
 }
@@ -96,13 +107,13 @@ fn exec_gives_a_program_the_gpus_of_a_host() {
 }
 
 #[test]
-fn a_bundle_for_one_gpu_is_refused_on_gpus_that_share_a_switch() {
+fn a_bundle_for_one_gpu_is_refused_on_gpus_that_may_split_its_lines() {
     let bundle = make("--ranks 4 --one-gpu --capability 90 --collective allreduce --dtype f32");
     let exec = format!("exec --library {} --backend virtual", library().display());
     let run =
         format!("env HOCKET_BUNDLE={} {HOCKET} run allreduce_ring --size 4KiB", bundle.display());
     assert_says(
-        hocket_with(&format!("{exec} --topology dgx-h100 -- {run}"), ""),
+        hocket_with(&format!("{exec} --topology pcie-box -- {run}"), ""),
         2,
         &["--one-gpu"],
     );

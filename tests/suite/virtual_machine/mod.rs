@@ -3,6 +3,7 @@
 mod algorithms;
 mod bits;
 mod commands;
+mod detection;
 mod driver;
 
 use std::path::PathBuf;

@@ -1,7 +1,7 @@
 //! Builds the description of one node from a list of its GPUs and NICs.
 //!
 //! NCCL's XML, the vendors' tools and a running system all show a node as such a list, so their
-//! readers share this module. A *card* is one GPU or one network port.
+//! readers share this module.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::description::{Description, Links, Network, Nics, Nodes, Switches};
 use crate::error::{Result, quoted, refuse};
 use crate::names::{Names, ranges};
-use crate::{Bandwidth, LinkKind, Topology};
+use crate::{Bandwidth, Card, Gpu, LinkKind, Pci, Peer, Role, Topology};
 
 /// The most NVLinks that a GPU has, up to Blackwell.
 pub(super) const MOST_NVLINKS: u16 = 18;
@@ -33,92 +33,11 @@ pub struct Host {
     pub notes: Vec<String>,
 }
 
-/// A GPU or a network port, and its position in the PCIe tree.
-#[derive(Clone, Debug)]
-pub struct Card {
-    /// The NUMA node that the card is attached to.
-    pub cpu: i64,
-    /// The PCIe switches between the CPU and the card, starting at the CPU.
-    pub switches: Vec<Pci>,
-    /// The card's own PCI address and link.
-    pub pci: Pci,
-    /// Whether the card is a GPU or a network port.
-    pub role: Role,
-}
-
-/// A device or a switch in a PCIe tree.
-#[derive(Clone, Debug, Default)]
-pub struct Pci {
-    /// The PCI address, which must be unique in the node.
-    pub bus: String,
-    /// The rate of the link towards the CPU, if that is known.
-    pub bandwidth: Option<Bandwidth>,
-}
-
-/// The kind of a [`Card`].
-#[derive(Clone, Debug)]
-pub enum Role {
-    /// A GPU.
-    Gpu(Gpu),
-    /// A network port, with its speed if that is known.
-    Nic(Option<Bandwidth>),
-}
-
-/// A GPU's NVLink or xGMI connections.
-#[derive(Clone, Debug)]
-pub struct Gpu {
-    /// NVLink or xGMI.
-    pub kind: LinkKind,
-    /// The rate of one link.
-    pub bandwidth: Bandwidth,
-    /// Whether a switch can multicast to and from this GPU.
-    pub multicast: bool,
-    /// The far ends of the GPU's links, each with the number of links that go there.
-    pub peers: Vec<(Peer, u16)>,
-    /// The number of the switch that [`Peer::Switch`] refers to. Most nodes have only switch 0.
-    pub switch: usize,
-    /// The rate of one NVLink-C2C link to the GPU's CPU, and the number of such links.
-    pub c2c: Option<(Bandwidth, NonZeroU16)>,
-}
-
-/// The far end of a GPU's link.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Peer {
-    /// The GPU with this address.
-    Gpu(String),
-    /// A set of NVSwitches, which act as one.
-    Switch,
-    /// The CPU that the GPU is attached to.
-    Cpu,
-}
-
-impl Gpu {
-    /// An NVIDIA GPU of this compute capability, with no links yet.
-    pub fn nvidia(capability: Capability) -> Self {
-        let bandwidth = Bandwidth::gigabytes(match capability.number() {
-            60..70 => 20,
-            86 => 14,
-            100.. => 50,
-            _ => 25,
-        });
-        Self { multicast: capability.has_multimem(), ..Self::unlinked(LinkKind::Nvlink, bandwidth) }
-    }
-
-    pub(super) fn amd(bandwidth: Bandwidth) -> Self {
-        Self::unlinked(LinkKind::Xgmi, bandwidth)
-    }
-
-    fn unlinked(kind: LinkKind, bandwidth: Bandwidth) -> Self {
-        Self { kind, bandwidth, multicast: false, peers: Vec::new(), switch: 0, c2c: None }
-    }
-
-    fn switch_name(&self) -> Option<String> {
-        let is_linked = self.peers.iter().any(|(peer, count)| *peer == Peer::Switch && *count > 0);
-        is_linked.then(|| match self.switch {
-            0 => NVSWITCH.into(),
-            number => format!("{NVSWITCH}{number}"),
-        })
-    }
+fn switch_name(gpu: &Gpu) -> Option<String> {
+    gpu.is_linked_to(&Peer::Switch).then(|| match gpu.switch {
+        0 => NVSWITCH.into(),
+        number => format!("{NVSWITCH}{number}"),
+    })
 }
 
 impl Host {
@@ -142,14 +61,13 @@ impl Host {
             node.links.push(Links { all_pairs: true, ..between });
             notes.push(format!("The rate between CPUs is not given: assumed {ASSUMED_SMP}."));
         }
-        Ok(Description { notes, network: Some(Network::default()), ..Description::of(vec![node]) })
+        let capability = self.gpus().map(|(_, gpu)| gpu.capability).min().flatten();
+        let network = Some(Network::default());
+        Ok(Description { notes, capability, network, ..Description::of(vec![node]) })
     }
 
     fn gpus(&self) -> impl Iterator<Item = (&Card, &Gpu)> {
-        self.cards.iter().filter_map(|card| match &card.role {
-            Role::Gpu(gpu) => Some((card, gpu)),
-            Role::Nic(_) => None,
-        })
+        self.cards.iter().filter_map(|card| Some((card, card.gpu()?)))
     }
 
     fn add_pcie(&self, node: &mut Nodes, notes: &mut Vec<String>, cpu: impl Fn(&Card) -> String) {
@@ -214,8 +132,9 @@ impl Host {
     }
 
     fn add_nvswitches(&self, node: &mut Nodes, notes: &mut Vec<String>) {
-        let switches = self.gpus().map(|(_, gpu)| gpu.switch_name()).collect_vec();
-        let multicast = self.gpus().all(|(_, gpu)| gpu.multicast);
+        let switches = self.gpus().map(|(_, gpu)| switch_name(gpu)).collect_vec();
+        let multicast =
+            self.gpus().all(|(_, gpu)| gpu.capability.is_some_and(Capability::has_multimem));
         for name in switches.iter().flatten().unique() {
             node.switches.push(Switches { multicast, ..Switches::named(name) });
         }
@@ -241,7 +160,7 @@ impl Host {
         for (rank, (card, gpu)) in gpus.iter().enumerate() {
             for &(ref peer, count) in gpu.peers.iter().filter(|(_, count)| *count > 0) {
                 let to = match peer {
-                    Peer::Switch => gpu.switch_name().unwrap_or_default(),
+                    Peer::Switch => switch_name(gpu).unwrap_or_default(),
                     Peer::Cpu => cpu(card),
                     Peer::Gpu(bus) => match ranks.get(bus) {
                         Some(&other) if other != rank => format!("gpu{other}"),

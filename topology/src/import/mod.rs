@@ -11,11 +11,13 @@ mod table;
 mod trays;
 mod xml;
 
-pub use host::{Card, Gpu, Host, Pci, Peer, Role};
+pub use host::Host;
+pub(crate) use trays::describe_domains;
+pub use xml::PcieTree;
 
-use crate::Topology;
 use crate::description::Description;
 use crate::error::{Result, refuse};
+use crate::{Card, Gpu, Pci, Peer, Role, Topology};
 
 /// The size of the largest file that is read.
 pub const MAX_FILE_BYTES: usize = 16 << 20;

@@ -24,12 +24,33 @@ pub(super) fn describe(hosts: &[Host], mut notes: Vec<String>) -> Result<Descrip
             }
         }
     }
+    let capability = trays.iter().map(|tray| tray.capability).min().flatten();
     let nodes = trays.into_iter().flat_map(|tray| tray.nodes).collect_vec();
     let description = match nodes.iter().all_equal_value() {
         Ok(node) => alike(node.clone(), nodes.len()),
         Err(_) => unlike(nodes, &mut notes),
     };
-    Ok(Description { notes, network: Some(Network::default()), ..description })
+    Ok(Description { notes, capability, network: Some(Network::default()), ..description })
+}
+
+/// Describes the hosts of several domains, and a network that joins all their NICs.
+pub(crate) fn describe_domains(domains: &[Vec<Host>]) -> Result<Description> {
+    let (mut whole, mut capabilities) = (Description::of(Vec::new()), Vec::new());
+    for (number, hosts) in domains.iter().enumerate() {
+        let first = whole.nodes.len();
+        for host in hosts {
+            let Description { nodes, capability, .. } = host.describe()?;
+            let names = format!("node{}", whole.nodes.len()).into();
+            whole.nodes.extend(nodes.into_iter().next().map(|node| Nodes { names, ..node }));
+            capabilities.push(capability);
+        }
+        let (switch, links) =
+            share_switch(&mut whole.nodes[first..], &format!("{NVSWITCH}{number}"));
+        whole.switches.extend(switch);
+        whole.links.extend(links);
+    }
+    let capability = capabilities.into_iter().min().flatten();
+    Ok(Description { capability, network: Some(Network::default()), ..whole })
 }
 
 fn is_nvswitch(switch: &Switches) -> bool {
@@ -49,20 +70,28 @@ fn alike(mut node: Nodes, count: usize) -> Description {
 /// Describes nodes that differ. Only identical nodes can share a switch with `shared_by`, so the
 /// NVSwitch is moved outside the nodes.
 fn unlike(mut nodes: Vec<Nodes>, notes: &mut Vec<String>) -> Description {
-    let (mut switches, mut links, mut outside) = (Vec::new(), Vec::new(), Vec::new());
     for (number, node) in nodes.iter_mut().enumerate() {
         node.names = format!("node{number}").into();
-        if !node.switches.iter().any(is_nvswitch) {
-            outside.push(node.names.to_string());
-        }
+    }
+    let outside = nodes.iter().filter(|node| !node.switches.iter().any(is_nvswitch));
+    let outside = outside.map(|node| &node.names).join(", ");
+    let (switch, links) = share_switch(&mut nodes, NVSWITCH);
+    if switch.is_some() && !outside.is_empty() {
+        notes.push(format!("No NVLink to the switch is given for {outside}."));
+    }
+    Description { switches: Vec::from_iter(switch), links, ..Description::of(nodes) }
+}
+
+/// Takes the NVSwitches out of the nodes. Returns one switch in their place, and the links to it.
+fn share_switch(nodes: &mut [Nodes], name: &str) -> (Option<Switches>, Vec<Links>) {
+    let (mut switches, mut links) = (Vec::new(), Vec::new());
+    for node in nodes {
         switches.extend(node.switches.extract_if(.., |switch| is_nvswitch(switch)));
         for link in node.links.extract_if(.., |link| link.to == NVSWITCH.into()) {
-            links.push(Links { from: format!("node{number}/{}", link.from).into(), ..link });
+            let from = format!("{}/{}", node.names, link.from).into();
+            links.push(Links { from, to: name.into(), ..link });
         }
     }
-    if !switches.is_empty() && !outside.is_empty() {
-        notes.push(format!("No NVLink to the switch is given for {}.", outside.join(", ")));
-    }
-    let switches = Vec::from_iter(switches.into_iter().min_by_key(|switch| switch.multicast));
-    Description { switches, links, ..Description::of(nodes) }
+    let least = switches.into_iter().min_by_key(|switch| switch.multicast);
+    (least.map(|switch| Switches { names: name.into(), ..switch }), links)
 }

@@ -52,6 +52,8 @@ pub(crate) struct StepCost {
     pub per_byte: f32,
     /// The time from the end of the step's transfers until the step signals.
     pub after: f32,
+    /// The further time until the lane learns that the step's puts have completed, and goes on.
+    pub flush: f32,
     /// Whether the step issues puts or gets. The network serves the blocks' messages one after
     /// another.
     pub posts: bool,

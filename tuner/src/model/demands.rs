@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use hocket_plan::abi::{Format, MoveShape, posts};
-use hocket_plan::{Area, Move, Place, Rank, Schedule, SignalKind, Step};
-use hocket_topology::{DeviceId, DeviceKind, LinkId};
+use hocket_plan::{Area, Move, Place, Rank, Schedule, Sides, SignalKind, Step};
+use hocket_topology::{DeviceId, DeviceKind, LinkId, NetworkKind};
 use smallvec::SmallVec;
 
 use super::costs::{Accesses, Load, StepCost};
@@ -20,6 +20,11 @@ use crate::{Error, Processor, Resource, SimulatedMachine, Switching};
 /// Link times are multiplied by this factor, so that rounding errors cannot make an optimal
 /// schedule seem faster than the exact bound.
 const ROUNDED_UP: f64 = 1.0 + 1e-10;
+
+/// An access through a switch takes a block as long as this many accesses to a peer. NCCL's model has
+/// 1.8 for its own kernels. Hocket's have not been timed on a switch, and too few blocks cost far more
+/// than too many.
+const SWITCHED_ACCESS: f64 = 4.0;
 
 /// Collects the costs of all steps of a schedule, one step at a time.
 pub struct Demands<'a> {
@@ -66,16 +71,19 @@ impl<'a> Demands<'a> {
         let (processor, proxy) = (&machine.constants.processor, &machine.constants.proxy);
         self.first = self.loads.len() as u32;
         let (accesses, loads) = (Accesses::default(), 0..0);
-        let (before, per_byte, after, posts) = (0.0, 0.0, 0.0, false);
-        let mut cost = StepCost { dependencies, loads, accesses, before, per_byte, after, posts };
+        let (before, per_byte, after, flush, posts) = (0.0, 0.0, 0.0, 0.0, false);
+        let mut cost =
+            StepCost { dependencies, loads, accesses, before, per_byte, after, flush, posts };
 
         let mut shapes = SmallVec::<[MoveShape; 4]>::new();
         let (mut farthest_read, mut farthest_write) = (0.0_f64, 0.0_f64);
         for one in step.moves.iter().filter(|one| !schedule.crosses_network(rank, one)) {
             let shape = MoveShape::of(one);
             shapes.extend((!shapes.contains(&shape)).then_some(shape));
+            let least = cost.per_byte + self.over_links(rank, one);
             farthest_read = farthest_read.max(self.read(routes, rank, one, &mut cost)?);
             farthest_write = farthest_write.max(self.write(routes, rank, one, &mut cost)?);
+            cost.per_byte = cost.per_byte.max(least);
         }
         let far = step.moves.iter().filter(|one| schedule.crosses_network(rank, one));
         for post in self::posts(far) {
@@ -83,6 +91,10 @@ impl<'a> Demands<'a> {
             let latency = self.send(routes, from, to, slots)?;
             self.add(Resource::Proxy(rank), proxy.message, slots * self::per_byte(proxy.copy));
             farthest_read = farthest_read.max(if to == rank { latency } else { 0.0 });
+            // A NIC's put completes with its acknowledgement, and a socket's once it has been sent.
+            if from == rank && machine.hardware.network == NetworkKind::Rdma {
+                cost.flush = cost.flush.max((2.0 * latency - proxy.latency) as f32);
+            }
             cost.posts = true;
         }
         if machine.is_cpu() {
@@ -117,7 +129,7 @@ impl<'a> Demands<'a> {
         cost: &mut StepCost,
     ) -> Result<f64, Error> {
         let processor = &self.machine.constants.processor;
-        let is_switched = MoveShape::of(one).multicast.from && self.switching == Switching::Reduces;
+        let is_switched = self.switched_sides(one).from;
         let rates = [processor.cache_read, processor.memory_read, processor.polled_read];
         let mut farthest = 0.0_f64;
         for (index, place) in one.from.iter().enumerate() {
@@ -145,7 +157,7 @@ impl<'a> Demands<'a> {
         cost: &mut StepCost,
     ) -> Result<f64, Error> {
         let processor = &self.machine.constants.processor;
-        let is_switched = MoveShape::of(one).multicast.to && self.switching != Switching::None;
+        let is_switched = self.switched_sides(one).to;
         let rates = [processor.cache_write, processor.memory_write, processor.polled_write];
         let mut farthest = 0.0_f64;
         for (index, place) in one.to.iter().enumerate() {
@@ -163,6 +175,28 @@ impl<'a> Demands<'a> {
             self.through_switch([rank], one.to.iter().map(|place| place.rank));
         }
         Ok(farthest)
+    }
+
+    /// The least time that a block needs for one byte of a move, because it can keep only so many
+    /// accesses to other GPUs in flight. Reads and writes travel in opposite directions.
+    fn over_links(&self, rank: Rank, one: &Move) -> f32 {
+        let machine = self.machine;
+        let bytes = |side: &[Place], is_switched: bool| {
+            let far =
+                side.iter().filter(|place| machine.gpu_of(place.rank) != machine.gpu_of(rank));
+            let bytes: f64 = far.map(|place| storage_ratio(place.area)).sum();
+            if is_switched { bytes.min(SWITCHED_ACCESS) } else { bytes }
+        };
+        let Sides { from, to } = self.switched_sides(one);
+        let most = bytes(&one.from, from).max(bytes(&one.to, to));
+        (most * per_byte(machine.constants.processor.block_link)) as f32
+    }
+
+    fn switched_sides(&self, one: &Move) -> Sides {
+        let Sides { from, to } = MoveShape::of(one).multicast;
+        let (reduces, multicasts) =
+            (self.switching == Switching::Reduces, self.switching != Switching::None);
+        Sides { from: from && reduces, to: to && multicasts }
     }
 
     /// A block's time for one byte of data in `place`. `rate` is the block's rate for bulk data.

@@ -18,7 +18,7 @@ fn gpu_of_context(context: u64) -> Outcome<GpuId> {
 /// The value of a `CUdevice_attribute`.
 fn attribute(number: u32, ordinal: i32) -> Outcome<u32> {
     let gpu = gpu(ordinal)?;
-    let (domain, bus) = session::pci_address(gpu.id);
+    let (domain, bus) = gpu.id.pci_address();
     Ok(match number {
         16 => gpu.multiprocessors,            // MULTIPROCESSOR_COUNT
         33 => bus,                            // PCI_BUS_ID

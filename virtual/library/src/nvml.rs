@@ -69,7 +69,7 @@ fn padded<const N: usize>(text: String) -> [u8; N] {
 
 fn pci_info(gpu: GpuId) -> PciInfo {
     const NVIDIA: u32 = 0x10de;
-    let (domain, bus) = session::pci_address(gpu);
+    let (domain, bus) = gpu.pci_address();
     PciInfo {
         short_name: padded(format!("{domain:04X}:{bus:02X}:00.0")),
         numbers: [domain, bus, 0, NVIDIA, NVIDIA],

@@ -55,11 +55,6 @@ pub fn uuid_text(gpu: &GpuDescription) -> String {
     format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &digits[range]).join("-"))
 }
 
-/// The PCI domain and bus of a GPU. No real device has this domain.
-pub fn pci_address(gpu: GpuId) -> (u32, u32) {
-    (0xfffe, gpu.0)
-}
-
 /// Applies `CUDA_VISIBLE_DEVICES`, whose first invalid entry ends the list.
 fn visible_gpus(all: &[GpuDescription]) -> Outcome<Vec<GpuDescription>> {
     let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return Ok(all.to_vec()) };

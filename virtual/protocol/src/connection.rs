@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,6 +19,12 @@ pub const HOST_VARIABLE: &str = "HOCKET_VIRTUAL_HOST";
 /// The host of a virtual machine that this process is on.
 pub fn host_name() -> String {
     std::env::var(HOST_VARIABLE).unwrap_or("0".into())
+}
+
+/// The folder that stands in for `/sys` on this process's host, if the process is on a machine. The
+/// folders of all hosts are in `sys`, beside the machine's socket.
+pub fn sysfs() -> Option<PathBuf> {
+    Some(PathBuf::from(std::env::var_os(MACHINE_VARIABLE)?).with_file_name("sys").join(host_name()))
 }
 
 /// Writes one message, with its length in front.

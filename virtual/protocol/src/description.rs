@@ -13,6 +13,11 @@ impl GpuId {
     pub fn index(self) -> usize {
         self.0 as usize
     }
+
+    /// The GPU's PCI domain and bus. No real device has this domain.
+    pub fn pci_address(self) -> (u32, u32) {
+        (0xfffe, self.0)
+    }
 }
 
 impl fmt::Display for GpuId {

@@ -11,6 +11,8 @@ mod description;
 mod request;
 
 pub use code::{Code, Refusal};
-pub use connection::{Connection, HOST_VARIABLE, MACHINE_VARIABLE, host_name, receive, send};
+pub use connection::{
+    Connection, HOST_VARIABLE, MACHINE_VARIABLE, host_name, receive, send, sysfs,
+};
 pub use description::{Description, GpuDescription, GpuId, NvlinkEnd, ProcessId, Statistics};
 pub use request::*;

@@ -398,9 +398,11 @@ pub struct LaunchRequest {
 
 #[derive(Serialize, Deserialize)]
 pub enum NicRequest {
-    /// Returns a new endpoint. When the connection that carried this closes, the endpoint is
-    /// closed.
-    Open,
+    /// Returns a new endpoint on a NIC. When the connection that carried this closes, the endpoint
+    /// is closed.
+    Open {
+        name: String,
+    },
     /// Returns the region's key.
     Register {
         endpoint: Handle,

@@ -169,7 +169,12 @@ impl Driver {
             Request::Module(request) => process?.module_call(shared, assembler, caller, request),
             Request::Stream(request) => process?.stream_call(shared, caller, request),
             Request::Nic(request) => match *request {
-                NicRequest::Open => Answer::word(nics.open(caller.process)),
+                NicRequest::Open { ref name } => {
+                    let nic = shared.world.hardware.pcie().nic(name);
+                    let nic =
+                        nic.ok_or_else(|| Code::InvalidValue.because("there is no such NIC"))?;
+                    Answer::word(nics.open(caller.process, nic))
+                }
                 NicRequest::Register { endpoint, address, bytes } => {
                     let place = process?.space().borrow().locate_for_copy(address, bytes);
                     let place = place.map_err(|why| Code::InvalidValue.because(why))?;

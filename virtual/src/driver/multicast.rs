@@ -56,9 +56,8 @@ pub fn add_gpu(memory: &VirtualMemory, shared: &Shared, object: Handle, gpu: Gpu
     check_support(shared, gpu)?;
     let has_room = object.gpus.len() < object.wanted_gpus && !object.gpus.contains(&gpu);
     Code::InvalidValue.unless(has_room, "each of the object's GPUs is added once")?;
-    let is_connected = |&other: &GpuId| {
-        hardware.has_peer_path(gpu, other) && hardware.keeps_lines_whole(gpu, other)
-    };
+    let is_connected =
+        |&other: &GpuId| hardware.has_peer_path(gpu, other) && hardware.has_nvlink(gpu, other);
     Code::InvalidDevice
         .unless(object.gpus.iter().all(is_connected), "the GPUs are not on one switch")?;
     object.gpus.push(gpu);

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::block_state::BlockState;
 use super::launch::KernelFault;
+use crate::hardware::Fault;
 use crate::model::{
     Access, Alias, BlockOrder, Contents, Delay, Event, Home, Level, Message, Place, Site, Time,
     Unit, word_of,
@@ -235,6 +236,7 @@ impl MemoryInstruction<'_> {
                 }
             };
             let places = match to_all {
+                true if self.world.hardware.has(Fault::DroppedMulticast) => SmallVec::new(),
                 true => self.block.locate_all(addresses[lane], form.bytes())?.into(),
                 false => SmallVec::from_buf([self.locate(lane, true)?]),
             };

@@ -1,6 +1,6 @@
 //! The meaning of each opcode that needs no knowledge of the surrounding function.
 
-use super::arithmetic::{binary_operation, computation};
+use super::arithmetic::{binary_operation, computation, for_each_lane};
 use super::kernel::{Action, Form, Reduction, Scope, Space};
 use super::modifiers::Modifiers;
 
@@ -23,6 +23,11 @@ pub fn meaning(opcode: &str) -> Option<Meaning> {
         "cp" | "mbarrier" => asynchronous_copy(name, &mut words)?,
         "fence" | "membar" => (fence(name, &mut words)?, 0, 0),
         "bar" | "vote" | "shfl" | "griddepcontrol" => synchronisation(name, &mut words)?,
+        "createpolicy" => {
+            words.one_of(&["L2::evict_first", "L2::evict_normal"])?;
+            words.require(&["fractional", "b64"])?;
+            (Action::Compute(for_each_lane(|_, _, _| 0)), 1, 0)
+        }
         "exit" => (Action::Exit, 0, 0),
         "trap" => (Action::Trap, 0, 0),
         "//@source" => (Action::MarkSource, 0, 2),
@@ -40,9 +45,18 @@ fn memory_access(name: &str, words: &mut Modifiers) -> Option<(Action, usize, us
             let elements = words.vector_length() as usize;
             (Action::LoadParameter(words.ty()?), elements, 1)
         }
-        "ld" => words.form(None).filter(is_load).map(|it| (Action::Load(it), count(it), 1))?,
+        // A cache policy is one more operand, which changes no value and no ordering.
+        "ld" => {
+            let policies = usize::from(words.take("L2::cache_hint"));
+            words
+                .form(None)
+                .filter(is_load)
+                .map(|it| (Action::Load(it), count(it), 1 + policies))?
+        }
         "st" => {
-            words.form(None).filter(is_store).map(|it| (Action::Store(it), 0, 1 + count(it)))?
+            let policies = usize::from(words.take("L2::cache_hint"));
+            let form = words.form(None).filter(is_store)?;
+            (Action::Store(form), 0, 1 + count(form) + policies)
         }
         "atom" => {
             let form = words.form(Some(Scope::Gpu)).filter(|form| form.elements == 1)?;

@@ -24,11 +24,15 @@ struct Allocated {
     process: Process,
 }
 
-/// Makes every communicator drop the windows that overlap `bytes`. This is needed when the physical
-/// pages at those addresses are freed or replaced.
+/// Makes every communicator drop the windows and the registered buffers that overlap `bytes`. This
+/// is needed when the physical pages at those addresses are freed or replaced.
 fn forget_windows(bytes: Bytes) {
-    for comm in Comm::all().iter().filter(|comm| comm.windows.demote(bytes, Validity::Freed)) {
-        comm.drop_windows();
+    for comm in Comm::all() {
+        let had_buffer =
+            comm.send_buffers().is_some_and(|all| all.forget(bytes.start..bytes.end()));
+        if comm.windows.demote(bytes, Validity::Freed) || had_buffer {
+            comm.drop_windows();
+        }
     }
 }
 
@@ -71,23 +75,24 @@ export!(
         }
     }
 
-    // This call is local to one rank. The peers never learn of the buffer and cannot access it, so
-    // it stays a plain buffer.
-    fn ncclCommRegister(
-        comm: Handle,
-        start: *const c_void,
-        _bytes: usize,
-        handle: Out<*const c_void>,
-    ) {
+    // This call is local to one rank. The peers never learn of the buffer and cannot access it, but
+    // the rank's own NICs can send from it.
+    fn ncclCommRegister(comm: Handle, start: u64, bytes: usize, handle: Out<u64>) {
         // SAFETY: the caller's promise.
-        unsafe { Comm::of(comm) }?;
+        let comm = unsafe { Comm::of(comm) }?;
         place(handle, "handle")?.write(start);
+        comm.send_buffers().inspect(|all| all.add(start..start.saturating_add(bytes as u64)));
         Ok(())
     }
 
-    fn ncclCommDeregister(comm: Handle, _handle: *const c_void) {
+    fn ncclCommDeregister(comm: Handle, handle: u64) {
         // SAFETY: the caller's promise.
-        unsafe { Comm::of(comm) }.map(drop)
+        let comm = unsafe { Comm::of(comm) }?;
+        if comm.send_buffers().is_some_and(|all| all.remove(handle)) {
+            let _context = Caller::note();
+            comm.drop_windows();
+        }
+        Ok(())
     }
 
     fn ncclCommWindowRegister(

@@ -82,6 +82,27 @@ static void windows_during_a_capture(void) {
     meet();
 }
 
+/* The second buffer may get the addresses of the first, whose pages a NIC must then not read. */
+static void registered_sends(void) {
+    ncclComm_t comm = join();
+    int *received = allocate(4 * large);
+    for (int round = 0; round < 2; round++) {
+        int *data;
+        void *handle;
+        OK(ncclMemAlloc((void **)&data, 4 * large + 4));
+        OK(ncclCommRegister(comm, data, 4 * large + 4, &handle));
+        fill(data + round, large, rank + 10 * round, 1);
+        OK(ncclGroupStart());
+        OK(ncclSend(data + round, large, ncclInt, 1 - rank, comm, stream));
+        OK(ncclRecv(received, large, ncclInt, 1 - rank, comm, stream));
+        OK(ncclGroupEnd());
+        CHECK(holds(received, large, 1 - rank + 10 * round, 1));
+        OK(ncclCommDeregister(comm, handle));
+        OK(ncclMemFree(data));
+    }
+    OK(ncclCommDestroy(comm));
+}
+
 /* A switch has room for only 128 windows. Each of these starts inside a page of its allocation. */
 static void many_windows(void) {
     const int n = 1024, count = 130;

@@ -563,7 +563,8 @@ int main(int count, char **arguments) {
     SCENARIO(opposite_orders, 2);
     SCENARIO(a_half_precision_average, 4);
     SCENARIO(graphs, 2);
-    SCENARIO(many_windows, 2);
+    SCENARIO(many_windows, 3);
+    SCENARIO(registered_sends, 2);
     SCENARIO(suspension, 2);
     SCENARIO(windows_during_a_capture, 2);
     return 2;

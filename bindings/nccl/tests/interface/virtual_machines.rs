@@ -47,6 +47,13 @@ fn registered_memory_is_bound_to_the_switch_until_its_slots_run_out() {
     }
 }
 
+#[test]
+fn nics_send_straight_from_a_registered_buffer() {
+    let mut command = scenario("registered_sends", Processor::Cpu);
+    let text = run_on("dgx-h100:2", &[], command.env("NCCL_DEBUG", "INFO")).unwrap();
+    assert_eq!(text.matches("the NICs send from a registered buffer").count(), 4, "{text}");
+}
+
 macro_rules! machines {
     ($($number:literal $name:ident: $topology:literal $(with $fault:ident)?,)*) => {
         const MACHINES: usize = [$($number),*].len();

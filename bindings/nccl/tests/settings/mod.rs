@@ -53,7 +53,8 @@ fn no_value_of_a_number_or_a_choice_stops_a_job() {
     let names = "MAX_CTAS MIN_CTAS CGA_CLUSTER_SIZE CTA_POLICY GRAPH_MIXING_SUPPORT NVLS_ENABLE \
         MNNVL_ENABLE WIN_ENABLE P2P_DISABLE P2P_LEVEL SHM_DISABLE NET_GDR_LEVEL SOCKET_FAMILY \
         IB_DISABLE IB_GID_INDEX IB_TC IB_SL IB_PKEY IB_PKEY_VALUE IB_TIMEOUT IB_RETRY_CNT \
-        IB_ROCE_VERSION_NUM IB_ADDR_FAMILY IB_ADDR_RANGE";
+        IB_ROCE_VERSION_NUM IB_ADDR_FAMILY IB_ADDR_RANGE IB_QPS_PER_CONNECTION \
+        IB_PCI_RELAXED_ORDERING TOPO_FILE";
     let names: Vec<_> = names.split(' ').map(|name| format!("NCCL_{name}")).collect();
     for value in ["-1", "0", "3", "yes", "", "é", "5000000000", "-99999999999999999999"] {
         let variables: Vec<_> = names.iter().map(|name| (&**name, value)).collect();
@@ -77,8 +78,9 @@ fn a_sites_variables_reach_the_runtime() {
         ("NCCL_IB_ROCE_VERSION_NUM", "1"),
     ];
     let words = [
-        "peer_memory: false, peer_memory_between_hosts: false",
-        "is_staged: true, nics: None",
+        "peer_memory: false",
+        "peer_memory_between_hosts: false",
+        "is_staged: true",
         "nics: \"mlx5\", through_libfabric: false, pkey: Index(2), ack_timeout: 22, retries: 5",
         "addresses: Some(192.0.2.0/24), prefers_roce_v1: true",
     ];
@@ -92,6 +94,21 @@ fn a_sites_variables_reach_the_runtime() {
     ];
     let words = ["peer_memory: false", "Value(32769)", "Some(::/0)", "RANGE is passed over"];
     expect("selections", &others, true, &words);
+    let distances = [
+        ("NCCL_P2P_LEVEL", "NVL"),
+        ("NCCL_NET_GDR_LEVEL", "2"),
+        ("NCCL_TOPO_FILE", "absent.xml"),
+        ("NCCL_IB_PCI_RELAXED_ORDERING", "0"),
+        ("NCCL_IB_QPS_PER_CONNECTION", "4"),
+        ("HOCKET_IB_ORDERED", "1"),
+    ];
+    let words = [
+        "peer_memory: true, peer_distance: Nvlink",
+        "is_staged: false, direct_distance: Switches",
+        "the PCIe tree in absent.xml is passed over",
+        "relaxed_ordering: false, keeps_order: true, queue_pairs: 4",
+    ];
+    expect("selections", &distances, true, &words);
 }
 
 #[test]

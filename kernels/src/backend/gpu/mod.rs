@@ -3,6 +3,7 @@
 //! Every access that synchronises with a peer has system scope, so that kernels are also correct
 //! between GPUs that NVLink connects.
 
+mod accesses;
 mod conversions;
 mod multimem;
 mod origin;
@@ -17,8 +18,9 @@ use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::types::{AnyType, BasicTypeEnum};
 use inkwell::values::{FunctionValue, PointerValue};
 
-use super::interface::{Atomics, Backend, Multimem, Order, TmaCopies, Wait};
+use super::interface::{Atomics, Backend, CachePolicies, Multimem, Order, TmaCopies, Wait};
 use crate::ir::{Ir, Val, Var};
+use accesses::Accesses;
 use multimem::GpuMultimem;
 use origin::with_origin;
 use tma::Tma;
@@ -35,6 +37,7 @@ struct GpuAtomics<'i, 'a>(&'i Ir<'a>);
 
 pub struct Gpu<'i, 'a> {
     ir: &'i Ir<'a>,
+    accesses: Accesses<'i, 'a>,
     atomics: GpuAtomics<'i, 'a>,
     multimem: GpuMultimem<'i, 'a>,
     capability: Capability,
@@ -77,6 +80,7 @@ impl<'i, 'a> Gpu<'i, 'a> {
         ir.begin(kernel);
         Self {
             ir,
+            accesses: Accesses(ir),
             atomics: GpuAtomics(ir),
             multimem: GpuMultimem::new(ir),
             capability,
@@ -101,35 +105,6 @@ impl<'i, 'a> Gpu<'i, 'a> {
             &[condition],
         )[0]
     }
-
-    fn load_as(&self, instruction: &str, address: Val<'a>, bytes: u32, active: Val<'a>) -> Val<'a> {
-        let words = bytes.div_ceil(4) as usize;
-        // A predicated load may leave its registers unwritten. Unless they are zeroed first, ptxas
-        // treats them as live from the start of the kernel.
-        let zeros: String = (0..words).map(|word| format!("mov.b32 ${word}, 0; ")).collect();
-        let text = format!(
-            "{zeros}@${} {instruction}.{} {}, [${words}];",
-            words + 1,
-            suffix(bytes),
-            operands(0, words)
-        );
-        let results: Vec<BasicTypeEnum> = vec![self.ir.context.i32_type().into(); words];
-        Val::join(&self.ir.assembly(&text, &results, &[address, active]))
-    }
-
-    fn store_as(
-        &self,
-        instruction: &str,
-        address: Val<'a>,
-        data: Val<'a>,
-        bytes: u32,
-        active: Val<'a>,
-    ) {
-        let words = data.split();
-        let text =
-            format!("@$1 {instruction}.{} [$0], {};", suffix(bytes), operands(2, words.len()));
-        self.ir.assembly(&text, &[], &[&[address, active], &words[..]].concat());
-    }
 }
 
 fn annotate<'a>(ir: &Ir<'a>, kernel: FunctionValue<'a>, key: &str, value: u32) {
@@ -141,15 +116,6 @@ fn annotate<'a>(ir: &Ir<'a>, kernel: FunctionValue<'a>, key: &str, value: u32) {
     ir.module
         .add_global_metadata("nvvm.annotations", &ir.context.metadata_node(&fields))
         .expect("it is a node");
-}
-
-fn suffix(bytes: u32) -> String {
-    if bytes <= 4 { format!("u{}", bytes * 8) } else { format!("v{}.u32", bytes / 4) }
-}
-
-fn operands(first: usize, count: usize) -> String {
-    let names: Vec<String> = (first..first + count).map(|operand| format!("${operand}")).collect();
-    if count == 1 { names.concat() } else { format!("{{{}}}", names.join(", ")) }
 }
 
 impl<'a> Atomics<'a> for GpuAtomics<'_, 'a> {
@@ -195,6 +161,10 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
 
     fn tma(&self) -> Option<&dyn TmaCopies<'a>> {
         self.tma.as_ref().map(|tma| tma as _)
+    }
+
+    fn cache_policies(&self) -> Option<&dyn CachePolicies<'a>> {
+        self.capability.has_cache_policies().then_some(&self.accesses)
     }
 
     fn warp_size(&self) -> u32 {
@@ -333,11 +303,11 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
     }
 
     fn load(&self, address: Val<'a>, bytes: u32, active: Val<'a>) -> Val<'a> {
-        self.load_as("ld.global", address, bytes, active)
+        self.accesses.load(None, address, bytes, active)
     }
 
     fn store(&self, address: Val<'a>, data: Val<'a>, bytes: u32, active: Val<'a>) {
-        self.store_as("st.global", address, data, bytes, active);
+        self.accesses.store(None, address, data, bytes, active);
     }
 
     /// PTX guarantees only that each element of a vector is read or written in one piece. With

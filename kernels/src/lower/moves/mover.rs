@@ -3,7 +3,9 @@
 //! A specialised kernel has code for the exact shape of each of its moves. The general kernel has
 //! code for only a few shapes, each with any number of places, and picks among them at run time.
 
-use hocket_plan::abi::{Fan, Format, KernelSpec, MoveShape, reduction_code};
+use std::collections::BTreeSet;
+
+use hocket_plan::abi::{Fan, Format, KernelSpec, MoveShape, flags, reduction_code};
 use hocket_plan::{DataType, Operator, Sides};
 
 use super::layout::Unit;
@@ -17,7 +19,7 @@ use crate::lower::arithmetic::{Reduction, Scalars};
 use crate::lower::block::ThreadBlock;
 use crate::lower::call_state::CallState;
 use crate::lower::multicast::Multicast;
-use crate::lower::page::{Batch, Resolved};
+use crate::lower::page::{Batch, Page, Resolved};
 use crate::lower::parameters::work;
 use crate::lower::variant::Variant;
 use crate::lower::wait::Waiter;
@@ -61,9 +63,30 @@ impl<'k, 'a> Mover<'k, 'a> {
         Self { block, variant, waiter, flags: FlagSource::Page, factor: block.ir.u64(0) }
     }
 
-    /// Runs a batch with the code for `shape`, if that code suits the batch. `code` is the
-    /// [`MoveShape::code`] in the stage's header.
-    pub fn run_if_matches(&self, shape: MoveShape, code: Val<'a>, batch: Batch<'a>) {
+    /// Runs a batch whose moves have one of `shapes`. `code` is the [`MoveShape::code`] in the
+    /// stage's header.
+    pub fn run_any_of(&self, shapes: &BTreeSet<MoveShape>, code: Val<'a>, batch: Batch<'a>) {
+        let run_own = || shapes.iter().for_each(|&shape| self.run_if_matches(shape, code, batch));
+        let (ir, aligned) = (self.block.ir, Mover { variant: self.variant.aligned(), ..*self });
+        let is_switched =
+            |shape: &&MoveShape| aligned.multicast().sides(**shape) != Sides::default();
+        let switched: Vec<_> = shapes.iter().filter(is_switched).collect();
+        if self.variant.is_aligned() || switched.is_empty() {
+            return run_own();
+        }
+        // Even in a call that is not aligned, most slices may be fit for the switch.
+        let (page, is_fit) = (Page::of(self.block), ir.var(ir.bool(false)));
+        ir.when(code.has(3 << MoveShape::MULTICAST_SHIFT), || {
+            let [from, to] =
+                [batch.first, batch.first + batch.sources].map(|it| page.get(it).tag());
+            is_fit.set(from.has(flags::MULTICAST_FROM) | to.has(flags::MULTICAST_TO));
+        });
+        let run_aligned =
+            || switched.iter().for_each(|it| aligned.run_if_matches(**it, code, batch));
+        ir.if_else(is_fit.get(), run_aligned, run_own);
+    }
+
+    fn run_if_matches(&self, shape: MoveShape, code: Val<'a>, batch: Batch<'a>) {
         let ir = self.block.ir;
         if self.variant.is_general() {
             ir.when(self.covers(shape, code, batch.sources), || self.run_general(shape, batch));

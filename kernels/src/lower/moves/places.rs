@@ -11,6 +11,7 @@ use crate::ir::{Val, Var};
 use crate::lower::block::ThreadBlock;
 use crate::lower::call_state::CallState;
 use crate::lower::page::{Batch, Page, Resolved};
+use crate::lower::parameters::work_element;
 use crate::lower::sync_words::FLAG_BIT;
 use crate::lower::variant::Variant;
 use crate::lower::wait::{Scope, Waiter};
@@ -25,11 +26,19 @@ pub enum FlagSource<'k, 'a> {
     Page,
 }
 
+/// An index into [`hocket_plan::abi::Work::evicted_first`].
+enum Access {
+    Read,
+    Write,
+}
+
 /// The places of one move. They are numbered from zero, with the sources before the destinations.
 pub struct Places<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
     waiter: &'k Waiter<'k, 'a>,
     is_unrolled: bool,
+    /// Whether the accesses follow [`hocket_plan::abi::Work::evicted_first`].
+    has_policies: bool,
     shape: MoveShape,
     batch: Batch<'a>,
     /// The index in the page of the first source.
@@ -55,7 +64,9 @@ impl<'k, 'a> Places<'k, 'a> {
             FlagSource::Page => Page::of(block).get(first + 1).length(),
         };
         let (first_source, is_unrolled) = (Page::of(block).get(first), variant.is_unrolled());
-        Self { block, waiter, is_unrolled, shape, batch, first, flag, first_source }
+        // The other moves are short, or have no registers to spare.
+        let has_policies = shape.format == Format::Bare && variant.is_aligned();
+        Self { block, waiter, is_unrolled, has_policies, shape, batch, first, flag, first_source }
     }
 
     /// The entry of the first source. Its length and its tag describe the whole move.
@@ -134,7 +145,9 @@ impl<'k, 'a> Places<'k, 'a> {
         let (block, ir) = (self.block, self.block.ir);
         if !shifting::is_needed(block, &units[0]) {
             let read = |(&index, address): (_, Option<_>)| {
-                bare::read(block, address.unwrap_or_else(|| self.reload_address(index)), units)
+                let address = address.unwrap_or_else(|| self.reload_address(index));
+                let policy = self.policy(self.get(index), Access::Read);
+                bare::read(block, bare::Place { address, policy }, units)
             };
             return sources.iter().zip(self.addresses_in_registers(sources)).map(read).collect();
         }
@@ -142,7 +155,8 @@ impl<'k, 'a> Places<'k, 'a> {
         let load = |&index: &Val<'a>| {
             let address = self.reload_address(index);
             any_skew = any_skew | shifting::skew(address, &units[0]);
-            bare::read(block, address, units).into_iter().map(|unit| ir.var(unit)).collect()
+            let place = bare::Place { address, policy: None };
+            bare::read(block, place, units).into_iter().map(|unit| ir.var(unit)).collect()
         };
         let data: Vec<Vec<Var>> = sources.iter().map(load).collect();
         // The sources usually have the same alignment, and then this one branch skips all shifting.
@@ -172,7 +186,7 @@ impl<'k, 'a> Places<'k, 'a> {
         let write_flagged = |place: Resolved<'a>| {
             flagged::write(block, format, place.address, units, data, self.flag)
         };
-        let write_bare = |place: Resolved<'a>| bare::write(block, place.address, units, data);
+        let write_bare = |place: Resolved<'a>| bare::write(block, self.written(place), units, data);
         match self.shape.destinations {
             // The code for stores that may be misaligned is too long to repeat for many places.
             Fan::Few { flagged, bare }
@@ -195,7 +209,7 @@ impl<'k, 'a> Places<'k, 'a> {
 
     /// Writes `data` to one bare destination, which the units must be aligned to.
     pub fn write_only(&self, destination: Resolved<'a>, units: &[Unit<'a>], data: &[Val<'a>]) {
-        bare::write_unshifted(self.block, destination.address, units, data);
+        bare::write_unshifted(self.block, self.written(destination), units, data);
     }
 
     /// Writes `data` to every destination through the switch. The first destination has the address
@@ -210,6 +224,16 @@ impl<'k, 'a> Places<'k, 'a> {
         for (unit, &data) in units.iter().zip(data) {
             multimem.store_to_all(unit.offset.within(group), data, unit.has_data);
         }
+    }
+
+    fn policy(&self, place: Resolved<'a>, access: Access) -> Option<Val<'a>> {
+        let cache = self.block.backend.cache_policies().filter(|_| self.has_policies)?;
+        let areas = work_element!(self.block, evicted_first[access as usize]);
+        Some(cache.policy((areas >> (place.tag() & u64::from(flags::KIND))).has(1)))
+    }
+
+    fn written(&self, place: Resolved<'a>) -> bare::Place<'a> {
+        bare::Place { address: place.address, policy: self.policy(place, Access::Write) }
     }
 
     fn reload_address(&self, index: Val<'a>) -> Val<'a> {

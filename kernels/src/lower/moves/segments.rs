@@ -106,14 +106,15 @@ impl<'k, 'a> Segments<'k, 'a> {
     /// Flagged moves get fewer, because they are short and gain more from using many warps.
     fn passes(&self) -> u32 {
         let Self { block, variant, shape, layout } = *self;
+        let is_switched = Multicast::new(block, variant).sides(shape).from;
         let sources = match shape.sources {
-            _ if Multicast::new(block, variant).sides(shape).from => 1,
+            _ if is_switched => 1,
             Fan::Few { flagged, bare } => u32::from(flagged + bare),
             Fan::Many if variant.operator() == Operator::Avg => 8,
             Fan::Many => 4,
         };
         let (loads, most) = match (shape.format, block.backend.loads_in_flight()) {
-            (Format::Bare, loads) if variant.is_copy(shape) => (loads, 8),
+            (Format::Bare, loads) if variant.is_copy(shape) || is_switched => (loads, 8),
             // Shifting many sources is slow, so longer segments would leave the work to few warps.
             (Format::Bare, loads) if layout.width() == Width::Shifted && sources > 2 => (loads, 2),
             (Format::Bare, loads) => (loads, 4),

@@ -202,8 +202,9 @@ impl<'k, 'a> LaneEnd<'k, 'a> {
             let outgoing = memory.resident_slot(memory.outgoing_area(), memory.peer_local_rank());
             let staged = memory.own_address(is_leased.select(ours, outgoing));
             let copied_to = message.is_remote().select(staged, to);
-            self.set_move(Row::Bare, self.share.address, copied_to, length);
-            self.entries.set(Row::Put, 0, staged, length);
+            let (from, is_direct) = (self.share.address, message.tag.has(Message::IS_DIRECT));
+            self.set_move(Row::Bare, from, copied_to, (!is_direct).select(length, 0));
+            self.entries.set(Row::Put, 0, is_direct.select(from, staged), length);
             let [posts, fences] = [notify_flags::POSTS, notify_flags::FENCES].map(u64::from);
             self.entries.set(Row::Put, 1, to, message.is_remote().select(ir.u64(posts), fences));
         };

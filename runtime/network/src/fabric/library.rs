@@ -17,9 +17,9 @@ pub mod sys {
 use sys::{fi_fabric_attr, fi_info, fid_fabric};
 
 /// The range of API versions that Hocket asks for. It uses the newest that the library has, because
-/// before 1.18 the early EFA devices only emulate RDMA.
+/// before 1.18 the early EFA devices only emulate RDMA, and before 1.20 there is no dma-buf.
 const OLDEST_API: u32 = 1 << 16 | 17;
-const NEWEST_API: u32 = 1 << 16 | 18;
+const NEWEST_API: u32 = 1 << 16 | 20;
 
 type Text = *const c_char;
 
@@ -62,6 +62,10 @@ impl Library {
                 _loaded: loaded,
             })
         }
+    }
+
+    pub fn takes_dma_bufs(&self) -> bool {
+        self.api_version == NEWEST_API
     }
 
     pub fn describe(&self, code: c_int) -> String {

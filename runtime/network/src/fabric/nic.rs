@@ -1,6 +1,7 @@
 //! Opens the libfabric objects that make up one endpoint, and wraps the calls on them.
 
 use std::ffi::{c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
 use rand::TryRng;
@@ -16,6 +17,24 @@ const NAME_BYTES: usize = 256;
 
 /// `FI_OPT_ENDPOINT` and `FI_OPT_CUDA_API_PERMITTED`, which the headers of 1.17 lack.
 const CUDA_OPTION: (c_int, c_int) = (0, 10);
+
+/// `FI_MR_DMABUF`, which the headers of 1.17 lack too.
+const AS_DMA_BUF: u64 = 1 << 40;
+
+/// `fi_mr_dmabuf`. The region starts `offset` bytes into the dma-buf, which is mapped at `base`.
+#[repr(C)]
+struct DmaBuf {
+    file: c_int,
+    offset: u64,
+    bytes: usize,
+    base: u64,
+}
+
+/// A structure followed by zeros. Later versions of the API have appended fields to some structures,
+/// and the library uses those fields whichever headers Hocket was built with.
+#[derive(Default)]
+#[repr(C)]
+struct Padded<T>(T, [u64; 8]);
 
 pub const LOCAL_ACCESS: u32 = FI_READ | FI_WRITE;
 pub const REMOTE_ACCESS: u32 = FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -165,10 +184,6 @@ impl Nic {
         let (info, library) = (&self.info, self.info.library);
         let mut attributes =
             fi_mr_attr { iov_count: 1, access: access.into(), ..Default::default() };
-        let range = iovec { iov_base: address as *mut c_void, iov_len: bytes as usize };
-        // SAFETY: `mr_iov` is the first field. It is set through a cast because its name differs
-        // between versions of the headers.
-        unsafe { (&raw mut attributes).cast::<*const iovec>().write(&range) };
         if let Placement::Gpu { device, .. } = placement {
             if !self.reaches_gpus {
                 return Err(Error::System(format!(
@@ -185,10 +200,29 @@ impl Nic {
                 random.map_err(|why| Error::System(format!("cannot draw a key: {why}")))?;
             attributes.requested_key = random >> (64 - 8 * info.key_bytes().clamp(1, 8));
         }
-        // SAFETY: the domain is open, and the caller keeps the memory valid.
-        let registration = library.open("register memory", |out| unsafe {
-            call!(self.domain.raw(), mr.regattr(&attributes, 0, out))
-        })?;
+        let register = |range: *const c_void, flags| {
+            let mut padded = Padded(attributes, Default::default());
+            let attributes = (&raw mut padded).cast::<fi_mr_attr>();
+            // SAFETY: the range is the first field, whose name differs between versions of the
+            // headers. The domain is open, and the caller keeps the memory valid.
+            library.open("register memory", |out| unsafe {
+                attributes.cast::<*const c_void>().write(range);
+                call!(self.domain.raw(), mr.regattr(attributes, flags, out))
+            })
+        };
+        let by_address = || {
+            let range = iovec { iov_base: address as *mut c_void, iov_len: bytes as usize };
+            register((&raw const range).cast(), 0)
+        };
+        let registration = match placement {
+            Placement::Gpu { dma_buf: Some(file), .. } if library.takes_dma_bufs() => {
+                let (file, offset) =
+                    (file.as_raw_fd(), address % rustix::param::page_size() as u64);
+                let range = DmaBuf { file, offset, bytes: bytes as usize, base: address - offset };
+                register((&raw const range).cast(), AS_DMA_BUF).or_else(|_| by_address())
+            }
+            _ => by_address(),
+        }?;
         if info.requires(FI_MR_ENDPOINT) {
             library.check("bind memory", registration.bind(self.endpoint()?, 0))?;
             library.check("enable memory", registration.enable())?;
@@ -240,11 +274,11 @@ impl Nic {
         // SAFETY: the queue is open, and was created with the format of `fi_cq_entry`.
         let count = unsafe { call!(queue, ops.read(entries.as_mut_ptr().cast(), entries.len())) };
         let mut status = count as c_int;
-        let mut failure = fi_cq_err_entry::default();
+        let mut padded = Padded::<fi_cq_err_entry>::default();
         let has_failure = status == -(FI_EAVAIL as c_int);
         if has_failure {
             // SAFETY: the queue is open.
-            status = unsafe { call!(queue, ops.readerr(&mut failure, 0)) } as c_int;
+            status = unsafe { call!(queue, ops.readerr((&raw mut padded).cast(), 0)) } as c_int;
         }
         if status == -libc::EAGAIN {
             return Ok(Completions::Done(0));
@@ -253,7 +287,7 @@ impl Nic {
         if !has_failure {
             return Ok(Completions::Done(status as usize));
         }
-        let mut room = [0; 512];
+        let (Padded(failure, _), mut room) = (padded, [0; 512]);
         // SAFETY: the failure's data lasts until the next read, and the text is a C string.
         let detail = unsafe {
             (*(*queue).ops).strerror.map_or_else(String::new, |describe| {

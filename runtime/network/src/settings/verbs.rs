@@ -25,6 +25,16 @@ pub struct VerbsConfig {
     pub addresses: Option<IpNet>,
     /// Whether a RoCE v1 GID is preferred. By default, RoCE v2 is preferred.
     pub prefers_roce_v1: bool,
+    /// Whether the NIC may reorder its accesses to data on PCIe, which is faster on many hosts. By
+    /// default it may. A signal never overtakes its data.
+    pub relaxed_ordering: bool,
+    /// Whether the network is known to deliver a connection's writes in order, which it may not with
+    /// adaptive routing. A signal then follows its data at once, instead of waiting for the data to
+    /// be acknowledged. The default is false.
+    pub keeps_order: bool,
+    /// The number of queue pairs to each peer on each NIC, which spread the traffic over more routes.
+    /// The default is 1.
+    pub queue_pairs: u8,
 }
 
 /// Selects an entry of a port's table of partition keys.
@@ -46,6 +56,9 @@ impl Default for VerbsConfig {
             retries: 7,
             addresses: None,
             prefers_roce_v1: false,
+            relaxed_ordering: true,
+            keeps_order: false,
+            queue_pairs: 1,
         }
     }
 }

@@ -12,14 +12,13 @@ use rdma_mummy_sys::{ibv_poll_cq, ibv_wc, ibv_wc_status};
 use sideway::ibverbs::completion::{
     BasicCompletionQueue, CompletionQueue, CreateCompletionQueueErrorKind,
 };
-use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
 use super::connect_info::ConnectInfo;
 use super::error::{failed, root_cause};
 use super::faults::{self, Events};
 use super::link::Link;
-use super::memory;
+use super::memory::{self, Registration};
 use super::port::Port;
 use crate::{
     Action, Endpoint, Error, Key, Operation, Properties, Region, RegionId, Result, Ticket,
@@ -34,7 +33,7 @@ const POLL_BATCH: usize = 64;
 /// that it uses.
 pub struct Verbs {
     links: BTreeMap<Rank, Link>,
-    regions: BTreeMap<RegionId, Arc<MemoryRegion>>,
+    regions: BTreeMap<RegionId, Registration>,
     completions: Arc<BasicCompletionQueue>,
     domain: Arc<ProtectionDomain>,
     port: Port,
@@ -133,14 +132,19 @@ impl Endpoint for Verbs {
         let description = format!(
             "{name}, {port_info}, GID index {gid_index}, key index {pkey_index}, MTU {mtu}"
         );
-        Properties { description, is_ordered: false, copied_bytes: 0, needs_stream: false }
+        Properties {
+            description,
+            is_ordered: self.port.keeps_order,
+            copied_bytes: 0,
+            needs_stream: false,
+        }
     }
 
     unsafe fn register(&mut self, region: Region) -> Result<Key> {
         // SAFETY: the caller keeps the memory for as long as `regions` holds the registration.
         let registered =
-            unsafe { memory::register(&self.domain, region, memory::shared_access()) }?;
-        let key = Key { base: region.address, token: registered.rkey().into() };
+            unsafe { Registration::new(&self.domain, region, self.port.relaxed_ordering) }?;
+        let key = Key { base: region.address, token: registered.token() };
         self.regions.insert(region.id, registered);
         Ok(key)
     }
@@ -171,7 +175,7 @@ impl Endpoint for Verbs {
         let local_key = match operation.action {
             Action::Put { region, .. } | Action::Get { region, .. } => {
                 let unknown = || Error::System(format!("region {} is not registered", region.0));
-                self.regions.get(&region).ok_or_else(unknown)?.lkey()
+                self.regions.get(&region).ok_or_else(unknown)?.local_key(operation.action)
             }
             Action::Store(_) => 0,
         };

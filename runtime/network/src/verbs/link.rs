@@ -166,7 +166,7 @@ impl Link {
         let Operation { peer, key, offset, action, ticket } = operation;
         let refuse = |why: &str| Error::System(format!("a transfer with rank {peer} {why}"));
         let longest = self.path.ok_or_else(|| refuse("came before its connection"))?.message_bytes;
-        let rkey = key.token.try_into().map_err(|_| refuse("has another network's key"))?;
+        let rkey = memory::remote_key(key.token, action);
         let bytes = match action {
             Action::Put { bytes, .. } | Action::Get { bytes, .. } => bytes,
             Action::Store(_) => 8,

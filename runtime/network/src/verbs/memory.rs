@@ -8,12 +8,54 @@ use sideway::ibverbs::memory_region::{MemoryRegion, RegisterMemoryRegionErrorKin
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 
 use super::error::root_cause;
-use crate::{Error, Placement, Region, Result};
+use crate::{Action, Error, Placement, Region, Result};
 
-/// The access rights of a region that peers use. Relaxed ordering is left off, because it would let
-/// a store overtake the put before it.
+/// The access rights of a region that peers use.
 pub fn shared_access() -> AccessFlags {
     AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
+}
+
+/// A region that is registered twice. Puts use the registration with PCIe's relaxed ordering, and all
+/// else uses the strict one. A strict write never overtakes an earlier write of either kind, so a
+/// signal still arrives after its data.
+pub struct Registration {
+    strict: Arc<MemoryRegion>,
+    relaxed: Arc<MemoryRegion>,
+}
+
+impl Registration {
+    /// Both registrations are strict if relaxed ordering is not wanted, or the driver refuses it.
+    ///
+    /// # Safety
+    /// The memory must outlive the result.
+    pub unsafe fn new(
+        domain: &Arc<ProtectionDomain>,
+        region: Region,
+        is_relaxed: bool,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let with = |access| unsafe { register(domain, region, access) };
+        let strict = with(shared_access())?;
+        let relaxed = is_relaxed.then(|| with(shared_access() | AccessFlags::RelaxedOrdering).ok());
+        Ok(Self { relaxed: relaxed.flatten().unwrap_or(strict.clone()), strict })
+    }
+
+    /// Both remote keys in one word, which [`remote_key`] takes apart.
+    pub fn token(&self) -> u64 {
+        u64::from(self.relaxed.rkey()) << 32 | u64::from(self.strict.rkey())
+    }
+
+    pub fn local_key(&self, action: Action) -> u32 {
+        if is_relaxed(action) { &self.relaxed } else { &self.strict }.lkey()
+    }
+}
+
+pub fn remote_key(token: u64, action: Action) -> u32 {
+    (if is_relaxed(action) { token >> 32 } else { token }) as u32
+}
+
+fn is_relaxed(action: Action) -> bool {
+    matches!(action, Action::Put { .. })
 }
 
 /// Registers a region. The NIC then addresses its bytes by their virtual addresses in this process.

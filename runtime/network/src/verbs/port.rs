@@ -28,6 +28,8 @@ pub struct Port {
     pub gid_index: u8,
     pub pkey_index: u16,
     pub retransmission: Retransmission,
+    pub relaxed_ordering: bool,
+    pub keeps_order: bool,
     pub traffic_class: u8,
     pub service_level: u8,
     pub port_info: PortInfo,
@@ -162,6 +164,8 @@ impl Port {
             gid_index: index,
             pkey_index,
             retransmission: Retransmission::of(&settings.verbs),
+            relaxed_ordering: settings.verbs.relaxed_ordering,
+            keeps_order: settings.verbs.keeps_order,
             traffic_class: settings.traffic_class,
             service_level: settings.service_level,
             port_info: PortInfo {

@@ -152,9 +152,22 @@ impl Context {
     }
 
     pub fn uuid(&self) -> Result<u128> {
-        // SAFETY: the driver writes the UUID.
-        let uuid = unsafe { output(|uuid| cuda!(cuDeviceGetUuid_v2(uuid, self.device))) }?;
-        Ok(u128::from_be_bytes(bytemuck::cast(uuid.bytes)))
+        uuid_of(self.device)
+    }
+
+    /// The UUIDs of the visible GPUs to which this GPU has no peer access.
+    pub fn unreachable(&self) -> Result<Vec<u128>> {
+        let mut uuids = Vec::new();
+        for ordinal in (0..gpu_count()?).filter(|&other| other != self.ordinal) {
+            // SAFETY: the driver writes the device and the answer.
+            unsafe {
+                let peer = output(|peer| cuda!(cuDeviceGet(peer, ordinal as i32)))?;
+                if output(|has| cuda!(cuDeviceCanAccessPeer(has, self.device, peer)))? == 0 {
+                    uuids.push(uuid_of(peer)?);
+                }
+            }
+        }
+        Ok(uuids)
     }
 
     pub fn address(&self) -> Result<PciAddress> {
@@ -180,6 +193,12 @@ impl Context {
             id: self.device,
         }
     }
+}
+
+fn uuid_of(device: sys::CUdevice) -> Result<u128> {
+    // SAFETY: the driver writes the UUID.
+    let uuid = unsafe { output(|uuid| cuda!(cuDeviceGetUuid_v2(uuid, device))) }?;
+    Ok(u128::from_be_bytes(bytemuck::cast(uuid.bytes)))
 }
 
 impl Drop for Context {

@@ -181,7 +181,7 @@ impl Device for Gpu {
             has_multicast: context.has(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED),
             fabric: has_fabric.then(|| nvml::fabric(uuid)).flatten(),
         };
-        Ok(Profile { name: context.name()?, gpu: Some(gpu) })
+        Ok(Profile { name: context.name()?, gpu: Some(gpu), unreachable: context.unreachable()? })
     }
 
     fn allocate(&self, bytes: u64) -> Result<Memory> {

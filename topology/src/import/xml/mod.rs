@@ -4,6 +4,7 @@
 //! Messages call such a file a *skeleton*.
 
 mod element;
+mod pcie_tree;
 
 use std::num::NonZeroU16;
 use std::str::FromStr;
@@ -12,6 +13,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use self::element::{Element, start_of};
+pub use self::pcie_tree::PcieTree;
 use super::host::MOST_NVLINKS;
 use super::{Card, Gpu, Host, Pci, Peer, Role, trays};
 use crate::Bandwidth;
