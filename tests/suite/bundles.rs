@@ -202,6 +202,15 @@ fn a_bundle_for_gpus_holds_the_compilers_kernels_and_is_always_the_same() {
     let shape = Shape { ranks: 4, nodes: Partition::default(), domains: Partition::default() };
     let hardware = Hardware::new(shape, true);
     bundle.admit(&hardware).unwrap();
+    let uses_lines = |keeps_lines_whole| {
+        let mut hardware = hardware.clone();
+        hardware.keeps_lines_whole = keeps_lines_whole;
+        let query =
+            |power| Query::new(&hardware, Some(Kind::Reduce), DataType::Bf16, 1_u64 << power);
+        let protocol = |power: u32| bundle.select(&query(power)).unwrap().recipe.target.protocol;
+        (1..40).map(protocol).any(|it| it == hocket::Protocol::Lines)
+    };
+    assert_eq!([true, false].map(uses_lines), [true, false]);
     for (bytes, rank) in iproduct!([2, 1 << 20, 1 << 40], (0..4).map(Rank)) {
         let query = Query::new(&hardware, Some(Kind::Reduce), DataType::Bf16, bytes);
         let recipe = bundle.select(&query).unwrap().recipe;

@@ -26,9 +26,10 @@ const CPU_SLICE: u64 = 512 << 10;
 const IDEAL_SLICE: u64 = 16;
 /// The fraction of a call's time that another launch must save.
 const GAIN: f64 = 0.002;
-/// This replaces [`GAIN`] for another slice if ranks share a GPU. The slice's effect then depends on
-/// the cache, which is modelled roughly.
-const SLICE_GAIN: f64 = 0.15;
+/// These replace [`GAIN`] for another number of blocks and for another slice if ranks share a GPU.
+/// The time then depends on the cache, which is modelled roughly.
+const SHARED_GAIN: f64 = 0.01;
+const SHARED_SLICE_GAIN: f64 = 0.15;
 
 /// A schedule with more steps takes milliseconds to simulate, so the search then ends at the first
 /// value that is slower.
@@ -53,7 +54,7 @@ fn search(
         let (mut best, mut misses) = (guess, 0);
         for value in successors(next(&start), next).take_while(|it| (least..=most).contains(it)) {
             match attempt(value) {
-                Ok(next) if next.time_us < best.time_us * (1.0 - GAIN) => {
+                Ok(next) if next.time_us < best.time_us * (1.0 - gain.min(SHARED_GAIN)) => {
                     (best, misses) = (next, 0);
                 }
                 Ok(next) if next.time_us <= best.time_us => {}
@@ -95,7 +96,8 @@ impl Model {
         let max_misses = u32::from(self.steps.len() <= MANY_STEPS);
         if limits.blocks.is_none() {
             let attempt = |blocks| self.simulate(bytes, with(blocks as u32));
-            best = search(best, [least, blocks.into(), useful], (GAIN, max_misses), attempt);
+            let gain = if machine.ranks_per_processor() > 1 { SHARED_GAIN } else { GAIN };
+            best = search(best, [least, blocks.into(), useful], (gain, max_misses), attempt);
         }
         Ok(self.with_best_slice((bytes, limits), best))
     }
@@ -143,7 +145,7 @@ impl Model {
         let start = u64::from(slicing.slice_bytes).next_power_of_two();
         let most =
             if launch.slice_bytes > start { start } else { start * u64::from(slicing.tiles) };
-        let gain = if self.machine.ranks_per_processor() > 1 { SLICE_GAIN } else { GAIN };
+        let gain = if self.machine.ranks_per_processor() > 1 { SHARED_SLICE_GAIN } else { GAIN };
         let attempt = |slice_bytes| self.simulate(bytes, Launch { slice_bytes, ..launch });
         let max_misses = u32::from(self.steps.len() <= MANY_STEPS);
         search(guess, [MIN_SLICE, start, most], (gain, max_misses), attempt)

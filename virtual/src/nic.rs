@@ -238,7 +238,7 @@ impl QueuePair {
         let (operation, pieces) = transfer.progress.get_or_insert_with(|| {
             transfer.view.join(&self.view, Level::Aliased);
             transfer.view.promote(Level::Ordered);
-            let (bytes, origin) = (transfer.data.len(), Origin::Other("a transfer of the NIC"));
+            let (bytes, origin) = (transfer.data.len(), Origin::Nic);
             let step = bytes.div_ceil(PIECES).next_multiple_of(4096);
             let mut pieces: Vec<_> =
                 (0..bytes).step_by(step).map(|at| at..bytes.min(at + step)).collect();

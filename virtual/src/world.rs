@@ -148,7 +148,9 @@ impl World {
         if home != Home::Shared {
             self.note_progress();
         }
-        if !matches!(home, Home::Gpu(to) if self.hardware.has(Fault::DroppedWrites(from, to))) {
+        let drops =
+            matches!(home, Home::Gpu(to) if self.hardware.has(Fault::DroppedWrites(from, to)));
+        if !drops || matches!(access.event.operation.origin, Origin::Nic) {
             place.write(data, access, delay, &mut self.checker);
         }
     }

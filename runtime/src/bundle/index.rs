@@ -36,14 +36,13 @@ pub struct Manifest {
     pub kernels: Kernels,
 }
 
-/// The properties of the hardware that the bundle's choices assume.
+/// The properties of the hardware that the bundle's choices assume. Version 1 of the format also
+/// said whether lines arrive whole, which is ignored.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Needs {
     pub has_gpus: bool,
     pub blocks: u32,
     pub has_tma: bool,
-    pub keeps_lines_whole: bool,
     pub nic_reach: NicReach,
 }
 

@@ -4,7 +4,7 @@
 //! The result of a lookup depends only on the query and the file, so ranks in different processes
 //! get the same result.
 
-use hocket_plan::{Rank, ReductionOrder, Renumbering, Shape, Target};
+use hocket_plan::{Protocol, Rank, ReductionOrder, Renumbering, Shape, Target};
 use itertools::Itertools;
 
 use super::Bundle;
@@ -60,9 +60,15 @@ impl Section {
             return Err("nothing is stored for such a call");
         }
         let launch_of = |case: &Case| {
-            let reached = case.launches.iter().rfind(|(least, _)| *least <= query.bytes);
-            let (_, launch) = *reached.or(case.launches.first())?;
-            let schedule = self.schedules.get(launch.schedule.0)?;
+            let reached = case.launches.iter().rposition(|(least, _)| *least <= query.bytes);
+            let longer = case.launches[reached.unwrap_or(0)..].iter();
+            let mut longer =
+                longer.filter_map(|&(_, it)| Some((it, self.schedules.get(it.schedule.0)?)));
+            // Where lines may be split, a call runs as the next longer one that uses none.
+            let is_safe = |(_, it): &(_, &StoredSchedule)| {
+                query.hardware.keeps_lines_whole || it.variant.protocol != Protocol::Lines
+            };
+            let (launch, schedule) = longer.clone().find(is_safe).or(longer.next())?;
             self.fit(schedule, (&shape, query.root), query.reduction_order)?;
             Some((launch, schedule, case.key != key))
         };

@@ -35,7 +35,6 @@ impl Order {
             has_gpus: hardware.gpus > 0,
             blocks: all().map(|it| it.blocks).fold(hardware.blocks, u32::min),
             has_tma: hardware.has_tma,
-            keeps_lines_whole: hardware.keeps_lines_whole,
             nic_reach: hardware.nic_reach,
         };
         let draft = |wanted| choices::draft(wanted, self.table.is_some(), compiler, threads);

@@ -97,9 +97,6 @@ impl Needs {
                 "{} blocks a rank, and these ranks have {} (see --max-blocks)",
                 self.blocks, hardware.blocks
             ),
-            _ if self.keeps_lines_whole && !hardware.keeps_lines_whole => {
-                "ranks that share one GPU or have NVLink between them, and these do not".into()
-            }
             _ if has_network && self.nic_reach > hardware.nic_reach => {
                 "a network that reaches more of a rank's memory than this (see --nic-reach)".into()
             }

@@ -109,10 +109,9 @@ pub fn choose(
             // of rings.
             return chooser.open(option, nics, bytes, 2 * hardware.blocks);
         };
-        chooser
-            .remedy(option, nics, &failure)?
-            .into_iter()
-            .for_each(|it| options.borrow_mut().push_front(it));
+        for remedy in chooser.remedies(option, nics, &failure)?.into_iter().rev() {
+            options.borrow_mut().push_front(remedy);
+        }
         Err(failure.error)
     };
     let ways = std::iter::from_fn(|| options.borrow_mut().pop_front());
@@ -257,29 +256,34 @@ impl Chooser<'_> {
         Ok(Nics { on_host: own?.1, rails: rails.into_iter().map(by_context).collect() })
     }
 
-    /// Returns a variant of an option that avoids what has failed in its trial, if there is one.
-    fn remedy(
+    /// Returns the variants of an option that may avoid what has failed in its trial, best first.
+    fn remedies(
         &self,
         option: &NetworkOption,
         nics: &Nics,
         failure: &Failure,
-    ) -> Result<Option<NetworkOption>> {
+    ) -> Result<Vec<NetworkOption>> {
+        let mut remedies = Vec::new();
         if !option.network.is_rdma || option.is_rail_local {
-            return Ok(None);
+            return Ok(remedies);
         }
         if failure.crosses_rails {
-            return Ok(Some(NetworkOption { is_rail_local: true, ..option.clone() }));
+            remedies.push(NetworkOption { is_rail_local: true, ..option.clone() });
         }
-        if option.avoids_nics || failure.ranks.len() == nics.rails.len() {
-            return Ok(None);
+        if !option.avoids_nics && failure.ranks.len() < nics.rails.len() {
+            let host = |rank| self.team.group().member(rank).host;
+            let here = failure.ranks.iter().filter(|&&rank| host(rank) == host(self.team.rank()));
+            let avoided = here.flat_map(|rank| &nics.rails[rank.index()]).copied().collect_vec();
+            match self.nics(option.transport, option.network, &avoided) {
+                Err(why) if why.allows_fallback() => {}
+                nics => remedies.push(NetworkOption {
+                    nics: Ok(nics?),
+                    avoids_nics: true,
+                    ..option.clone()
+                }),
+            }
         }
-        let host = |rank| self.team.group().member(rank).host;
-        let here = failure.ranks.iter().filter(|&&rank| host(rank) == host(self.team.rank()));
-        let avoided = here.flat_map(|rank| &nics.rails[rank.index()]).copied().collect_vec();
-        Ok(match self.nics(option.transport, option.network, &avoided) {
-            Err(why) if why.allows_fallback() => None,
-            nics => Some(NetworkOption { nics: Ok(nics?), avoids_nics: true, ..option.clone() }),
-        })
+        Ok(remedies)
     }
 
     fn endpoint(

@@ -60,7 +60,8 @@ impl<'a> Trial<'a> {
             }
         }
         let mut between_first = iproduct!(members[0].iter().copied(), members[1].iter().copied());
-        ends.extend(between_first.find(|&pair| crosses(pair)));
+        let across = between_first.find(|&pair| crosses(pair) && !ends.contains(&pair));
+        ends.extend(across);
 
         let mut turns = vec![0; rails.len()];
         let pair = |(from, to): (Rank, Rank)| {

@@ -27,6 +27,8 @@ impl Family {
         let endings = [
             ("_nvls_tree", Self::NvlsTree),
             ("_nvls", Self::Nvls),
+            ("_nvls_ring", Self::Nvls),
+            ("_nvls_one_shot", Self::Nvls),
             ("_tree", Self::Tree),
             ("_ring", Self::Ring),
             ("_rings", Self::Ring),

@@ -98,8 +98,6 @@ impl Processors {
         let least = capabilities.first().copied();
         let mut hardware = Hardware::at(site, least.unwrap_or(Capability::HOPPER));
         hardware.has_tma = capabilities.into_iter().all(Capability::has_tma);
-        // The GPUs that lack a link to each other also have PCIe, which a job will detect.
-        hardware.keeps_lines_whole &= hardware.target().gaps().is_none();
         if self.is_cpu() {
             let Hardware { site, nic_reach, .. } = hardware.clone();
             hardware = Hardware::new(hardware.shape(), false);

@@ -7,7 +7,6 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::{TWO_NODES, library};
-use crate::bundles::make;
 use crate::support::HOCKET;
 
 /// Runs the command from a folder that also has the machine's library. `FILTER` in the arguments
@@ -67,7 +66,7 @@ fn what_fails_at_set_up_is_reported_and_avoided() {
         (TWO_NODES, "dead-nic:1", "virtual into GPU memory without the NICs that failed, as"),
         (TWO_NODES, "separate-rails", "virtual into GPU memory on each receiver's rail, as"),
     ] {
-        let outcome = run(&format!("--topology {topology} --inject {fault}"), "");
+        let outcome = run(&format!("--topology {topology} --inject {fault} --processes"), "");
         assert_says(outcome, 0, &[words, "every element is right", "found no data race"]);
     }
 }
@@ -104,19 +103,6 @@ fn exec_gives_a_program_the_gpus_of_a_host() {
     let topology = hocket_with(&format!("{exec} --topology dgx-a100:2 -- {HOCKET} topo local"), "");
     assert_says(topology, 0, &["GPUs: 8"]);
     assert_says(hocket_with(&format!("{exec} --topology dgx-a100 -- false"), ""), 1, &[]);
-}
-
-#[test]
-fn a_bundle_for_one_gpu_is_refused_on_gpus_that_may_split_its_lines() {
-    let bundle = make("--ranks 4 --one-gpu --capability 90 --collective allreduce --dtype f32");
-    let exec = format!("exec --library {} --backend virtual", library().display());
-    let run =
-        format!("env HOCKET_BUNDLE={} {HOCKET} run allreduce_ring --size 4KiB", bundle.display());
-    assert_says(
-        hocket_with(&format!("{exec} --topology pcie-box -- {run}"), ""),
-        2,
-        &["--one-gpu"],
-    );
 }
 
 #[test]

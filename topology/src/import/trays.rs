@@ -33,7 +33,8 @@ pub(super) fn describe(hosts: &[Host], mut notes: Vec<String>) -> Result<Descrip
     Ok(Description { notes, capability, network: Some(Network::default()), ..description })
 }
 
-/// Describes the hosts of several domains, and a network that joins all their NICs.
+/// Describes the hosts of several domains. A host cannot see its network, which is assumed to have a
+/// leaf switch for each rail, as most clusters of GPUs do.
 pub(crate) fn describe_domains(domains: &[Vec<Host>]) -> Result<Description> {
     let (mut whole, mut capabilities) = (Description::of(Vec::new()), Vec::new());
     for (number, hosts) in domains.iter().enumerate() {
@@ -50,7 +51,9 @@ pub(crate) fn describe_domains(domains: &[Vec<Host>]) -> Result<Description> {
         whole.links.extend(links);
     }
     let capability = capabilities.into_iter().min().flatten();
-    Ok(Description { capability, network: Some(Network::default()), ..whole })
+    let fewest_nics = whole.nodes.iter().map(|node| node.nics.len() as u16).min();
+    let rails = fewest_nics.and_then(NonZeroU16::new).unwrap_or(NonZeroU16::MIN);
+    Ok(Description { capability, network: Some(Network { rails, ..Network::default() }), ..whole })
 }
 
 fn is_nvswitch(switch: &Switches) -> bool {

@@ -24,6 +24,8 @@ pub enum Origin {
         cluster: u32,
         source: OnceCell<Option<Rc<SourceMap>>>,
     },
+    /// A transfer of a NIC.
+    Nic,
     /// Anything else, in words such as "a copy".
     Other(&'static str),
 }
@@ -122,6 +124,7 @@ impl Event {
     pub fn describe(&self, lanes: u32) -> String {
         let gpu = self.operation.gpu;
         let (kernel, source) = match &self.operation.origin {
+            Origin::Nic => return format!("a transfer of the NIC of GPU {gpu}"),
             Origin::Other(what) => return format!("{what} of GPU {gpu}"),
             Origin::Kernel { kernel, source, .. } => {
                 (kernel, source.get().and_then(Option::as_ref))

@@ -206,7 +206,7 @@ fn a_calls_selection_is_a_filter_or_a_name() {
         (" ", "runs allreduce_"),
         ("^symk", "runs allreduce_"),
         ("SYMK_AGxLL_R", "runs allreduce_"),
-        ("tree", "runs allreduce_tree"),
+        ("tree", "_tree (bulk"),
         ("Ring_Simple, collnet", "runs allreduce_ring"),
         ("ring + ^ring_ll", "runs allreduce_ring"),
         ("^ring+^tree", "!runs allreduce_ring"),
