@@ -44,6 +44,7 @@ fn sharing_an_h100(ranks: u32, nodes: u32) -> Hardware {
 fn the_choices_behind_the_published_figures_stay() {
     let programs = Library::new().without_files().programs();
     let lines = include_str!("../selection/choices.txt").lines().filter(|it| !it.starts_with('#'));
+    let mut changed = Vec::new();
     for line in lines {
         let (call, expected) = line.split_once(": ").unwrap();
         let (ranks, nodes, blocks, buffers, kind) = call.split(' ').collect_tuple().unwrap();
@@ -67,8 +68,10 @@ fn the_choices_behind_the_published_figures_stay() {
             words.into_iter().flatten().join(" ")
         };
         let chosen = [10, 15, 20, 24, 28].into_iter().zip(expected.split(", ")).map(choose);
-        assert_eq!(chosen.format(", ").to_string(), expected, "{call}");
+        let chosen = chosen.format(", ").to_string();
+        changed.extend((chosen != expected).then(|| format!("{call}: {chosen}")));
     }
+    assert!(changed.is_empty(), "the choices are now\n{}", changed.join("\n"));
 }
 
 #[test]

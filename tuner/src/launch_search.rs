@@ -163,6 +163,7 @@ impl Model {
             // The more bytes a tile writes for each byte of input, the less input fits in the
             // cache.
             _ if collective.output_parts() > collective.input_parts() => 6,
+            _ if collective.output_parts() < collective.input_parts() => 32,
             _ => 16,
         };
         let inputs = u64::from(collective.input_parts()) * u64::from(program.pieces);

@@ -5,7 +5,7 @@
 //! engine and the number of threads, which the simulator does not decide.
 
 use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
-use hocket_plan::{Direction, Engine, Kind, NicReach, Operator, Protocol, Registered, Target};
+use hocket_plan::{Direction, Engine, NicReach, Operator, Protocol, Registered, Target};
 use hocket_runtime::{Choice, Hardware, Query, Recipe};
 use hocket_tuner::{Bottleneck, Estimate, Launch, Limits, SimulatedMachine, Switching};
 use itertools::{Itertools, chain, iproduct};
@@ -170,18 +170,12 @@ pub(crate) fn choice(
 
 /// Decides whether the kernel's threads or the TMA copy the data.
 ///
-/// The TMA keeps more bytes in flight, which helps if there are few blocks or if each byte has many
-/// destinations. However, its buffers take cache away from any reduction in the same kernel. The
-/// gain is a few percent, which is too little for the simulator to predict.
+/// The TMA keeps more bytes in flight, which helps if there are few blocks. However, its buffers take
+/// cache away from any reduction in the same kernel. The gain is a few percent, which is too little
+/// for the simulator to predict.
 fn engine(query: &Query, protocol: Protocol) -> Engine {
     let only_copies = protocol == Protocol::Bulk && query.kind.is_some_and(|kind| !kind.reduces());
-    let fans_out = query.kind == Some(Kind::AllGather) && query.registered.output;
-    let least = match () {
-        _ if query.max_blocks <= 4 => 1 << 20,
-        _ if fans_out && query.hardware.ranks >= 8 => 16 << 20,
-        _ => u64::MAX,
-    };
-    if query.hardware.has_tma && only_copies && query.bytes >= least {
+    if query.hardware.has_tma && only_copies && query.max_blocks <= 4 && query.bytes >= 1 << 20 {
         Engine::Tma
     } else {
         Engine::Threads

@@ -7,6 +7,7 @@ mod paths;
 mod shared;
 mod survey;
 mod suspension;
+mod ways;
 mod windows;
 mod workspace;
 

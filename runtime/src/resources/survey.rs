@@ -1,4 +1,4 @@
-//! Finds out which hardware the ranks run on, and which ranks could share memory.
+//! Finds out which hardware the ranks run on.
 //!
 //! The ranks exchange reports of their hardware and their settings. Every rank computes its answers
 //! from the same reports, so all ranks reach the same conclusions.
@@ -11,11 +11,10 @@ use hocket_topology::{Distance, Hardware, Site};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::division::divide;
 use super::inputs::Inputs;
 use crate::config::Transport;
 use crate::device::{Device, GpuProfile, Profile, Sharing};
-use crate::error::{Error, Result, usage};
+use crate::error::{Result, usage};
 use crate::machine::{Cards, Neighbours, Placement, Sysfs, gpu_card};
 use crate::team::agree;
 
@@ -25,36 +24,32 @@ const MAX_CPU_RANKS: usize = 1024;
 /// some queues must be left for other streams.
 const MAX_RANKS_ON_GPU: usize = 16;
 
-/// The fewest ranks in each part of a divided domain, if TCP has to join the parts. The fewer ranks a
-/// part has, the more each of them has to send over TCP, which is slower than shared memory.
-const LEAST_PART_WITH_TCP: u32 = 4;
-
 /// What one rank tells all other ranks about itself.
 #[derive(Serialize, Deserialize)]
-struct Report {
-    profile: Profile,
-    placement: Option<Placement>,
+pub struct Report {
+    pub profile: Profile,
+    pub placement: Option<Placement>,
     /// The checksum and the name of the topology that the rank was given.
-    topology: Option<(u32, String)>,
-    allows_peer_memory: bool,
-    peer_distance: Distance,
+    pub topology: Option<(u32, String)>,
+    pub allows_peer_memory: bool,
+    pub peer_distance: Distance,
     /// Whether the rank may use a NIC that is made for RDMA.
-    has_rdma: bool,
+    pub has_rdma: bool,
     /// Whether the rank follows a file, which was made for particular domains.
-    has_files: bool,
-    allows_fabric: bool,
-    allows_shared_memory: bool,
+    pub has_files: bool,
+    pub allows_fabric: bool,
+    pub allows_shared_memory: bool,
     /// A description of the settings that must be the same on all ranks.
-    settings: String,
+    pub settings: String,
 }
 
 pub struct Survey {
-    reports: Vec<Report>,
+    pub reports: Vec<Report>,
     /// The ids of each rank's host and process.
-    members: Vec<(u64, u64)>,
+    pub members: Vec<(u64, u64)>,
     pub nodes: Partition,
     /// The ranks' places in the topology that they were given.
-    site: Option<Site>,
+    pub site: Option<Site>,
     /// What the ranks have detected, if each has a GPU of its own and NVML knows them all.
     pub cards: Option<Cards>,
 }
@@ -164,12 +159,12 @@ impl Survey {
         }
     }
 
-    fn hosts_divided_by<K: Eq + Hash>(&self, key: impl Fn(Placement) -> K) -> Partition {
+    pub fn hosts_divided_by<K: Eq + Hash>(&self, key: impl Fn(Placement) -> K) -> Partition {
         let placements = self.reports.iter().map(|report| report.placement.map(&key));
         Partition::by(self.members.iter().map(|member| member.0).zip(placements))
     }
 
-    fn gpus(&self) -> impl Iterator<Item = GpuProfile> + Clone {
+    pub fn gpus(&self) -> impl Iterator<Item = GpuProfile> + Clone {
         self.reports.iter().filter_map(|report| report.profile.gpu)
     }
 
@@ -177,49 +172,8 @@ impl Survey {
         self.gpus().next().is_some()
     }
 
-    fn has_own_gpus(&self) -> bool {
+    pub fn has_own_gpus(&self) -> bool {
         self.has_gpus() && self.gpus().map(|gpu| gpu.uuid).all_unique()
-    }
-
-    /// The pairs of ranks on one host for which `is_kept_apart` holds.
-    fn pairs_on_hosts(&self, is_kept_apart: impl Fn(Rank, Rank) -> bool) -> Vec<(Rank, Rank)> {
-        let ranks = (0..self.members.len()).map(Rank::at);
-        let hosts = ranks.into_group_map_by(|rank| self.members[rank.index()].0);
-        let pairs = hosts.into_values().flat_map(|ranks| ranks.into_iter().tuple_combinations());
-        pairs.filter(|&(a, b)| is_kept_apart(a, b)).sorted().collect()
-    }
-
-    /// The pairs whose GPUs are farther apart than the settings allow for peer memory.
-    pub fn distant_pairs(&self) -> Vec<(Rank, Rank)> {
-        let limit =
-            self.reports.iter().map(|report| report.peer_distance).min().unwrap_or_default();
-        let cards = self.cards.as_ref().filter(|_| limit < Distance::System);
-        cards.map_or(Vec::new(), |cards| self.pairs_on_hosts(|a, b| cards.distance(a, b) > limit))
-    }
-
-    /// The pairs to which the driver denies peer access.
-    pub fn unreachable_pairs(&self) -> Vec<(Rank, Rank)> {
-        let profile = |rank: Rank| &self.reports[rank.index()].profile;
-        let lacks =
-            |a, b| profile(b).gpu.is_some_and(|it| profile(a).unreachable.contains(&it.uuid));
-        match self.has_gpus() {
-            true => self.pairs_on_hosts(|a, b| lacks(a, b) || lacks(b, a)),
-            false => Vec::new(),
-        }
-    }
-
-    /// Divides the domains so that none holds a pair that must be kept apart. Returns `None` if the
-    /// ranks are better off in shared memory than with a network between the parts.
-    fn divided(&self, domains: Partition, apart: &[(Rank, Rank)]) -> Option<Partition> {
-        let ranks = self.members.len() as u32;
-        let parts = divide(&domains, ranks, apart);
-        let has_rdma = self.reports.iter().all(|report| report.has_rdma);
-        let is_worthwhile = match has_rdma {
-            true => parts.count() < ranks,
-            false => parts.count() * LEAST_PART_WITH_TCP <= ranks,
-        };
-        let may_divide = is_worthwhile && !self.reports.iter().any(|report| report.has_files);
-        (parts == domains || may_divide).then_some(parts)
     }
 
     /// Returns the number of ranks that share the GPU of `rank`. For a rank on the CPU, returns the
@@ -241,82 +195,6 @@ impl Survey {
         let address = |other: usize| self.reports[other].profile.gpu.map(|gpu| gpu.address);
         let place = ranks.clone().filter(|&other| other < rank.index()).count();
         Neighbours { gpus: ranks.map(address).collect(), place }
-    }
-
-    /// Lists the ways to share memory that are worth trying, with the best first. Each is a
-    /// division of the ranks into domains, together with the kind of memory that the ranks of a
-    /// domain share. The pairs in `apart` share no GPU memory.
-    pub fn domains(
-        &self,
-        forced: Option<Transport>,
-        apart: &[(Rank, Rank)],
-    ) -> Result<Vec<(Partition, Sharing)>> {
-        let hosts = Partition::by(self.members.iter().map(|member| member.0));
-        let is_network = forced.is_some_and(|forced| forced.network().is_some());
-        let near = match forced {
-            Some(_) if !is_network => hosts,
-            Some(_) if self.nodes.is_whole() => Partition::by(0..self.members.len()),
-            Some(_) => self.hosts_divided_by(|placement| (placement.node, placement.domain)),
-            None => self.hosts_divided_by(|placement| placement.domain),
-        };
-        let allows_peer_memory = self.reports.iter().all(|report| report.allows_peer_memory);
-        let mut ways = Vec::new();
-        if self.has_gpus() && allows_peer_memory && forced != Some(Transport::Shm) {
-            let may_span = !is_network && self.reports.iter().all(|report| report.allows_fabric);
-            let fabric = |(gpu, rank): (GpuProfile, usize)| {
-                let placement = self.reports[rank].placement.filter(|_| forced.is_none());
-                gpu.fabric
-                    .filter(|_| may_span)
-                    .map(|it| (it, placement.map(|placement| placement.domain)))
-                    .ok_or(near.set_of(Rank::at(rank)))
-            };
-            let widest = Partition::by(self.gpus().zip(0..).map(fabric));
-            let has_multicast = self.gpus().all(|gpu| gpu.has_multicast) && self.has_own_gpus();
-            let divided = [widest, near.clone()].into_iter().flat_map(|it| self.divided(it, apart));
-            for domains in divided.dedup() {
-                let gains = Hardware::gains_from_multicast(self.members.len() as u32, &domains);
-                ways.extend(
-                    (has_multicast && gains).then(|| (domains.clone(), Sharing::Multicast)),
-                );
-                ways.push((domains, Sharing::Gpu));
-            }
-        }
-        let alone = Partition::by(0..self.members.len());
-        let last = if self.reports.iter().all(|it| it.allows_shared_memory) {
-            near
-        } else {
-            alone.clone()
-        };
-        // If every rank is alone in its domain, nothing needs to be in shared host memory. So first
-        // try to keep the memory on the GPU, where a NIC may be able to access it directly.
-        if self.has_gpus() && forced.is_none() && last == alone {
-            ways.push((alone, Sharing::Gpu));
-            ways.dedup();
-        }
-        ways.extend((forced != Some(Transport::Nvlink)).then_some((last, Sharing::Host)));
-        ways.retain(|(domains, _)| forced.is_none() || is_network || domains.is_whole());
-        match forced.filter(|_| ways.is_empty()) {
-            Some(Transport::Nvlink) if !self.has_gpus() => usage("the nvlink transport needs GPUs"),
-            Some(forced) => Err(Error::Usage(format!(
-                "the {forced} transport does not reach between these hosts"
-            ))),
-            None => Ok(ways),
-        }
-    }
-
-    /// Describes one entry of [`Self::domains`], for messages to the user.
-    pub fn name(&self, domains: &Partition, sharing: Sharing) -> String {
-        let places =
-            self.members.iter().zip(0..).map(|(it, rank)| (it.0, domains.set_of(Rank(rank))));
-        match domains.count() as usize {
-            count if count > 1 && count == self.members.len() => match sharing {
-                Sharing::Host => "the network from host memory".into(),
-                _ => "the network".into(),
-            },
-            count if count < places.unique().count() => format!("{sharing} between hosts"),
-            count if count > self.nodes.count() as usize => format!("{sharing} in {count} domains"),
-            _ => sharing.to_string(),
-        }
     }
 
     /// Describes the hardware for the given domains. The properties that depend on the network are
@@ -372,77 +250,5 @@ impl Survey {
         let is_linked =
             |cards: &Cards| pairs.all(|(a, b)| cards.distance(a, b) == Distance::Nvlink);
         are_alike && self.cards.as_ref().is_some_and(is_linked)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::device::PciAddress;
-
-    /// Returns the names of the ways to share memory that two hosts in one NVLink domain would try,
-    /// after `change` has been applied to the last rank's report.
-    fn ways(ranks_on_host: u64, change: impl Fn(&mut Report)) -> Vec<String> {
-        let report = |rank: u64| {
-            let gpu = GpuProfile {
-                uuid: rank.into(),
-                address: PciAddress { domain: 0, bus: rank as u32, device: 0 },
-                capability: Capability::BLACKWELL,
-                share: 64,
-                multiprocessors: 148,
-                has_multicast: false,
-                fabric: Some((1, 1)),
-            };
-            Report {
-                profile: Profile { name: String::new(), gpu: Some(gpu), unreachable: Vec::new() },
-                placement: None,
-                topology: None,
-                allows_peer_memory: true,
-                peer_distance: Distance::System,
-                has_rdma: false,
-                has_files: false,
-                allows_fabric: true,
-                allows_shared_memory: true,
-                settings: String::new(),
-            }
-        };
-        let mut reports = (0..2 * ranks_on_host).map(report).collect_vec();
-        change(reports.last_mut().unwrap());
-        let members = (0..2 * ranks_on_host).map(|rank| (rank / ranks_on_host, rank)).collect();
-        let nodes = Partition::even(2 * ranks_on_host as u32, 2).unwrap();
-        let survey = Survey { reports, members, nodes, site: None, cards: None };
-        let ways = survey.domains(None, &survey.unreachable_pairs()).unwrap();
-        ways.iter().map(|(domains, sharing)| survey.name(domains, *sharing)).collect()
-    }
-
-    #[test]
-    fn what_one_rank_rules_out_is_not_tried() {
-        let (wide, peer, shared) = ("peer memory between hosts", "peer memory", "shared memory");
-        let (network, staged) = ("the network", "the network from host memory");
-        assert_eq!(ways(2, |_| ()), [wide, peer, shared]);
-        assert_eq!(ways(2, |it| it.allows_fabric = false), [peer, shared]);
-        assert_eq!(ways(2, |it| it.allows_peer_memory = false), [shared]);
-        assert_eq!(ways(2, |it| it.allows_shared_memory = false), [wide, peer, network, staged]);
-        let neither = |it: &mut Report| {
-            (it.allows_peer_memory, it.allows_shared_memory) = (false, false);
-        };
-        assert_eq!(ways(2, neither), [network, staged]);
-    }
-
-    #[test]
-    fn a_pair_without_peer_access_divides_its_domain_only_into_large_parts() {
-        let lacks_a_neighbour = |it: &mut Report| {
-            it.profile.unreachable.extend(it.profile.gpu.map(|gpu| gpu.uuid - 1));
-            it.allows_fabric = false;
-        };
-        assert_eq!(ways(8, lacks_a_neighbour), ["peer memory in 3 domains", "shared memory"]);
-        assert_eq!(ways(4, lacks_a_neighbour), ["shared memory"]);
-    }
-
-    #[test]
-    fn a_gpu_that_is_alone_on_its_host_keeps_its_own_memory() {
-        let expected = ["the network", "the network from host memory"];
-        assert_eq!(ways(1, |it| it.allows_peer_memory = false), expected);
-        assert_eq!(ways(1, |it| it.allows_fabric = false), expected);
     }
 }

@@ -9,6 +9,7 @@ use hocket_topology::Hardware;
 
 use super::paths::{Fault, try_paths};
 use super::survey::Survey;
+use super::ways;
 use crate::config::Transport;
 use crate::device::{Kernel, Memory, RankDevice, Sharing};
 use crate::error::{Error, Result};
@@ -36,7 +37,8 @@ pub fn share_workspace(
     forced: Option<Transport>,
     probe: Option<&Kernel>,
 ) -> Result<SharedWorkspace> {
-    let (apart, unreachable) = (RefCell::new(survey.distant_pairs()), survey.unreachable_pairs());
+    let apart = RefCell::new(ways::distant_pairs(survey));
+    let unreachable = ways::unreachable_pairs(survey);
     let attempt = |&(ref domains, sharing): &(Partition, Sharing)| {
         let is_denied =
             |&&(a, b): &&(Rank, Rank)| sharing != Sharing::Host && !domains.separates(a, b);
@@ -52,25 +54,26 @@ pub fn share_workspace(
         let memory = device.window(&team, layout.bytes(), sharing)?;
         let faults = try_paths(&team, device, &memory, &layout, probe)?;
         apart.borrow_mut().extend(faults.iter().filter_map(Fault::broken_pair));
-        match faults.iter().min_by_key(|fault| fault.is_tolerable()) {
-            Some(fault) if !fault.is_tolerable() => return Err(Error::System(fault.to_string())),
-            Some(fault)
-                if std::mem::take(&mut hardware.keeps_lines_whole) && group.rank() == Rank(0) =>
-            {
-                warn_once("lines", &format!("the lines protocol is not used, as {fault}"));
+        if let Some(fault) = faults.iter().find(|fault| !fault.is_tolerable()) {
+            return Err(Error::System(fault.to_string()));
+        }
+        if let Some(split) = faults.first().filter(|_| hardware.keeps_lines_whole) {
+            hardware.keeps_lines_whole = false;
+            if group.rank() == Rank(0) {
+                warn_once("lines", &format!("the lines protocol is not used, as {split}"));
             }
-            _ => {}
         }
         Ok(SharedWorkspace { team, hardware, sharing, layout, memory })
     };
+    // A forced transport may leave no way at all, which is the user's mistake.
+    ways::list(survey, forced, &apart.borrow())?;
     // Each failure may name pairs to keep apart, so the ways are listed anew after each.
-    survey.domains(forced, &apart.borrow())?;
     let mut tried = Vec::new();
     let ways = std::iter::from_fn(|| {
-        let ways = survey.domains(forced, &apart.borrow()).ok()?;
+        let ways = ways::list(survey, forced, &apart.borrow()).ok()?;
         ways.into_iter().find(|way| !tried.contains(way)).inspect(|way| tried.push(way.clone()))
     });
-    let name = |(domains, sharing): &(Partition, Sharing)| survey.name(domains, *sharing);
+    let name = |(domains, sharing): &(Partition, Sharing)| ways::name(survey, domains, *sharing);
     let shared = first_that_works(group.rank(), ways, name, attempt)?;
 
     let state =
