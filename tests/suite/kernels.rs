@@ -56,6 +56,7 @@ fn ptx_assembles_without_spills() {
     }
     for name in ["allreduce_direct", "allgather_ring", "alltoall_direct"] {
         let spec = spec(name, &Target::new(8), 0, DataType::F32, Operator::Sum);
+        specs.push((KernelSpec { is_long: true, ..spec.clone() }, 90));
         specs.push((KernelSpec { uses_tma: true, ..spec }, 90));
     }
     for (name, nodes) in [("allreduce_direct", 2), ("allreduce_ring", 8), ("alltoall_direct", 2)] {
@@ -105,6 +106,7 @@ fn ptx_assembles_for_every_generation() {
             target.protocol = protocol;
             let mut spec = spec(name, &target, 0, data_type, operator);
             spec.uses_multicast = capability >= 90 && name.ends_with("nvls");
+            spec.is_long = protocol == Protocol::Bulk;
             spec.uses_tma = capability >= 90 && name.starts_with("allgather");
             specs.push((spec, capability));
         }

@@ -5,7 +5,7 @@
 
 use std::iter::successors;
 
-use hocket_plan::Area;
+use hocket_plan::{Area, Kind};
 use hocket_topology::NetworkKind;
 
 use crate::{Error, Estimate, Launch, Limits, Model};
@@ -162,9 +162,9 @@ impl Model {
             _ if machine.has_network() || slots == 0 => return u64::MAX,
             // The more bytes a tile writes for each byte of input, the less input fits in the
             // cache.
+            _ if collective.kind().is_some_and(Kind::reduces) => 16,
             _ if collective.output_parts() > collective.input_parts() => 6,
-            _ if collective.output_parts() < collective.input_parts() => 32,
-            _ => 16,
+            _ => 8,
         };
         let inputs = u64::from(collective.input_parts()) * u64::from(program.pieces);
         let at_once =

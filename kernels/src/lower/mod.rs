@@ -68,7 +68,9 @@ pub fn lower(ir: &Ir, spec: &KernelSpec, processor: Processor) {
         Processor::Host => emit(ir, &Host::begin(ir, entry_point(false)), spec, false),
         Processor::Gpu(capability) => {
             let entries = match spec.shape.walk() {
-                Walk::Unrolled(lane) => lane.stages.iter().map(Stage::entries).sum(),
+                Walk::Unrolled(lane) => {
+                    lane.stages.iter().map(Stage::entries).sum::<u32>() << u32::from(spec.is_long)
+                }
                 Walk::Looped(_) => PAGE_ENTRIES as u32,
             };
             for is_aligned in [true, false] {

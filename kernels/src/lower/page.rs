@@ -31,6 +31,11 @@ impl<'a> Resolved<'a> {
         (self.tag() & u64::from(flags::KIND)).is(kind as u64)
     }
 
+    /// Whether this is a place in the caller's input or output.
+    pub fn is_callers(self) -> Val<'a> {
+        (self.tag() & u64::from(flags::KIND)).below(EntryKind::Scratch as u64)
+    }
+
     /// Returns `other` if `condition` holds, and this entry otherwise.
     pub fn or_if(self, condition: Val<'a>, other: Self) -> Self {
         Self {

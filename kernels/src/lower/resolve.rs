@@ -47,6 +47,14 @@ impl<'k, 'a> Resolver<'k, 'a> {
         backend.barrier();
     }
 
+    /// Resolves the whole body for a tile into the page from index `start` on, with no barrier.
+    pub fn load_ahead(&self, tile: Val<'a>, start: Val<'a>) {
+        let (block, count) = (self.block, self.table.body().count);
+        self.table.for_each_body_entry(block.ir.u32(0), count, |index, entry| {
+            Page::of(block).set(start + index, self.resolve(entry, tile));
+        });
+    }
+
     fn resolve(&self, entry: Val<'a>, tile: Val<'a>) -> Resolved<'a> {
         let kind = entry.lane(0) & u64::from(flags::KIND);
         let is_place = kind.below(EntryKind::Counter as u64);

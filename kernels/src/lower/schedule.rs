@@ -70,7 +70,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
         page,
         entry,
     };
-    kernel.run_tiles(variant.shape().walk());
+    kernel.run_tiles(variant);
     call.save();
 }
 
@@ -101,10 +101,10 @@ struct Position<'a> {
 }
 
 impl<'a> Kernel<'_, 'a> {
-    fn run_tiles(&self, walk: &Walk) {
+    fn run_tiles(&self, variant: Variant) {
         self.block.ir.repeat(|| {
-            match walk {
-                Walk::Unrolled(lane) => self.unrolled_tile(&lane.stages),
+            match variant.shape().walk() {
+                Walk::Unrolled(lane) => self.unrolled_tile(&lane.stages, variant.is_long()),
                 Walk::Looped(shapes) => self.looped_tile(shapes),
             }
             self.tile.set(self.tile.get() + 1);
@@ -117,16 +117,29 @@ impl<'a> Kernel<'_, 'a> {
     }
 
     /// Emits each stage separately. The body of an unrolled lane fits in one page.
-    fn unrolled_tile(&self, stages: &[Stage]) {
-        let ir = self.block.ir;
-        self.resolver.load_page(self.tile.get(), ir.u32(0), self.body.count);
-        let mut entry = ir.u32(0);
-        for stage in stages {
+    ///
+    /// Filling the page between two tiles makes all warps wait for the slowest. So a kernel for long
+    /// calls alternates between the halves of the page, and fills one while it runs from the other.
+    /// A warp may then start a tile while others end the tile before, if that uses other scratch.
+    fn unrolled_tile(&self, stages: &[Stage], is_long: bool) {
+        let (ir, tile, count) = (self.block.ir, || self.tile.get(), self.body.count);
+        let ahead = stage_to_load_after(stages).filter(|_| is_long);
+        let start_of = |tile: Val<'a>| if ahead.is_some() { (tile & 1) * count } else { ir.u32(0) };
+        let load_page = || self.resolver.load_page(tile(), ir.u32(0), count);
+        ir.when(if ahead.is_some() { tile().is(0) } else { ir.bool(true) }, load_page);
+        let mut entry = start_of(tile());
+        for (position, stage) in stages.iter().enumerate() {
             self.block.backend.checkpoint();
             let Entry { tag, distance, index, detail } = Entry::header(stage);
             let header = [tag, distance, index, detail].map(|word| ir.u32(word));
-            let at = Position { tile: self.tile.get(), page: ir.u32(0), entry };
+            let at = Position { tile: tile(), page: ir.u32(0) - start_of(tile()), entry };
             entry = self.stage(header, &stage.shape.into_iter().collect(), at);
+            if ahead == Some(position) {
+                self.resolver.load_ahead(tile() + 1, start_of(tile() + 1));
+            }
+        }
+        if ahead.is_some() {
+            ir.when(work!(self.block, depth).is(1), || self.block.backend.barrier());
         }
     }
 
@@ -197,10 +210,11 @@ impl<'a> Kernel<'_, 'a> {
             // A counter only grows, so any value from the awaited one up will do. A post must match
             // exactly. Only posts have their top bit set.
             let is_post = value.at_least(1 << 63);
-            self.waiter.wait(Scope::Thread, || {
+            let attempt = || {
                 let seen = self.block.atomics().load_word(address, Order::Acquire);
                 (is_post.select(seen.is(value), seen.at_least(value)), page_start + first + index)
-            });
+            };
+            self.block.ir.when(value.is_not(0), || self.waiter.wait(Scope::Thread, attempt));
         });
     }
 
@@ -227,4 +241,20 @@ impl<'a> Kernel<'_, 'a> {
             });
         });
     }
+}
+
+/// The stage after which the next tile's entries can be loaded, if a lane has one. A barrier must come
+/// before that point, so that no thread still uses the entries' place, and another must come after it.
+fn stage_to_load_after(stages: &[Stage]) -> Option<usize> {
+    let has_barrier = |stage: &Stage| {
+        let tag = Entry::header(stage).tag;
+        tag & flags::BARRIER != 0 || stage.signals > 0 && tag & flags::ONLY_CREDITS == 0
+    };
+    let fits = 2 * stages.iter().map(Stage::entries).sum::<u32>() <= PAGE_ENTRIES as u32;
+    let (first, last) =
+        (stages.iter().position(has_barrier)?, stages.iter().rposition(has_barrier)?);
+    // Only the waits that end the call may be without a barrier before the next tile's moves.
+    let are_waits_shared =
+        stages[last + 1..].iter().all(|it| it.waits == 0 || it.moves == 0 && it.signals == 0);
+    (fits && first < last && are_waits_shared).then_some(first)
 }

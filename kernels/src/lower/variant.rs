@@ -28,6 +28,10 @@ impl<'k> Variant<'k> {
         Self { is_aligned: true, ..self }
     }
 
+    pub fn is_long(self) -> bool {
+        self.spec.is_long
+    }
+
     pub fn kind(self) -> KernelKind {
         self.spec.kind
     }

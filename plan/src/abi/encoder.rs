@@ -123,7 +123,10 @@ impl<'a> LaneEncoder<'a> {
         let mut stages: Vec<StageRows> = Vec::new();
         for waits in step.waits.chunks(MAX_COUNTERS) {
             let rows = waits.iter().map(|wait| self.wait(wait, 0, origin)).collect();
-            stages.push((Stage { waits: waits.len() as u32, ..Stage::default() }, rows));
+            // A step that only waits may be the lane's last, and guard the moves of the next tile.
+            let has_barrier = step.moves.is_empty() && step.signals.is_empty();
+            stages
+                .push((Stage { waits: waits.len() as u32, has_barrier, ..Stage::default() }, rows));
             self.needs_barrier = true;
         }
 

@@ -34,12 +34,16 @@ pub struct KernelSpec {
     pub uses_tma: bool,
     /// Whether the kernel uses the NVLink switch for the moves that allow it.
     pub uses_multicast: bool,
+    /// Whether the kernel is for calls that pass several tiles through the scratch. Such a kernel
+    /// keeps the scratch in the cache, and prepares each tile during the one before. That would only
+    /// delay a short call.
+    pub is_long: bool,
     /// Whether the kernel records a [`super::Timing`] for each stage.
     pub is_timed: bool,
 }
 
 impl KernelSpec {
-    /// Describes a specialised kernel without TMA, multicast or timing.
+    /// Describes a specialised kernel for short calls, without TMA, multicast or timing.
     pub fn new(shape: KernelShape, data_type: DataType, operator: Operator) -> Self {
         Self {
             kind: KernelKind::Specialised,
@@ -48,6 +52,7 @@ impl KernelSpec {
             operator,
             uses_tma: false,
             uses_multicast: false,
+            is_long: false,
             is_timed: false,
         }
     }

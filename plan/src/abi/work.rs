@@ -81,9 +81,6 @@ pub struct Work {
     pub is_factor_address: u32,
     /// Whether the stream's next kernel may be loaded onto the GPU while this one runs.
     pub yields_early: u32,
-    /// The areas whose data the cache should evict first, for reads and for writes. Each mask has a
-    /// bit for each [`crate::Area`].
-    pub evicted_first: [u32; 2],
 
     /// The address of the network's workspace. This field and those after it are only passed to the
     /// kernels that need them.

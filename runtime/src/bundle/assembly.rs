@@ -20,7 +20,7 @@ use super::index::{
 };
 use super::{Command, Compiler, Platform};
 use crate::error::{Error, Result};
-use crate::programs::kernel_spec;
+use crate::programs::{has_long_kernel, kernel_spec};
 
 /// With more ranks than this, at most two schedules are compiled at a time. Such a schedule needs
 /// gigabytes of memory to compile, and the compiler's passes already use all cores.
@@ -42,7 +42,7 @@ struct Packed {
     is_invariant: bool,
     preamble: Vec<u8>,
     parts: Vec<Vec<u8>>,
-    shapes: HashSet<KernelShape>,
+    shapes: HashSet<(KernelShape, bool)>,
 }
 
 pub struct Assembly<'c> {
@@ -66,8 +66,10 @@ impl Assembly<'_> {
         let mut platforms = Vec::new();
         for platform in self.platforms {
             let has_switch = matches!(platform, Platform::Gpu(own) if own.has_multimem());
+            let is_gpu = matches!(platform, Platform::Gpu(_));
             let is_needed = |spec: &KernelSpec| match spec.kind {
-                KernelKind::General | KernelKind::Probe => matches!(platform, Platform::Gpu(_)),
+                KernelKind::General | KernelKind::Probe => is_gpu,
+                _ if spec.is_long && !is_gpu => false,
                 _ => has_switch || !spec.uses_multicast,
             };
             let specs = specs.iter().filter(|(_, spec)| is_needed(spec)).collect_vec();
@@ -140,8 +142,9 @@ fn split(verified: &Verified, shape: &Shape) -> Result<Packed> {
         let program =
             RankProgram::encode(&preamble, &part).map_err(|it| Error::Usage(it.to_string()))?;
         parts.push(pack(&part));
-        shapes.insert(program.shape);
         widest = program.widest;
+        shapes.insert((program.shape.clone(), has_long_kernel(&program)));
+        shapes.insert((program.shape, false));
     }
     let is_invariant = verified.reduction_order().is_ok_and(|order| {
         order.is_empty() || order == ReductionOrder::by_nodes(shape.ranks, &shape.nodes)
@@ -151,12 +154,12 @@ fn split(verified: &Verified, shape: &Shape) -> Result<Packed> {
 }
 
 /// Lists the kernels for all calls that use `schedule`. `shapes` holds the kernel shapes of the
-/// schedule's parts. Renumbering the ranks does not change the kernel shape of any part, so these
+/// schedule's parts, each with [`KernelSpec::is_long`]. Renumbering the ranks does not change the kernel shape of any part, so these
 /// kernels also serve the renumbered schedules.
 fn kernels(
     section: &Section<Pending>,
     schedule: ScheduleId,
-    shapes: &HashSet<KernelShape>,
+    shapes: &HashSet<(KernelShape, bool)>,
 ) -> Vec<KernelSpec> {
     let calls = section.cases.iter().flat_map(|case| {
         let key = &case.key;
@@ -166,8 +169,9 @@ fn kernels(
         let engines = launches.map(|(_, launch)| launch.engine).filter(|&it| it != Engine::Copy);
         iproduct!(engines, types, [key.operator])
     });
-    let spec = |((engine, data_type, operator), shape, is_multicast)| {
-        kernel_spec(shape, data_type, operator, engine, is_multicast)
+    let spec = |((engine, data_type, operator), &(ref shape, is_long), is_multicast)| KernelSpec {
+        is_long,
+        ..kernel_spec(shape, data_type, operator, engine, is_multicast)
     };
     iproduct!(calls.unique(), shapes, [false, true]).map(spec).collect()
 }

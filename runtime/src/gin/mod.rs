@@ -11,6 +11,7 @@
 mod choice;
 mod connect;
 mod host_ring;
+mod lease;
 mod proxies;
 mod proxy;
 mod regions;
@@ -36,9 +37,9 @@ pub use send_buffers::SendBuffers;
 use crate::device::{Memory, NetworkProgress, RankDevice};
 use crate::error::Result;
 use connect::{Connector, Then};
+use lease::Lease;
 use proxies::Proxies;
 use proxy::{Proxy, ProxyOptions};
-use regions::Lease;
 use threads::{ProxyThread, ThreadKey, Waker};
 
 /// The extra bytes that are allocated after the workspace, for [`ProxyOptions::sink`].

@@ -10,6 +10,7 @@ use hocket_bootstrap::Group;
 use hocket_network::{Key, Placement, Region, RegionId};
 
 use super::Gin;
+use super::lease::Lease;
 use super::proxy::{Proxy, Shared};
 use super::send_buffers::{SendBuffers, holds};
 use crate::device::{Memory, RankDevice};
@@ -20,19 +21,6 @@ use crate::team::agree;
 const BORROWED: [RegionId; 2] = [RegionId(u32::MAX - 1), RegionId(u32::MAX)];
 /// The region id of the first send buffer. Window numbers do not get this high either.
 const FIRST_SEND_BUFFER: u32 = 1 << 31;
-
-/// A region that stays registered for as long as its owner lives.
-pub struct Lease {
-    number: u32,
-    addresses: Range<u64>,
-    owner: Weak<()>,
-}
-
-impl Lease {
-    fn new(number: u32, memory: &Memory, owner: Weak<()>) -> Self {
-        Self { number, addresses: memory.address..memory.address + memory.bytes, owner }
-    }
-}
 
 impl Gin {
     /// Registers `memory` as region `number`, and exchanges the remote keys, so that every rank can

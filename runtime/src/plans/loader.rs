@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use hocket_plan::abi::{KernelSpec, RankProgram, reduction_code};
+use hocket_plan::abi::{KernelSpec, RankProgram, Slicing, reduction_code};
 use hocket_plan::{DataType, Engine, Operator};
 use rustc_hash::FxHashMap;
 
@@ -11,7 +11,7 @@ use super::source_map::send_source_map;
 use crate::device::{Kernel, Memory, RankDevice};
 use crate::digest::digest;
 use crate::error::Result;
-use crate::programs::{Choice, Kernels, Recipe, kernel_spec};
+use crate::programs::{Choice, Kernels, Recipe, has_long_kernel, kernel_spec};
 use crate::resources::Resources;
 
 /// Everything that a [`Loaded`] depends on.
@@ -22,6 +22,7 @@ struct LoadedKey {
     data_type: DataType,
     operator: Operator,
     is_multicast: bool,
+    is_long: bool,
     is_timed: bool,
 }
 
@@ -80,13 +81,15 @@ impl Loader {
         let CallKey { data_type, operator, is_multicast, .. } = *call;
         let (recipe, engine, is_timed) =
             (choice.recipe.clone(), choice.engine, call.tuning.is_timed);
-        let key = LoadedKey { recipe, engine, data_type, operator, is_multicast, is_timed };
+        let is_long = is_long(resources, call, choice, &program);
+        let key =
+            LoadedKey { recipe, engine, data_type, operator, is_multicast, is_long, is_timed };
         if let Some(loaded) = self.0.get(&key) {
             return Ok(loaded.clone());
         }
         let load_code = || {
             let spec = kernel_spec(&program.shape, data_type, operator, engine, is_multicast);
-            let (spec, general) = (KernelSpec { is_timed, ..spec }, KernelSpec::general());
+            let (spec, general) = (KernelSpec { is_long, is_timed, ..spec }, KernelSpec::general());
             let is_general = resources.inputs().config.kernels == Kernels::General;
             resources.load_kernel(if is_general { &general } else { &spec }).map(|kernel| Code {
                 kernel,
@@ -103,4 +106,15 @@ impl Loader {
         self.0.insert(key, loaded.clone());
         Ok(loaded)
     }
+}
+
+/// Whether the calls with a key get the kernel for [long calls](KernelSpec::is_long).
+fn is_long(resources: &Resources, call: &CallKey, choice: &Choice, program: &RankProgram) -> bool {
+    let part_bytes = call.bytes / u64::from(program.collective.parts());
+    let blocks = ((choice.blocks / program.widest.max(1)).max(1), 1);
+    let slicing =
+        || Slicing::new(program, resources.layout(), part_bytes, blocks, choice.slice_bytes);
+    resources.hardware().gpus > 0
+        && has_long_kernel(program)
+        && slicing().is_some_and(|it| it.tiles > 1)
 }

@@ -136,13 +136,7 @@ impl Plan {
         // An odd length misaligns every part after the first.
         let has_aligned_parts = slicing.odd_slice().is_none() || program.collective.parts() == 1;
         let uses_multicast = has_aligned_parts && code.as_ref().is_some_and(|it| it.uses_multicast);
-        // A call of several tiles reuses its scratch, which should stay in the cache. All that the
-        // call will not touch again can make room.
-        let reuses_scratch = slicing.tiles > 1 && program.scratch.slots_of(Area::Scratch) > 0;
-        let [input, output, scratch] = [Area::Input, Area::Output, Area::Scratch]
-            .map(|area| u32::from(reuses_scratch) << area as u32);
         let work = Work {
-            evicted_first: [input | scratch, output],
             odd_slice: slicing.odd_slice().unwrap_or(u32::MAX),
             fingerprint: (digest((identity, slicing)) >> 32) as u32,
             reduction: code.as_ref().map_or(0, |code| code.reduction),

@@ -1,7 +1,7 @@
 //! Which kernel a program needs, and when a call gets that kernel.
 
-use hocket_plan::abi::{KernelShape, KernelSpec};
-use hocket_plan::{DataType, Engine, Operator};
+use hocket_plan::abi::{KernelShape, KernelSpec, RankProgram};
+use hocket_plan::{Area, DataType, Engine, Operator};
 use strum::{EnumString, VariantNames};
 
 /// When a call gets the kernel that is specialised for it. Until then it runs on the general
@@ -17,6 +17,11 @@ pub enum Kernels {
     Background,
     /// Never.
     General,
+}
+
+/// Whether a program has a kernel of its own for [long calls](KernelSpec::is_long).
+pub fn has_long_kernel(program: &RankProgram) -> bool {
+    program.scratch.slots_of(Area::Scratch) > 0
 }
 
 /// What to compile for a program. Copying depends only on the elements' size, so types share

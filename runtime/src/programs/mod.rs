@@ -7,7 +7,7 @@ mod source;
 mod suitability;
 
 pub use files::{StoredFile, check_same_files};
-pub use kernels::{Kernels, kernel_spec};
+pub use kernels::{Kernels, has_long_kernel, kernel_spec};
 pub use query::{Choice, Query, Recipe};
 pub use source::Programs;
 pub use suitability::Unsuitable;

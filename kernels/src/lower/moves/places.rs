@@ -11,7 +11,6 @@ use crate::ir::{Val, Var};
 use crate::lower::block::ThreadBlock;
 use crate::lower::call_state::CallState;
 use crate::lower::page::{Batch, Page, Resolved};
-use crate::lower::parameters::work_element;
 use crate::lower::sync_words::FLAG_BIT;
 use crate::lower::variant::Variant;
 use crate::lower::wait::{Scope, Waiter};
@@ -26,18 +25,12 @@ pub enum FlagSource<'k, 'a> {
     Page,
 }
 
-/// An index into [`hocket_plan::abi::Work::evicted_first`].
-enum Access {
-    Read,
-    Write,
-}
-
 /// The places of one move. They are numbered from zero, with the sources before the destinations.
 pub struct Places<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
     waiter: &'k Waiter<'k, 'a>,
     is_unrolled: bool,
-    /// Whether the accesses follow [`hocket_plan::abi::Work::evicted_first`].
+    /// Whether the cache is told to evict the caller's buffers first, and so to keep the scratch.
     has_policies: bool,
     shape: MoveShape,
     batch: Batch<'a>,
@@ -65,7 +58,8 @@ impl<'k, 'a> Places<'k, 'a> {
         };
         let (first_source, is_unrolled) = (Page::of(block).get(first), variant.is_unrolled());
         // The other moves are short, or have no registers to spare.
-        let has_policies = shape.format == Format::Bare && variant.is_aligned();
+        let has_policies =
+            variant.is_long() && shape.format == Format::Bare && variant.is_aligned();
         Self { block, waiter, is_unrolled, has_policies, shape, batch, first, flag, first_source }
     }
 
@@ -146,7 +140,7 @@ impl<'k, 'a> Places<'k, 'a> {
         if !shifting::is_needed(block, &units[0]) {
             let read = |(&index, address): (_, Option<_>)| {
                 let address = address.unwrap_or_else(|| self.reload_address(index));
-                let policy = self.policy(self.get(index), Access::Read);
+                let policy = self.policy(self.get(index));
                 bare::read(block, bare::Place { address, policy }, units)
             };
             return sources.iter().zip(self.addresses_in_registers(sources)).map(read).collect();
@@ -226,14 +220,13 @@ impl<'k, 'a> Places<'k, 'a> {
         }
     }
 
-    fn policy(&self, place: Resolved<'a>, access: Access) -> Option<Val<'a>> {
+    fn policy(&self, place: Resolved<'a>) -> Option<Val<'a>> {
         let cache = self.block.backend.cache_policies().filter(|_| self.has_policies)?;
-        let areas = work_element!(self.block, evicted_first[access as usize]);
-        Some(cache.policy((areas >> (place.tag() & u64::from(flags::KIND))).has(1)))
+        Some(cache.policy(place.is_callers()))
     }
 
     fn written(&self, place: Resolved<'a>) -> bare::Place<'a> {
-        bare::Place { address: place.address, policy: self.policy(place, Access::Write) }
+        bare::Place { address: place.address, policy: self.policy(place) }
     }
 
     fn reload_address(&self, index: Val<'a>) -> Val<'a> {
