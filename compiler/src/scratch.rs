@@ -29,7 +29,8 @@ const PHASE_REUSE_DELAY: u32 = 2;
 
 /// A *run* is a list of locations that get their slots together. The locations of a message need
 /// consecutive slots on one rank, and those of a multicast need the same slot on different ranks.
-/// This map holds the longer runs, by their first location. Every other location is a run by itself.
+/// This map holds the longer runs, by their first location. Every other location is a run by
+/// itself.
 type Runs = FxHashMap<LocationId, Vec<LocationId>>;
 
 /// A run with the levels during which it needs its slots. Two runs can share slots only if they

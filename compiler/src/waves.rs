@@ -33,8 +33,8 @@ pub fn spread(tasks: &mut Tasks) -> bool {
 
 /// How far a put or a get reaches, the shorter way around the ring of all ranks.
 ///
-/// A rank thus sends to a peer in the wave in which it receives from that peer. An in-place alltoall
-/// needs that, because what it receives overwrites what it sends.
+/// A rank thus sends to a peer in the wave in which it receives from that peer. An in-place
+/// alltoall needs that, because what it receives overwrites what it sends.
 fn distance(tasks: &Tasks, ranks: u32, id: TaskId) -> u32 {
     let distances = tasks.places(id).map(|place| place.rank.0.abs_diff(tasks[id].rank.0));
     distances.map(|distance| distance.min(ranks - distance)).fold(0, u32::max)

@@ -165,7 +165,8 @@ impl Compare {
             format!("speedup over {what}: geometric mean {mean:.2}, least {least:.3}")
         };
         let text = format!(
-            "{}\n\nHocket's times are simulated, on plain buffers with at most {BLOCKS} blocks.\n{}\n{}",
+            "{}\n\nHocket's times are simulated, on plain buffers with at most {BLOCKS} \
+             blocks.\n{}\n{}",
             table.trim_fmt(),
             sentence("the published times", published),
             sentence("NCCL's schedule in the simulator", simulated),

@@ -221,7 +221,11 @@ fn a_bundle_for_gpus_holds_the_compilers_kernels_and_is_always_the_same() {
             bytemuck::cast_slice::<_, u8>(&stored.table)
                 == bytemuck::cast_slice::<_, u8>(&fresh.table)
         );
-        let spec = KernelSpec::new(stored.shape, query.data_type, query.operator);
+        let is_long = bytes == 1 << 40 && stored.scratch.slots_of(hocket_plan::Area::Scratch) > 0;
+        let spec = KernelSpec {
+            is_long,
+            ..KernelSpec::new(stored.shape, query.data_type, query.operator)
+        };
         // A later GPU's driver compiles the same PTX.
         assert!(
             bundle.gpu_kernel(&spec, 86.into()).unwrap()

@@ -1,5 +1,5 @@
-//! Describes the *cards* of a host, which are its GPUs and its network ports, and says how far apart
-//! two of them are.
+//! Describes the *cards* of a host, which are its GPUs and its network ports, and says how far
+//! apart two of them are.
 
 use std::num::NonZeroU16;
 

@@ -90,8 +90,8 @@ impl Hardware {
         }
     }
 
-    /// Describes what a communicator would find at set-up if its ranks were at this site, on GPUs of
-    /// this capability, and everything worked.
+    /// Describes what a communicator would find at set-up if its ranks were at this site, on GPUs
+    /// of this capability, and everything worked.
     pub fn at(site: Site, capability: Capability) -> Self {
         let (topology, gpus) = (site.topology(), site.gpus());
         let (nodes, domains) = (topology.nodes().subset(gpus), topology.domains().subset(gpus));
@@ -116,8 +116,8 @@ impl Hardware {
         Self::MAX_BLOCKS.min(1 << multiprocessors.max(1).ilog2())
     }
 
-    /// Whether the ranks of `domains` should take one of a switch's few multicast slots. Between two
-    /// GPUs, the switch moves more data than they would send each other directly.
+    /// Whether the ranks of `domains` should take one of a switch's few multicast slots. Between
+    /// two GPUs, the switch moves more data than they would send each other directly.
     pub fn gains_from_multicast(ranks: u32, domains: &Partition) -> bool {
         (0..ranks).counts_by(|rank| domains.set_of(Rank(rank))).values().all(|&size| size > 2)
     }
@@ -128,8 +128,8 @@ impl Hardware {
             0 => Workspace::CPU_STAGING,
             _ => Workspace::GPU_STAGING,
         };
-        // Phases that overlap need several tiles in flight. Ranks that share a GPU gain nothing from
-        // more scratch than fits in its cache, and PCIe is too slow to need more.
+        // Phases that overlap need several tiles in flight. Ranks that share a GPU gain nothing
+        // from more scratch than fits in its cache, and PCIe is too slow to need more.
         if self.gpus == self.ranks {
             let has_nvlink = self.domains.count() < self.ranks && !self.has_slow_reads;
             for (area, factor) in

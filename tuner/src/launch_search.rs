@@ -13,7 +13,8 @@ use crate::{Error, Estimate, Launch, Limits, Model};
 /// The guess gives each block at least this many bytes. With less, some of its threads are idle.
 const BYTES_PER_BLOCK: u64 = 2 << 10;
 /// Across a network, the guess has one block for each `BYTES_PER_NETWORK_BLOCK`, because each block
-/// sends its own messages. Over TCP, more than `MAX_TCP_BLOCKS` only make more work for the proxies.
+/// sends its own messages. Over TCP, more than `MAX_TCP_BLOCKS` only make more work for the
+/// proxies.
 const BYTES_PER_NETWORK_BLOCK: u64 = 128 << 10;
 const MAX_TCP_BLOCKS: u64 = 16;
 /// With a shorter slice, a tile's signals would take too much of its time.
@@ -104,8 +105,8 @@ impl Model {
 
     /// Halves the blocks of `fastest` for as long as the call takes at most `most_us`.
     ///
-    /// Ranks that share a GPU keep their blocks. Their calls are limited by that GPU's memory, whose
-    /// speed is known only for an H100. On an H200, half the blocks take a quarter longer.
+    /// Ranks that share a GPU keep their blocks. Their calls are limited by that GPU's memory,
+    /// whose speed is known only for an H100. On an H200, half the blocks take a quarter longer.
     pub fn with_fewest_blocks(
         &self,
         (bytes, limits): (u64, Limits),

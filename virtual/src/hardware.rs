@@ -28,7 +28,8 @@ pub enum Fault {
     DroppedMulticast,
     /// NVLink delivers a 128-byte store in pieces.
     SplitLines,
-    /// No transfer passes through the NIC with this number. The NICs of all hosts are counted in order.
+    /// No transfer passes through the NIC with this number. The NICs of all hosts are counted in
+    /// order.
     DeadNic(u32),
     /// A NIC reaches only the NICs that have the same position in their hosts.
     SeparateRails,

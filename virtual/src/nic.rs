@@ -2,8 +2,8 @@
 //!
 //! A connection has several queue pairs, and each transfer goes to one of them at random. The
 //! transfers of one queue pair take effect in order, and those of different queue pairs in any
-//! order. A long transfer arrives in pieces, also in any order. As with PCIe's relaxed ordering, a put
-//! completes before it has arrived. Only a later store to the same peer waits for its arrival.
+//! order. A long transfer arrives in pieces, also in any order. As with PCIe's relaxed ordering, a
+//! put completes before it has arrived. Only a later store to the same peer waits for its arrival.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;

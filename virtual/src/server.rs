@@ -39,7 +39,8 @@ enum Message {
 
 /// A running virtual machine.
 pub struct Machine {
-    /// Holds the socket, the links to the library, and the hosts' sysfs. Only this user can enter it.
+    /// Holds the socket, the links to the library, and the hosts' sysfs. Only this user can enter
+    /// it.
     folder: TempDir,
     messages: Sender<Message>,
     thread: JoinHandle<Statistics>,

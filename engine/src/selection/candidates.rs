@@ -1,8 +1,8 @@
 //! Lists the *candidates* for a call: the ways in which each algorithm could run it.
 //!
-//! The candidates of one algorithm differ in their protocol, their direction, whether data is staged
-//! for the network, and whether they are pipelined. This module also has the fixed rules for the
-//! engine and the number of threads, which the simulator does not decide.
+//! The candidates of one algorithm differ in their protocol, their direction, whether data is
+//! staged for the network, and whether they are pipelined. This module also has the fixed rules for
+//! the engine and the number of threads, which the simulator does not decide.
 
 use hocket_plan::abi::{MAX_THREADS, MIN_THREADS};
 use hocket_plan::{Direction, Engine, NicReach, Operator, Protocol, Registered, Target};
@@ -170,9 +170,9 @@ pub(crate) fn choice(
 
 /// Decides whether the kernel's threads or the TMA copy the data.
 ///
-/// The TMA keeps more bytes in flight, which helps if there are few blocks. However, its buffers take
-/// cache away from any reduction in the same kernel. The gain is a few percent, which is too little
-/// for the simulator to predict.
+/// The TMA keeps more bytes in flight, which helps if there are few blocks. However, its buffers
+/// take cache away from any reduction in the same kernel. The gain is a few percent, which is too
+/// little for the simulator to predict.
 fn engine(query: &Query, protocol: Protocol) -> Engine {
     let only_copies = protocol == Protocol::Bulk && query.kind.is_some_and(|kind| !kind.reduces());
     if query.hardware.has_tma && only_copies && query.max_blocks <= 4 && query.bytes >= 1 << 20 {

@@ -30,7 +30,8 @@ const PROGRAM_GAIN: f64 = 0.05;
 const BLOCKS_GAIN: f64 = 0.05;
 /// This replaces all the other gains for a call that keeps a link busy for [`LINK_BOUND`] of its
 /// time. An error in the link's rate affects all its candidates alike, so small differences between
-/// them are real. NCCL also runs such a call at the link's rate, so any loss would be a loss to NCCL.
+/// them are real. NCCL also runs such a call at the link's rate, so any loss would be a loss to
+/// NCCL.
 const LINK_BOUND_GAIN: f64 = 0.003;
 const LINK_BOUND: f64 = 0.6;
 /// This replaces [`PROGRAM_GAIN`] over TCP and for ranks that share a GPU. The simulator is less

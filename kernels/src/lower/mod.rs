@@ -1,9 +1,9 @@
 //! Turns a kernel's specification into LLVM IR. The same code serves every backend.
 //!
-//! There are three kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
-//! either specialised or general. `transfers` emits one that runs sends and receives, and `probe`
-//! one that tries the links at set-up. They are put together from the parts below. A part keeps its
-//! state private, and is given the other parts that it needs.
+//! There are three kinds of entry point. `schedule` emits one that runs a rank's part of a
+//! schedule, either specialised or general. `transfers` emits one that runs sends and receives, and
+//! `probe` one that tries the links at set-up. They are put together from the parts below. A part
+//! keeps its state private, and is given the other parts that it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |

@@ -68,7 +68,8 @@ impl<'k, 'a> Multicast<'k, 'a> {
         [is_wanted & matches.fold(ir.bool(false), |any, is| any | is), is_wanted]
     }
 
-    /// Whether a place with this tag stands for a whole group, and this call uses the switch for it.
+    /// Whether a place with this tag stands for a whole group, and this call uses the switch for
+    /// it.
     pub fn is_switched(self, tag: Val<'a>) -> Val<'a> {
         let [from, to] = self.is_enabled();
         from & tag.has(flags::MULTICAST_FROM) | to & tag.has(flags::MULTICAST_TO)

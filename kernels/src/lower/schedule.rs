@@ -118,9 +118,10 @@ impl<'a> Kernel<'_, 'a> {
 
     /// Emits each stage separately. The body of an unrolled lane fits in one page.
     ///
-    /// Filling the page between two tiles makes all warps wait for the slowest. So a kernel for long
-    /// calls alternates between the halves of the page, and fills one while it runs from the other.
-    /// A warp may then start a tile while others end the tile before, if that uses other scratch.
+    /// Filling the page between two tiles makes all warps wait for the slowest. So a kernel for
+    /// long calls alternates between the halves of the page, and fills one while it runs from the
+    /// other. A warp may then start a tile while others end the tile before, if that uses other
+    /// scratch.
     fn unrolled_tile(&self, stages: &[Stage], is_long: bool) {
         let (ir, tile, count) = (self.block.ir, || self.tile.get(), self.body.count);
         let ahead = stage_to_load_after(stages).filter(|_| is_long);
@@ -243,8 +244,9 @@ impl<'a> Kernel<'_, 'a> {
     }
 }
 
-/// The stage after which the next tile's entries can be loaded, if a lane has one. A barrier must come
-/// before that point, so that no thread still uses the entries' place, and another must come after it.
+/// The stage after which the next tile's entries can be loaded, if a lane has one. A barrier must
+/// come before that point, so that no thread still uses the entries' place, and another must come
+/// after it.
 fn stage_to_load_after(stages: &[Stage]) -> Option<usize> {
     let has_barrier = |stage: &Stage| {
         let tag = Entry::header(stage).tag;

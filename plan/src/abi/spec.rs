@@ -35,8 +35,8 @@ pub struct KernelSpec {
     /// Whether the kernel uses the NVLink switch for the moves that allow it.
     pub uses_multicast: bool,
     /// Whether the kernel is for calls that pass several tiles through the scratch. Such a kernel
-    /// keeps the scratch in the cache, and prepares each tile during the one before. That would only
-    /// delay a short call.
+    /// keeps the scratch in the cache, and prepares each tile during the one before. That would
+    /// only delay a short call.
     pub is_long: bool,
     /// Whether the kernel records a [`super::Timing`] for each stage.
     pub is_timed: bool,

@@ -20,7 +20,8 @@ pub struct RailLocal {
 }
 
 impl RailLocal {
-    /// Opens an endpoint on each of `rails`, which has the rail of every rank. `own` is this rank's.
+    /// Opens an endpoint on each of `rails`, which has the rail of every rank. `own` is this
+    /// rank's.
     pub fn open(
         own: usize,
         rails: Vec<usize>,

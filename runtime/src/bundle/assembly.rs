@@ -154,8 +154,8 @@ fn split(verified: &Verified, shape: &Shape) -> Result<Packed> {
 }
 
 /// Lists the kernels for all calls that use `schedule`. `shapes` holds the kernel shapes of the
-/// schedule's parts, each with [`KernelSpec::is_long`]. Renumbering the ranks does not change the kernel shape of any part, so these
-/// kernels also serve the renumbered schedules.
+/// schedule's parts, each with [`KernelSpec::is_long`]. Renumbering the ranks does not change the
+/// kernel shape of any part, so these kernels also serve the renumbered schedules.
 fn kernels(
     section: &Section<Pending>,
     schedule: ScheduleId,

@@ -70,11 +70,11 @@ pub struct Config {
     /// If one rank turns off this setting, `peer_memory_between_hosts` or `shared_memory`, that
     /// setting is off for all ranks. All three are ignored if a transport is forced.
     pub peer_memory: bool,
-    /// The greatest distance at which two GPUs may address each other's memory. By default, there is
-    /// no limit. The smallest limit of any rank applies to all.
+    /// The greatest distance at which two GPUs may address each other's memory. By default, there
+    /// is no limit. The smallest limit of any rank applies to all.
     pub peer_distance: Distance,
-    /// A file in NCCL's XML that says where the host's GPUs and NICs are in its PCIe tree, for hosts
-    /// on which Linux does not know that.
+    /// A file in NCCL's XML that says where the host's GPUs and NICs are in its PCIe tree, for
+    /// hosts on which Linux does not know that.
     pub pcie_tree: Option<PathBuf>,
     /// Whether GPUs on different hosts may address each other's memory, over multi-node NVLink. The
     /// default is true.

@@ -1,8 +1,8 @@
 //! Chooses a network by testing the available networks in order of preference.
 //!
-//! The test is a [`Trial`] on temporary connections, and the chosen network is then opened again for
-//! the communicator. If only some NICs or only the paths between rails fail, the same network is
-//! tried without them before the next network is.
+//! The test is a [`Trial`] on temporary connections, and the chosen network is then opened again
+//! for the communicator. If only some NICs or only the paths between rails fail, the same network
+//! is tried without them before the next network is.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -222,8 +222,8 @@ impl Chooser<'_> {
         Ok(!self.team.group().allgather("say whether it stages", &own)?.contains(&false))
     }
 
-    /// Assigns NICs to all ranks, other than those on the `avoided` rails of this host. All ranks get
-    /// the same number of contexts.
+    /// Assigns NICs to all ranks, other than those on the `avoided` rails of this host. All ranks
+    /// get the same number of contexts.
     fn nics(&self, transport: Transport, network: Network, avoided: &[usize]) -> Result<Nics> {
         let (group, Host { sysfs, neighbours }) = (self.team.group(), &self.host);
         let own = group.pausing_timeouts(|| {
@@ -242,8 +242,8 @@ impl Chooser<'_> {
         let rails = agree(group, &format!("list its NICs for {transport}"), rails)?;
         let fewest = rails.iter().map(Vec::len).fold(DEFAULT_MAX_NICS, usize::min);
         let usual = match transport {
-            // Without RDMA, the proxy threads copy the data. One thread cannot copy as fast as a GPU
-            // produces data, so a GPU gets two contexts.
+            // Without RDMA, the proxy threads copy the data. One thread cannot copy as fast as a
+            // GPU produces data, so a GPU gets two contexts.
             _ if !network.is_rdma && self.hardware.gpus > 0 => 2,
             Transport::Verbs => fewest * usize::from(self.config.verbs.queue_pairs.max(1)),
             _ => fewest,

@@ -121,10 +121,12 @@ impl Gin {
         })
     }
 
-    /// Hands the proxies to their threads. `sharer` is the number of lower ranks on the same device.
+    /// Hands the proxies to their threads. `sharer` is the number of lower ranks on the same
+    /// device.
     fn start(&mut self, gpu: Option<u32>, sharer: usize) -> Result<()> {
         for context in self.contexts().rev() {
-            // A graph wakes no thread. The first context sees its calls first, and wakes the others.
+            // A graph wakes no thread. The first context sees its calls first, and wakes the
+            // others.
             let others = self.threads.iter().filter(|_| context == 0);
             let others: Vec<_> = others.map(|thread| thread.waker().clone()).collect();
             let mut poll = self.proxies.clone().poller(context);

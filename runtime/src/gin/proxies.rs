@@ -84,8 +84,8 @@ impl Proxies {
     }
 
     /// Returns the function with which a thread polls one proxy. It does nothing for as long as the
-    /// rank keeps polling with [`Self::drive`]. It also passes over a proxy that is locked, so that a
-    /// slow registration does not hold up the other communicators that share the thread.
+    /// rank keeps polling with [`Self::drive`]. It also passes over a proxy that is locked, so that
+    /// a slow registration does not hold up the other communicators that share the thread.
     pub fn poller(self: Arc<Self>, context: usize) -> impl FnMut() -> bool {
         let mut drives = 0;
         move || {

@@ -90,7 +90,8 @@ impl Gin {
         let (Range { start, end }, owner) = self.send_buffers.first_use(wanted)?;
         let start = start / 8 * 8;
         let memory = Memory::new(start, end.checked_next_multiple_of(8)? - start, Arc::new(()));
-        // Only a GPU's own memory has a dma-buf. The pages of managed memory, for example, can move.
+        // Only a GPU's own memory has a dma-buf. The pages of managed memory, for example, can
+        // move.
         let exported = device.export_to_nic(&memory);
         exported.as_ref().is_none_or(|(_, dma_buf)| dma_buf.is_some()).then_some(())?;
         let number = FIRST_SEND_BUFFER + self.send_buffer_count.fetch_add(1, Relaxed);

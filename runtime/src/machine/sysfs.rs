@@ -14,8 +14,8 @@ const NVIDIA: &str = "0x10de";
 /// The prefix of the PCI class code of every display controller and 3D controller.
 const GPU_CLASSES: &str = "0x03";
 
-/// A sysfs tree. A device that the tree does not list is assumed to be attached directly to the first
-/// CPU.
+/// A sysfs tree. A device that the tree does not list is assumed to be attached directly to the
+/// first CPU.
 pub struct Sysfs {
     root: PathBuf,
     /// The positions that override those in the tree.

@@ -17,8 +17,8 @@ use crate::launcher::launch_kernel;
 use crate::resources::Resources;
 use crate::tuning::Tuning;
 
-/// The shortest send for which a NIC reads the caller's buffer. A shorter one is quickly copied, and
-/// is not worth registering a buffer for.
+/// The shortest send for which a NIC reads the caller's buffer. A shorter one is quickly copied,
+/// and is not worth registering a buffer for.
 const LEAST_DIRECT_BYTES: u64 = 16 << 10;
 
 /// The sends and receives of one group.

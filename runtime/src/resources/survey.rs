@@ -238,8 +238,8 @@ impl Survey {
         self.site.clone().or_else(detect)
     }
 
-    /// Whether NVLink joins all the GPUs of each domain, and they are GPUs between which NCCL trusts
-    /// its LL128. Before Hopper, they must be of one generation.
+    /// Whether NVLink joins all the GPUs of each domain, and they are GPUs between which NCCL
+    /// trusts its LL128. Before Hopper, they must be of one generation.
     fn has_nvlink_for_lines(&self, domains: &Partition) -> bool {
         let capabilities = || self.gpus().map(|gpu| gpu.capability);
         let are_alike =

@@ -10,8 +10,8 @@ use crate::config::Transport;
 use crate::device::{GpuProfile, Sharing};
 use crate::error::{Error, Result, usage};
 
-/// The fewest ranks in each part of a divided domain, if TCP has to join the parts. The fewer ranks a
-/// part has, the more each of them has to send over TCP, which is slower than shared memory.
+/// The fewest ranks in each part of a divided domain, if TCP has to join the parts. The fewer ranks
+/// a part has, the more each of them has to send over TCP, which is slower than shared memory.
 const LEAST_PART_WITH_TCP: u32 = 4;
 
 /// The pairs of ranks on one host for which `is_kept_apart` holds.

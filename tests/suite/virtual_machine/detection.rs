@@ -17,7 +17,8 @@ use itertools::iproduct;
 use super::{TWO_NODES, rerun_on};
 use crate::support::config;
 
-/// Passes `check` a rank on each GPU of a virtual machine, none of which has been told the topology.
+/// Passes `check` a rank on each GPU of a virtual machine, none of which has been told the
+/// topology.
 fn untold(
     topology: &str,
     faults: &[Fault],

@@ -33,8 +33,8 @@ pub(super) fn describe(hosts: &[Host], mut notes: Vec<String>) -> Result<Descrip
     Ok(Description { notes, capability, network: Some(Network::default()), ..description })
 }
 
-/// Describes the hosts of several domains. A host cannot see its network, which is assumed to have a
-/// leaf switch for each rail, as most clusters of GPUs do.
+/// Describes the hosts of several domains. A host cannot see its network, which is assumed to have
+/// a leaf switch for each rail, as most clusters of GPUs do.
 pub(crate) fn describe_domains(domains: &[Vec<Host>]) -> Result<Description> {
     let (mut whole, mut capabilities) = (Description::of(Vec::new()), Vec::new());
     for (number, hosts) in domains.iter().enumerate() {

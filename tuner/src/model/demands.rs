@@ -21,9 +21,9 @@ use crate::{Error, Processor, Resource, SimulatedMachine, Switching};
 /// schedule seem faster than the exact bound.
 const ROUNDED_UP: f64 = 1.0 + 1e-10;
 
-/// An access through a switch takes a block as long as this many accesses to a peer. NCCL's model has
-/// 1.8 for its own kernels. Hocket's have not been timed on a switch, and too few blocks cost far more
-/// than too many.
+/// An access through a switch takes a block as long as this many accesses to a peer. NCCL's model
+/// has 1.8 for its own kernels. Hocket's have not been timed on a switch, and too few blocks cost
+/// far more than too many.
 const SWITCHED_ACCESS: f64 = 4.0;
 
 /// Collects the costs of all steps of a schedule, one step at a time.

@@ -42,8 +42,8 @@ impl<'a> Accesses<'_, 'a> {
     }
 }
 
-/// The end of an access's opcode, and the end of its operands. `policy` is the number of the operand
-/// that holds the policy.
+/// The end of an access's opcode, and the end of its operands. `policy` is the number of the
+/// operand that holds the policy.
 fn suffix(bytes: u32, policy: Option<usize>) -> (String, String) {
     let ty = if bytes <= 4 { format!("u{}", bytes * 8) } else { format!("v{}.u32", bytes / 4) };
     match policy {

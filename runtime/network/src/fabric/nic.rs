@@ -30,8 +30,8 @@ struct DmaBuf {
     base: u64,
 }
 
-/// A structure followed by zeros. Later versions of the API have appended fields to some structures,
-/// and the library uses those fields whichever headers Hocket was built with.
+/// A structure followed by zeros. Later versions of the API have appended fields to some
+/// structures, and the library uses those fields whichever headers Hocket was built with.
 #[derive(Default)]
 #[repr(C)]
 struct Padded<T>(T, [u64; 8]);

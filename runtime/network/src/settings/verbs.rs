@@ -28,12 +28,12 @@ pub struct VerbsConfig {
     /// Whether the NIC may reorder its accesses to data on PCIe, which is faster on many hosts. By
     /// default it may. A signal never overtakes its data.
     pub relaxed_ordering: bool,
-    /// Whether the network is known to deliver a connection's writes in order, which it may not with
-    /// adaptive routing. A signal then follows its data at once, instead of waiting for the data to
-    /// be acknowledged. The default is false.
+    /// Whether the network is known to deliver a connection's writes in order, which it may not
+    /// with adaptive routing. A signal then follows its data at once, instead of waiting for the
+    /// data to be acknowledged. The default is false.
     pub keeps_order: bool,
-    /// The number of queue pairs to each peer on each NIC, which spread the traffic over more routes.
-    /// The default is 1.
+    /// The number of queue pairs to each peer on each NIC, which spread the traffic over more
+    /// routes. The default is 1.
     pub queue_pairs: u8,
 }
 

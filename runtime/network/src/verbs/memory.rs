@@ -15,9 +15,9 @@ pub fn shared_access() -> AccessFlags {
     AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
 }
 
-/// A region that is registered twice. Puts use the registration with PCIe's relaxed ordering, and all
-/// else uses the strict one. A strict write never overtakes an earlier write of either kind, so a
-/// signal still arrives after its data.
+/// A region that is registered twice. Puts use the registration with PCIe's relaxed ordering, and
+/// all else uses the strict one. A strict write never overtakes an earlier write of either kind, so
+/// a signal still arrives after its data.
 pub struct Registration {
     strict: Arc<MemoryRegion>,
     relaxed: Arc<MemoryRegion>,
