@@ -95,6 +95,16 @@ impl Library {
         Ok((candidates, stored))
     }
 
+    /// Whether a call would run from the library's bundle, without being compiled.
+    pub fn is_precompiled(&self, query: &Query) -> Result<bool, Error> {
+        self.files.check()?;
+        let files = Files { record: None, ..self.files.clone() };
+        match files.bundle {
+            Some(_) => StoredOrCompiled::new(files, self.just_in_time()).is_precompiled(query),
+            None => Ok(false),
+        }
+    }
+
     /// Creates all ranks of a communicator in this process.
     pub fn communicators(&self, ranks: u32, config: &Config) -> Result<Vec<Communicator>, Error> {
         Communicator::local(ranks, config, self.programs())

@@ -54,6 +54,13 @@ impl StoredOrCompiled {
         }
     }
 
+    /// Whether a call's choice and its schedule both come from the bundle.
+    pub fn is_precompiled(&self, query: &Query) -> Result<bool, Error> {
+        let choice = self.select(query)?;
+        let own = (!choice.recipe.is_built_in).then_some(&*choice.recipe.algorithm);
+        self.stored_or(own, |bundle| Ok(bundle.select(query)? == choice), || Ok(false))
+    }
+
     /// Chooses by the first row of a table that fits the call, if any does. A row does not fit if
     /// its algorithm is fixed to a different root.
     fn by_table(&self, table: &Table, query: &Query) -> Option<Result<Choice, Error>> {

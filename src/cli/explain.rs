@@ -8,7 +8,7 @@ use hocket::{
 };
 use hocket_engine::selection::{Candidate, Verdict};
 use hocket_plan::ReductionOrder;
-use hocket_runtime::{Query, Recipe};
+use hocket_runtime::{Choice, Query, Recipe};
 use hocket_tuner::SimulatedMachine;
 use itertools::{Itertools, chain};
 use serde::Serialize;
@@ -114,21 +114,25 @@ impl Explain {
         let row = |(index, it)| Row::new(it, index == 0, chosen, &machine);
         let rows = candidates.iter().enumerate().map(row).collect_vec();
         let (subject, size, ranks) = (&self.subject, ByteSize(bytes), target.ranks);
-        let mut text =
-            format!("{subject} of up to {size} on {ranks} ranks, simulated\n\n{}", table(&rows));
-        let stored = stored.map(|it| {
-            format!(
-                "{} {}x{}",
-                describe_recipe(&it.recipe, hardware.nic_reach),
-                it.blocks,
-                it.threads
-            )
-        });
-        text.extend(
-            stored.iter().map(|it| format!("\n\nA table or a bundle overrules this: {it}")),
+        let in_words = |Choice { recipe, blocks, threads, .. }: &Choice| {
+            format!("{} {blocks}x{threads}", describe_recipe(recipe, hardware.nic_reach))
+        };
+        let stored = stored.as_ref().map(in_words);
+        let runs = stored.clone().unwrap_or_else(|| in_words(&candidates[0].choice));
+        let is_precompiled = library.is_precompiled(&query)?;
+        let source = if is_precompiled { "is precompiled" } else { "is compiled at run time" };
+        let overruling = match stored {
+            Some(_) => "A table or a bundle overrules the default selection. ",
+            None => "",
+        };
+        let text = format!(
+            "{subject} of up to {size} on {ranks} ranks runs {runs}, which {source}.\n\
+             {overruling}The default selection compares these simulated times:\n\n{}",
+            table(&rows)
         );
         let json = json!({
             "bytes": bytes, "ranks": ranks, "chosen": rows[0], "candidates": rows, "stored": stored,
+            "is_precompiled": is_precompiled,
         });
         Ok(Report::new(text, json))
     }

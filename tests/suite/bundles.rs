@@ -157,6 +157,33 @@ fn a_bundle_keeps_to_its_topologys_links() {
 }
 
 #[test]
+fn a_bundle_says_what_it_runs_for_each_size() {
+    let path = make("--ranks 2 --backend cpu --collective allreduce --dtype f32");
+    let explain = |call: &str| -> serde_json::Value {
+        let arguments = format!("explain {call} --ranks 2 --on cpu --json");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hocket"));
+        let output = command.args(arguments.split(' ')).env("HOCKET_BUNDLE", &path).output();
+        serde_json::from_slice(&output.unwrap().stdout).unwrap()
+    };
+    let calls = ["allreduce", "allreduce --dtype f64", "allgather"];
+    assert_eq!(calls.map(|call| explain(call)["is_precompiled"] == true), [true, false, false]);
+
+    let listed = json(&format!("bundle --list {}", path.display()));
+    let mut calls = listed["shapes"][0]["calls"].as_array().unwrap().iter();
+    let plain = calls.find(|it| it["subject"] == "allreduce" && it["registered"]["input"] == false);
+    let choices = plain.unwrap()["choices"].as_array().unwrap();
+    let shape = Shape { ranks: 2, nodes: Partition::default(), domains: Partition::default() };
+    let (bundle, hardware) = (Bundle::open(&path).unwrap(), Hardware::new(shape, false));
+    assert!(choices.len() > 1);
+    for bytes in (2..40).map(|power| 1_u64 << power) {
+        let query = Query::new(&hardware, Some(Kind::AllReduce), DataType::F32, bytes);
+        let recipe = bundle.select(&query).unwrap().recipe;
+        let row = choices.iter().find(|it| it["up_to"].as_u64().is_none_or(|end| bytes <= end));
+        assert_eq!(row.unwrap()["algorithm"], *recipe.algorithm, "{bytes} bytes");
+    }
+}
+
+#[test]
 fn renumbered_schedules_pass_the_verifier_and_keep_their_kernels() {
     let shape = |nodes: [u32; 8]| Shape {
         ranks: 8,

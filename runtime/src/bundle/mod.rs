@@ -27,7 +27,7 @@ use hocket_plan::{Part, Preamble, Rank, Verified, verify};
 use serde::de::DeserializeOwned;
 
 pub use command::Command;
-pub use contents::{Contents, ScheduleSummary, ShapeSummary};
+pub use contents::{CallSummary, ChoiceSummary, Contents, ScheduleSummary, ShapeSummary};
 pub use coverage::{Calls, Compiler, Wanted};
 pub use index::Platform;
 pub use order::Order;
