@@ -5,12 +5,13 @@
 //! however, no rank can finish with data from a different call. The checks of the ranks that only
 //! send data are then put off to the end of the lane, when they no longer have to wait.
 
-use hocket_plan::{Lane, Rank, SignalKind, Wait};
+use hocket_plan::{Lane, Rank, SignalKind, Symmetry};
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 
 use crate::conflicts::Conflicts;
+use crate::lanes::signal_for;
 
 /// The peers that a lane has to agree with.
 pub struct Peers {
@@ -28,13 +29,15 @@ impl From<Conflicts> for Peers {
 
 /// Fills in `agree_first` and `agree_last`. `lane_peers` holds, for each lane, the peers that the
 /// lane's moves show. The senders that only the lane's waits show are added here.
-pub fn add(ranks: &mut [Vec<Lane>], mut lane_peers: Vec<Peers>) {
-    let lanes = ranks.iter().zip((0..).map(Rank));
+pub fn add(ranks: &mut [Vec<Lane>], symmetry: &Symmetry, mut lane_peers: Vec<Peers>) {
+    let count = ranks.len() as u32 * symmetry.order();
+    let lanes = ranks.iter().zip(symmetry.representatives(count));
     let lanes =
         lanes.flat_map(|(own, rank)| own.iter().map(move |lane| (rank, lane))).collect_vec();
     lane_peers.par_iter_mut().zip(lanes).for_each(|(Peers { touched, senders }, (rank, lane))| {
         for wait in lane.steps.iter().flat_map(|step| &step.waits).chain(&lane.closing) {
-            if !senders.contains(&wait.rank) && brings_data(ranks, rank, wait) {
+            let brings_data = || signal_for(ranks, symmetry, rank, wait) == Some(SignalKind::Data);
+            if !senders.contains(&wait.rank) && brings_data() {
                 senders.insert(wait.rank);
             }
         }
@@ -45,7 +48,7 @@ pub fn add(ranks: &mut [Vec<Lane>], mut lane_peers: Vec<Peers>) {
     let can_check_late = ranks.iter().all(|lanes| {
         let own = rest.split_off(..lanes.len()).unwrap_or_default();
         let peers = own.iter().flat_map(|lane| lane.touched.iter().chain(&lane.senders));
-        peers.unique().count() == ranks.len() - 1
+        peers.unique().count() == count as usize - 1
     });
     for (lane, Peers { touched, senders }) in ranks.iter_mut().flatten().zip(lane_peers) {
         lane.agree_first.extend(touched);
@@ -53,10 +56,4 @@ pub fn add(ranks: &mut [Vec<Lane>], mut lane_peers: Vec<Peers>) {
         lane.agree_first.sort_unstable();
         lane.agree_last.sort_unstable();
     }
-}
-
-fn brings_data(ranks: &[Vec<Lane>], waiter: Rank, wait: &Wait) -> bool {
-    let signals = &ranks[wait.rank.index()][wait.lane.index()].steps[wait.step.index()].signals;
-    let answer = signals.binary_search_by_key(&waiter, |signal| signal.to);
-    answer.is_ok_and(|at| signals[at].kind == SignalKind::Data)
 }

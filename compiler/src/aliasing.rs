@@ -6,7 +6,7 @@
 //! levels already, the value is written to scratch, and a new task copies it to the output later.
 //! No task depends on that copy, so no other level changes.
 
-use hocket_plan::{Area, Collective, Place, Rank, Sides};
+use hocket_plan::{Area, Collective, Place, Rank};
 
 use crate::tasks::{Attributes, LocationId, Task, Tasks};
 
@@ -27,6 +27,9 @@ pub fn protect_inputs(tasks: &mut Tasks, collective: &Collective, pieces: u32) {
 }
 
 fn overlaps(tasks: &Tasks, collective: &Collective, pieces: u32, rank: Rank) -> Vec<Overlap> {
+    if !collective.uses_input(rank) {
+        return Vec::new();
+    }
     let mut inputs = vec![None; (collective.input_parts() * pieces) as usize];
     let mut outputs = Vec::new();
     for location in tasks.locations_of(rank) {
@@ -39,12 +42,13 @@ fn overlaps(tasks: &Tasks, collective: &Collective, pieces: u32, rank: Rank) -> 
     let overlap = |(output, chunk): (LocationId, u32)| {
         let input = inputs[collective.input_under(rank, chunk, pieces)? as usize]?;
         let writer = tasks[output].writer.expect("an output has a writer");
-        if tasks.from(writer) == [input] {
+        if tasks.from(writer.of) == [tasks.action().unshifted(input.into(), writer.shift)] {
             return None;
         }
         let others = tasks.readers(input).filter(|&task| task != writer);
-        let last_read = others.map(|task| tasks[task].level).max();
-        let delay = last_read.filter(|&level| level >= tasks[writer].level).map(|level| level + 1);
+        let last_read = others.map(|task| tasks[task.of].level).max();
+        let delay =
+            last_read.filter(|&level| level >= tasks[writer.of].level).map(|level| level + 1);
         Some(Overlap { input, output, delay })
     };
     outputs.into_iter().filter_map(overlap).collect()
@@ -55,14 +59,19 @@ fn overlaps(tasks: &Tasks, collective: &Collective, pieces: u32, rank: Rank) -> 
 fn stage(tasks: &mut Tasks, location: LocationId, level: u32) -> LocationId {
     let Place { rank, chunk, .. } = tasks.place(location);
     let is_remote =
-        tasks.readers(location).chain(tasks[location].writer).any(|id| tasks[id].is_remote);
+        tasks.readers(location).chain(tasks[location].writer).any(|it| tasks[it.of].is_remote);
     tasks.place_mut(location).area = if is_remote { Area::Network } else { Area::Scratch };
     tasks.pinned.remove(&location);
     let output = tasks.add_location(Area::Output, rank, chunk);
     let writer = tasks[location].writer.expect("an output has a writer");
-    let copy = Task { rank, lane: tasks[writer].lane, level, is_remote: false };
-    let attributes =
-        Attributes { completes: false, multicast: Sides::default(), ..tasks.attributes(writer) };
-    tasks.add(copy, attributes, &[location], &[output]);
-    output
+    let copy = Task { rank, lane: tasks[writer.of].lane, level, is_remote: false };
+    let Attributes { piece, origin, .. } = tasks.attributes(writer.of);
+    let piece = tasks.action().piece(piece, writer.shift);
+    tasks.add(
+        copy,
+        Attributes { piece, origin, ..Default::default() },
+        &[location.into()],
+        &[output],
+    );
+    output.of
 }

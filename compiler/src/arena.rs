@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 
-use hocket_plan::Rank;
 use nonmax::NonMaxU32;
 use rayon::prelude::*;
 
@@ -100,8 +99,8 @@ pub fn grow_to_hold<T: Clone + Send>(
     }
 }
 
-/// The number of positions that a rank reserves at a time. If it were a power of two, ranks that
-/// advance together would compete for the same cache sets.
+/// The most positions that a rank reserves at a time. If it were a power of two, ranks that advance
+/// together would compete for the same cache sets.
 const PAGE: usize = 251;
 
 /// Allocates the positions of an array in pages, each of which belongs to one rank. The positions
@@ -118,18 +117,20 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn new(ranks: u32) -> Self {
-        let ranks = ranks as usize;
+    /// `ranks` is the number of representatives, which the other methods name by their positions.
+    pub fn new(ranks: usize) -> Self {
         Self { free: vec![0..0; ranks], taken: vec![Vec::new(); ranks], bound: 0 }
     }
 
     /// Allocates `count` consecutive positions for `rank`, and returns the first.
-    pub fn take(&mut self, rank: Rank, count: usize) -> usize {
-        let free = &mut self.free[rank.index()];
+    pub fn take(&mut self, rank: usize, count: usize) -> usize {
+        let free = &mut self.free[rank];
         if free.len() < count {
-            *free = self.bound..self.bound + count.max(PAGE);
+            // The first pages are small, because each rank of a large tree has only a few items.
+            let page = PAGE.min(2 << self.taken[rank].len().min(8));
+            *free = self.bound..self.bound + count.max(page);
             self.bound = free.end;
-            self.taken[rank.index()].push(free.clone());
+            self.taken[rank].push(free.clone());
         }
         free.start += count;
         free.start - count
@@ -142,8 +143,8 @@ impl Pages {
 
     /// Returns the positions of `rank`. This is only right if they were all taken one at a time,
     /// because a larger request can leave a gap at the end of a page.
-    pub fn of(&self, rank: Rank) -> impl Iterator<Item = usize> {
-        let end = self.free[rank.index()].start;
-        self.taken[rank.index()].iter().flat_map(move |page| page.start..page.end.min(end))
+    pub fn of(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let end = self.free[rank].start;
+        self.taken[rank].iter().flat_map(move |page| page.start..page.end.min(end))
     }
 }

@@ -11,17 +11,17 @@
 use std::cmp::Reverse;
 
 use hocket_plan::SignalKind::{self, Credit, Data, Done};
-use hocket_plan::{Place, Rank, StepId};
+use hocket_plan::{Image, Place, Rank, Shift, StepId};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::steps::{LaneInfo, StepIndex, Steps};
-use crate::tasks::{LocationId, TaskId, Tasks};
+use crate::steps::{LaneInfo, StepIndex, StepRef, Steps};
+use crate::tasks::{LocationId, LocationRef, TaskRef, Tasks};
 
 /// A dependency on `step`, which has to send a signal that is at least as strong as `kind`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Edge {
-    pub step: StepIndex,
+    pub step: StepRef,
     pub kind: SignalKind,
 }
 
@@ -63,7 +63,7 @@ impl StepEdges {
 /// Puts the latest and strongest edges first, because those imply the most other edges. Also
 /// removes duplicates.
 pub fn sort_by_strength(steps: &Steps, edges: &mut Vec<Edge>) {
-    edges.sort_unstable_by_key(|edge| (Reverse((steps.level(edge.step), edge.kind)), edge.step));
+    edges.sort_unstable_by_key(|edge| (Reverse((steps.level(edge.step.of), edge.kind)), edge.step));
     edges.dedup();
 }
 
@@ -78,22 +78,23 @@ pub fn find(tasks: &Tasks, steps: &Steps) -> Vec<Conflicts> {
 
 fn of_lane(tasks: &Tasks, steps: &Steps, step_of_task: &[StepIndex], lane: &LaneInfo) -> Conflicts {
     let (mut found, mut waits, mut credits) = (Conflicts::default(), Vec::new(), Vec::new());
-    let add = |edges: &mut Vec<Edge>, task: TaskId, kind| {
-        let edge = Edge { step: step_of_task[task.index()], kind };
-        if !lane.steps.contains(&edge.step) && edges.last() != Some(&edge) {
+    let add = |edges: &mut Vec<Edge>, Image { of, shift }: TaskRef, kind| {
+        let edge = Edge { step: Image { of: step_of_task[of.index()], shift }, kind };
+        let is_own = shift == Shift::NONE && lane.steps.contains(&edge.step.of);
+        if !is_own && edges.last() != Some(&edge) {
             edges.push(edge);
         }
     };
-    let readers = |location: Option<LocationId>| {
-        location.into_iter().flat_map(|location| tasks.readers(location))
+    let readers = |replaced: Option<LocationId>, by: LocationRef| {
+        replaced.into_iter().flat_map(move |of| tasks.readers(Image { of, ..by }))
     };
     for step in lane.steps.clone() {
         for &task in steps.tasks(step) {
             for &location in tasks.from(task) {
                 let Place { area, rank, .. } = tasks.place(location);
-                match tasks[location].writer {
+                match tasks.writer(location) {
                     Some(writer) if area.is_flagged() => {
-                        _ = found.polled.insert(tasks[writer].rank)
+                        _ = found.polled.insert(tasks.rank(writer))
                     }
                     Some(writer) => add(&mut waits, writer, Data),
                     None => {}
@@ -104,8 +105,9 @@ fn of_lane(tasks: &Tasks, steps: &Steps, step_of_task: &[StepIndex], lane: &Lane
                 }
             }
             for &location in tasks.to(task) {
-                readers(tasks[location].replaces).for_each(|reader| add(&mut waits, reader, Done));
-                readers(tasks[location].replaces_in_earlier_tile)
+                let own = &tasks[location.of];
+                readers(own.replaces, location).for_each(|reader| add(&mut waits, reader, Done));
+                readers(own.replaces_in_earlier_tile, location)
                     .for_each(|reader| add(&mut credits, reader, Credit));
                 // A write to a peer's scratch needs no wait at the end of the call. The peer reads
                 // the data, and has therefore already waited for the write.
@@ -121,4 +123,15 @@ fn of_lane(tasks: &Tasks, steps: &Steps, step_of_task: &[StepIndex], lane: &Lane
         found.between_tiles.extend(credits.drain(..).map(|credit| (step, credit)));
     }
     found
+}
+
+/// Returns, for each representative, the steps of other ranks that access its memory last.
+pub fn accesses_by_owner(steps: &Steps, conflicts: &[Conflicts]) -> Vec<Vec<Edge>> {
+    let (symmetry, mut by_owner) = (&steps.symmetry, vec![Vec::new(); steps.ranks().count()]);
+    for (&(owner, kind), &step) in conflicts.iter().flat_map(|lane| &lane.remote_accesses) {
+        let step = symmetry.unshifted(step.into(), symmetry.split(owner).shift);
+        by_owner[symmetry.position(owner)].push(Edge { step, kind });
+    }
+    by_owner.iter_mut().for_each(|edges| sort_by_strength(steps, edges));
+    by_owner
 }

@@ -20,7 +20,7 @@ pub fn remove(graph: &mut Graph) {
     while let Some(value) = candidates.pop() {
         if checked.replace(value) != Some(value) && is_unused(graph, value) {
             graph[value].source = Source::Removed;
-            candidates.extend(graph.operands(value));
+            candidates.extend(graph.operands(value).map(|operand| operand.of));
         }
     }
 }

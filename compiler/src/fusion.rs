@@ -3,7 +3,8 @@
 //!
 //! The fused reduction combines elements in the order that the author wrote, except that it may
 //! swap the first two operands of a reduction. A partial result is fused only if nothing else needs
-//! it.
+//! it. A reduction whose images keep the order of their operands is not fused, because the partial
+//! result would be in a different position on each rank.
 
 use rayon::prelude::*;
 
@@ -24,7 +25,7 @@ pub fn fuse_reductions(graph: &mut Graph) {
             if inner.is_none() && link == last {
                 break;
             }
-            reversed.extend(graph.operands(link).filter(|&operand| Some(operand) != inner));
+            reversed.extend(graph.operands(link).filter(|&operand| Some(operand.of) != inner));
             reversed[start..].reverse();
             let Some(inner) = inner else { break };
             absorbed.push(inner);
@@ -43,11 +44,13 @@ pub fn fuse_reductions(graph: &mut Graph) {
 /// two operands qualify, because every operator commutes but floating-point operators do not
 /// associate.
 fn partial_result(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    graph.operands(value).take(2).find(|&operand| {
+    let may_fuse = |id: ValueId| matches!(graph[id].source, Source::Reduce { keeps_order, .. } if keeps_order.is_empty());
+    graph.operands(value).take(2).map(|operand| operand.of).find(|&operand| {
         let inner = &graph[operand];
-        inner.is_reduction()
+        may_fuse(operand)
+            && may_fuse(value)
             && inner.lane == graph[value].lane
-            && graph.multicast(graph.first_operand(operand)).is_none()
+            && graph.multicast(graph.first_operand(operand).of).is_none()
             && inner.outputs.is_empty()
             && graph.uses(operand).nth(1).is_none()
     })

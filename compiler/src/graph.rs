@@ -5,17 +5,22 @@
 //! within a rank therefore costs nothing, and writing a scratch buffer twice causes no false
 //! dependency. Only a transfer has an operand on another rank. Every value has a higher id than its
 //! operands.
+//!
+//! Only the values of the symmetry's representatives are stored. An edge can lead to a value of any
+//! rank, so it is a [`ValueRef`]. Adding a value or an edge adds all its images too.
 
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut, Range};
 
-use hocket_plan::{Direction, LaneId, OriginId, Rank};
+use hocket_plan::{Action, Area, AxisSet, Digits, Direction, Image, LaneId, OriginId, Rank, Shift};
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use crate::arena::{List, Lists, id, narrow};
 
-pub type ValueIds = SmallVec<[ValueId; 10]>;
+/// A value of any rank.
+pub type ValueRef = Image<ValueId>;
+pub type ValueRefs = SmallVec<[ValueRef; 10]>;
 
 id! {
     /// Identifies a [`Value`]. Ids rise in the order in which values are added.
@@ -33,7 +38,7 @@ pub enum Source {
     Input(u32),
     /// The reduction of the operands, in order. `completes` says that the result includes the
     /// inputs of all ranks.
-    Reduce { completes: bool },
+    Reduce { completes: bool, keeps_order: AxisSet },
     /// A copy of the only operand, which is on another rank unless the transfer is part of a
     /// multicast. `direction` is the author's hint.
     Transfer { direction: Option<Direction>, batch: Option<BatchId> },
@@ -87,12 +92,14 @@ struct Node {
 }
 
 pub struct Graph {
+    pub action: Action,
+    lane_digits: Digits,
     nodes: Vec<Node>,
     /// The operands of all values. The operands of one value are consecutive and in order. That
     /// order decides the bits of a floating-point result.
-    operands: Vec<ValueId>,
+    operands: Vec<ValueRef>,
     /// For each value, the values that have it as an operand, with the newest first.
-    users: Lists<ValueId>,
+    users: Lists<ValueRef>,
     outputs: Lists<u32>,
     pub batches: Vec<Batch>,
 }
@@ -100,8 +107,10 @@ pub struct Graph {
 impl Graph {
     /// Reserves memory for `values` values and as many operands, because growing the arrays of a
     /// large graph would copy gigabytes.
-    pub fn with_capacity(values: usize) -> Self {
+    pub fn with_capacity(action: Action, lane_digits: Digits, values: usize) -> Self {
         Self {
+            action,
+            lane_digits,
             nodes: Vec::with_capacity(values),
             operands: Vec::with_capacity(values),
             users: Lists::with_capacity(values),
@@ -110,11 +119,42 @@ impl Graph {
         }
     }
 
-    pub fn add(&mut self, value: Value, operands: &[ValueId]) -> ValueId {
-        let id = ValueId::at(self.nodes.len());
+    /// Adds a value of any rank, by storing its image on the representative.
+    pub fn add(&mut self, mut value: Value, operands: &[ValueRef]) -> ValueRef {
+        let (id, Image { of: rank, shift }) =
+            (ValueId::at(self.nodes.len()), self.action.split(value.rank));
+        let back = self.action.inverse(shift);
+        let mut operands: ValueRefs =
+            operands.iter().map(|&operand| self.action.shifted(operand, back)).collect();
+        match &mut value.source {
+            Source::Input(chunk) => *chunk = self.action.chunk(Area::Input, *chunk, back),
+            Source::Reduce { keeps_order, .. } => {
+                self.action.restore_order(&mut operands, *keeps_order, back);
+            }
+            _ => {}
+        }
+        let (lane, piece) =
+            (self.shift_lane(value.lane, back), self.action.piece(value.piece, back));
+        let value = Value { rank, lane, piece, ..value };
         self.nodes.push(Node { value, operands: 0..0, users: List::default() });
-        self.set_operands(id, operands);
-        id
+        self.set_operands(id, &operands);
+        Image { of: id, shift }
+    }
+
+    pub fn rank(&self, value: ValueRef) -> Rank {
+        self.action.rank(self[value.of].rank, value.shift)
+    }
+
+    pub fn piece(&self, value: ValueRef) -> u32 {
+        self.action.piece(self[value.of].piece, value.shift)
+    }
+
+    pub fn lane(&self, value: ValueRef) -> LaneId {
+        self.shift_lane(self[value.of].lane, value.shift)
+    }
+
+    pub fn shift_lane(&self, lane: LaneId, shift: Shift) -> LaneId {
+        LaneId(self.action.number(lane.0, &self.lane_digits, shift))
     }
 
     pub fn add_batch(&mut self, batch: Batch) -> BatchId {
@@ -128,13 +168,14 @@ impl Graph {
     }
 
     /// Replaces the operands of `value`, and updates the users of the old and the new operands.
-    pub fn set_operands(&mut self, value: ValueId, operands: &[ValueId]) {
+    pub fn set_operands(&mut self, value: ValueId, operands: &[ValueRef]) {
+        let user = |operand: &ValueRef| self.action.unshifted(value.into(), operand.shift);
         for position in self.nodes[value.index()].operands.clone() {
-            let old = self.operands[position as usize];
-            self.users.remove(&mut self.nodes[old.index()].users, value);
+            let old = &self.operands[position as usize];
+            self.users.remove(&mut self.nodes[old.of.index()].users, user(old));
         }
         for operand in operands {
-            self.users.push_front(&mut self.nodes[operand.index()].users, value);
+            self.users.push_front(&mut self.nodes[operand.of.index()].users, user(operand));
         }
         let start = self.operands.len() as u32;
         self.operands.extend_from_slice(operands);
@@ -159,7 +200,7 @@ impl Graph {
         all.filter(|&id| self[id].source != Source::Removed)
     }
 
-    /// Returns the lane numbers that the author used.
+    /// Returns the lane numbers that the author used on any rank.
     pub fn lanes(&self) -> BTreeSet<LaneId> {
         // Consecutive values are mostly in the same lane, so skipping repeats keeps the lists
         // short.
@@ -169,28 +210,43 @@ impl Graph {
             }
             lanes
         });
-        parts.flatten_iter().collect()
+        let mut lanes: BTreeSet<LaneId> = parts.flatten_iter().collect();
+        for shift in self.action.generators() {
+            let mut new = Vec::from_iter(lanes.iter().copied());
+            while let Some(lane) = new.pop() {
+                let image = self.shift_lane(lane, shift);
+                new.extend(lanes.insert(image).then_some(image));
+            }
+        }
+        lanes
     }
 
-    /// Returns the operands of `value`, in the order in which a reduction combines them.
-    pub fn operands(&self, value: ValueId) -> impl Iterator<Item = ValueId> {
-        let Range { start, end } = self.nodes[value.index()].operands;
-        self.operands[start as usize..end as usize].iter().copied()
+    /// Returns the operands of `value`. If that is a representative's value, they are in the order
+    /// in which a reduction combines them.
+    pub fn operands(&self, value: impl Into<ValueRef>) -> impl Iterator<Item = ValueRef> {
+        let Image { of, shift } = value.into();
+        let Range { start, end } = self.nodes[of.index()].operands;
+        let stored = self.operands[start as usize..end as usize].iter();
+        stored.map(move |&operand| self.action.shifted(operand, shift))
     }
 
-    pub fn first_operand(&self, value: ValueId) -> ValueId {
+    pub fn first_operand(&self, value: impl Into<ValueRef>) -> ValueRef {
         self.operands(value).next().expect("only an input has no operand")
     }
 
     /// Returns the values that have `value` as an operand, with the newest first. A user appears
     /// once for each time that it has the operand.
-    pub fn uses(&self, value: ValueId) -> impl Iterator<Item = ValueId> {
-        let all = self.users.iter(self.nodes[value.index()].users);
-        all.filter(|&user| self[user].source != Source::Removed)
+    pub fn uses(&self, value: impl Into<ValueRef>) -> impl Iterator<Item = ValueRef> {
+        let Image { of, shift } = value.into();
+        let all = self.users.iter(self.nodes[of.index()].users);
+        let live = all.filter(|user| self[user.of].source != Source::Removed);
+        live.map(move |user| self.action.shifted(user, shift))
     }
 
-    pub fn outputs(&self, value: ValueId) -> impl Iterator<Item = u32> {
-        self.outputs.iter(self[value].outputs)
+    pub fn outputs(&self, value: impl Into<ValueRef>) -> impl Iterator<Item = u32> {
+        let Image { of, shift } = value.into();
+        let stored = self.outputs.iter(self[of].outputs);
+        stored.map(move |chunk| self.action.chunk(Area::Output, chunk, shift))
     }
 
     pub fn multicast(&self, value: ValueId) -> Option<BatchId> {
@@ -218,33 +274,36 @@ impl IndexMut<ValueId> for Graph {
 
 #[cfg(test)]
 mod tests {
+    use hocket_plan::{Collective, Kind};
     use itertools::Itertools;
 
     use super::*;
 
-    fn add(graph: &mut Graph, source: Source, operands: &[ValueId]) -> ValueId {
+    fn add(graph: &mut Graph, source: Source, operands: &[ValueRef]) -> ValueRef {
         let (rank, lane, origin, piece, outputs) = Default::default();
         graph.add(Value { rank, source, lane, origin, piece, outputs }, operands)
     }
 
     #[test]
     fn operands_keep_their_order_and_users_follow_them() {
-        let mut graph = Graph::with_capacity(0);
+        let collective = Collective::standard(Kind::AllReduce, 1, Rank(0));
+        let action = Action::new(Default::default(), &collective, 3);
+        let mut graph = Graph::with_capacity(action, Digits::new(), 0);
         let [a, b, c] = [0, 1, 2].map(|chunk| add(&mut graph, Source::Input(chunk), &[]));
-        let reduce = Source::Reduce { completes: false };
+        let reduce = Source::Reduce { completes: false, keeps_order: AxisSet::default() };
         let [first, second, third] =
             [[b, a, c], [c, a, a], [a, c, b]].map(|operands| add(&mut graph, reduce, &operands));
         assert_eq!(graph.operands(second).collect_vec(), [c, a, a]);
         assert_eq!(graph.uses(a).collect_vec(), [third, second, second, first]);
 
-        graph.set_operands(second, &[b, c, b, first]);
+        graph.set_operands(second.of, &[b, c, b, first]);
         assert_eq!(graph.operands(first).collect_vec(), [b, a, c]);
         assert_eq!(graph.operands(second).collect_vec(), [b, c, b, first]);
         assert_eq!(graph.operands(third).collect_vec(), [a, c, b]);
         assert_eq!(graph.uses(a).collect_vec(), [third, first]);
         assert_eq!(graph.uses(c).collect_vec(), [second, third, first]);
 
-        graph.set_operands(second, &[a, a]);
+        graph.set_operands(second.of, &[a, a]);
         assert_eq!(graph.uses(b).collect_vec(), [third, first]);
         assert_eq!(graph.uses(first).count(), 0);
     }

@@ -22,7 +22,7 @@ pub fn write(graph: &Graph, trace: &Trace) -> String {
     for id in graph.ids() {
         nodes[id.index()] = labelled.add_node(label(id));
         for operand in graph.operands(id) {
-            labelled.add_edge(nodes[operand.index()], nodes[id.index()], "");
+            labelled.add_edge(nodes[operand.of.index()], nodes[id.index()], "");
         }
     }
     Dot::with_config(&labelled, &[Config::EdgeNoLabel]).to_string()

@@ -30,8 +30,8 @@ pub fn assign(tasks: &mut Tasks, floor: impl Fn(TaskId) -> u32) {
             }
             let together = message_of.get(&task).copied().unwrap_or(std::slice::from_ref(&task));
             let (waiting, mut level) = (pending.len(), floor(task));
-            for &location in together.iter().flat_map(|&member| tasks.from(member)) {
-                match tasks[location].writer {
+            for location in together.iter().flat_map(|&member| tasks.from(member)) {
+                match tasks[location.of].writer.map(|writer| writer.of) {
                     Some(writer) if !has_level[writer.index()] => pending.push(writer),
                     Some(writer) => level = level.max(tasks[writer].level + 1),
                     None => {}

@@ -10,6 +10,9 @@
 //! 2. *Tasks* are moves with a rank, a lane and places in memory, but without waits or signals.
 //! 3. *Steps* are the groups of tasks that a lane runs together.
 //!
+//! If the trace has a symmetry, each form holds only what the representative ranks do, and refers to
+//! the other ranks' values, tasks and steps as images of those.
+//!
 //! Each [`Pass`] is a module, which opens with what the pass guarantees. [`print_after`] shows the
 //! program after any pass, and the files in `tests/passes` test each pass in that way.
 
@@ -66,7 +69,7 @@ pub fn print_after(last: Pass, trace: Trace, target: &Target) -> String {
     outcome.break_value().expect("`run_passes` can stop after every pass")
 }
 
-/// Returns the trace's dataflow graph after fusion, in Graphviz's language.
+/// Returns the dataflow graph after fusion, in Graphviz's language. The trace must have no symmetry.
 pub fn graphviz(trace: &Trace, target: &Target) -> String {
     let graph = run_graph_passes(trace, target, &Stop::NEVER).continue_value();
     graphviz::write(&graph.expect("nothing stops the passes"), trace)
@@ -77,6 +80,7 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
     let graph = pass("building the graph", || run_graph_passes(&trace, target, stop))?;
     // Each form is dropped as soon as the next one exists, because memory is what limits the number
     // of ranks that can be compiled for.
+    let lane_axes = trace.lanes.iter().map(|digit| digit.axis).collect();
     let (name, collective, pieces, origins) = trace.into_header();
 
     let mut tasks = pass("placing values", move || placement::place(&graph, target));
@@ -94,7 +98,7 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
         stop.after(Pass::Multicast, |print| print.tasks(&tasks, None))?;
         let has_phases = target.is_pipelined && phases::split_lanes(&mut tasks, target.lanes);
         stop.after(Pass::Phases, |print| print.tasks(&tasks, None))?;
-        Continue(scratch::allocate(&mut tasks, has_waves || has_phases))
+        Continue(scratch::allocate(&mut tasks, has_waves || has_phases, lane_axes))
     })?;
     stop.after(Pass::Scratch, |print| print.tasks(&tasks, Some(slots)))?;
 
@@ -111,7 +115,7 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
     let ranks = pass("writing lanes", || {
         let mut ranks = lanes::write(&steps, moves, &ordering);
         stop.after(Pass::Lanes, |print| print.lanes(&ranks, scratch.depth))?;
-        agreement::add(&mut ranks, peers);
+        agreement::add(&mut ranks, &steps.symmetry, peers);
         stop.after(Pass::Agreement, |print| print.lanes(&ranks, scratch.depth))?;
         Continue(ranks)
     })?;
@@ -127,6 +131,7 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
         in_place: target.in_place,
         scratch,
         origins,
+        symmetry: steps.symmetry,
         ranks,
     })
 }

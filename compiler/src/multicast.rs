@@ -3,19 +3,23 @@
 //! A side of a move is marked only if it is the same chunk on every rank of the domain, because the
 //! switch needs one address for all ranks. Placement calls [`assign`] to arrange that. The pass
 //! itself is [`mark_sides`], which runs after the passes that can add or move destinations.
+//!
+//! A trace with multicasts has no axis inside a domain, so a representative's whole domain consists of
+//! representatives.
 
 use hocket_plan::{Area, Direction, Sides, Target};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Batch, BatchId, Graph, Source, ValueId};
-use crate::tasks::{LocationId, Multicast, Tasks};
+use crate::tasks::{LocationRef, Multicast, Tasks};
 
 /// Chooses the chunk that each multicast uses on all its ranks. That is a chunk of a registered
 /// buffer if all ranks hold the value in the same chunk, and otherwise a scratch slot, whose number
 /// the scratch pass chooses.
 pub fn assign(graph: &Graph, target: &Target) -> FxHashMap<BatchId, Multicast> {
-    let in_window = |id: ValueId| match (graph[id].source, graph[graph.first_operand(id)].source) {
+    let in_window = |id: ValueId| match (graph[id].source, graph[graph.first_operand(id).of].source)
+    {
         (Source::Transfer { direction: Some(Direction::Push), .. }, _) => {
             Some((Area::Output, graph.outputs(id).next()?))
         }
@@ -50,9 +54,9 @@ pub fn mark_sides(tasks: &mut Tasks) {
     }
 }
 
-fn is_whole(tasks: &Tasks, side: &[LocationId]) -> bool {
+fn is_whole(tasks: &Tasks, side: &[LocationRef]) -> bool {
     let multicast =
-        side.iter().map(|location| tasks.pinned.get(location)).all_equal_value().ok().flatten();
+        side.iter().map(|location| tasks.pinned.get(&location.of)).all_equal_value().ok().flatten();
     let mut ranks = side.iter().map(|&location| tasks.place(location).rank);
     multicast.is_some_and(|own| own.members as usize == side.len() && ranks.all_unique())
 }

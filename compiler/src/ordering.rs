@@ -3,14 +3,15 @@
 //! After this pass, every conflict either is a wait or is implied by other waits. The search for
 //! implied waits is bounded, so a redundant wait can remain.
 
+use hocket_plan::Image;
 use hocket_plan::SignalKind::{Credit, Data};
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::conflicts::{Conflicts, Edge, StepEdges, sort_by_strength};
+use crate::conflicts::{Conflicts, Edge, StepEdges, accesses_by_owner};
 use crate::search::{self, Search};
-use crate::steps::{LaneInfo, StepIndex, Steps};
+use crate::steps::{LaneInfo, StepIndex, StepRef, Steps};
 
 /// When this many searches in a row have failed to imply a wait for some lane, all further waits
 /// for that lane are kept without a search. Around a long ring, each of those searches would take
@@ -31,7 +32,7 @@ pub struct LaneWaits {
     /// The waits that the lane makes once, after its last tile.
     pub closing: Vec<Edge>,
     /// What this lane's waits prove about each other lane, by that lane's position.
-    progress: FxHashMap<u32, Progress>,
+    progress: FxHashMap<Image<u32>, Progress>,
 }
 
 /// What the waits of one lane prove about the progress of another lane.
@@ -50,22 +51,22 @@ struct Progress {
 
 impl Progress {
     fn covers(&self, edge: Edge) -> bool {
-        edge.step < if edge.kind == Data { self.published } else { self.finished }
+        edge.step.of < if edge.kind == Data { self.published } else { self.finished }
     }
 }
 
 impl LaneWaits {
-    fn progress(&self, steps: &Steps, of: StepIndex) -> Progress {
-        self.progress.get(&steps.lane(of)).copied().unwrap_or_default()
+    fn progress(&self, steps: &Steps, of: StepRef) -> Progress {
+        self.progress.get(&steps.lane_ref(of)).copied().unwrap_or_default()
     }
 
     fn learn(&mut self, steps: &Steps, edge: Edge) -> &mut Progress {
-        let progress = self.progress.entry(steps.lane(edge.step)).or_default();
+        let progress = self.progress.entry(steps.lane_ref(edge.step)).or_default();
         let mark =
             if edge.kind == Credit { &mut progress.credited } else { &mut progress.finished };
-        *mark = (edge.step + 1).max(*mark);
+        *mark = (edge.step.of + 1).max(*mark);
         if edge.kind == Data {
-            progress.published = (edge.step + 1).max(progress.published);
+            progress.published = (edge.step.of + 1).max(progress.published);
         }
         progress
     }
@@ -93,8 +94,8 @@ fn within_tile(steps: &Steps, conflicts: &[Conflicts], lane: &LaneInfo) -> LaneW
                 continue;
             }
             let may_be_implied = progress.failed_searches < MAX_FAILED_SEARCHES;
-            if may_be_implied && search.implies(so_far, edge, [(0, step)]) {
-                let lane = steps.lane(edge.step);
+            if may_be_implied && search.implies(so_far, edge, [(0, step.into())]) {
+                let lane = steps.lane_ref(edge.step);
                 own.progress.entry(lane).and_modify(|progress| progress.failed_searches = 0);
             } else {
                 waits.push(edge);
@@ -126,8 +127,8 @@ impl Ordering {
         let progress = self.lanes[steps.lane(step) as usize].progress(steps, credit.step);
         // A signal that a lane sends in any later tile proves that the lane has finished this tile.
         progress.first_wait.is_some_and(|first| self.depth > 1 || first <= step)
-            || credit.step < progress.finished.max(progress.credited)
-            || search.implies(|step| self.waits(steps, step), credit, [(self.depth, step)])
+            || credit.step.of < progress.finished.max(progress.credited)
+            || search.implies(|step| self.waits(steps, step), credit, [(self.depth, step.into())])
     }
 
     fn add_credits(&mut self, steps: &Steps, conflicts: &[Conflicts], depth: Option<u32>) {
@@ -155,23 +156,19 @@ impl Ordering {
     /// Adds the waits that keep a rank from ending its call while a peer still accesses its memory.
     /// The rank's first lane makes these waits.
     fn add_closing_waits(&mut self, steps: &Steps, conflicts: &[Conflicts]) {
-        let mut remote_accesses = vec![Vec::new(); steps.ranks().count()];
-        for (&(rank, kind), &step) in conflicts.iter().flat_map(|lane| &lane.remote_accesses) {
-            remote_accesses[rank.index()].push(Edge { step, kind });
-        }
         let mut search = Search::new(steps);
         search.depth = self.depth;
-        for (own, mut remote_accesses) in steps.ranks().zip(remote_accesses) {
-            sort_by_strength(steps, &mut remote_accesses);
+        for (own, remote_accesses) in steps.ranks().zip(accesses_by_owner(steps, conflicts)) {
             for edge in remote_accesses {
                 let lanes = &self.lanes[own.clone()];
                 // The closing waits are in order of falling level, so the waits for later steps
                 // come first.
                 let later = (lanes[0].closing.iter().take(search::BUDGET))
-                    .take_while(|closing| steps.level(closing.step) > steps.level(edge.step))
+                    .take_while(|closing| steps.level(closing.step.of) > steps.level(edge.step.of))
                     .filter(|closing| closing.kind >= edge.kind);
                 let ends = steps.lanes[own.clone()].iter().filter_map(|it| it.steps.clone().last());
-                let starts = ends.chain(later.map(|closing| closing.step)).map(|step| (0, step));
+                let starts = ends.map(StepRef::from).chain(later.map(|closing| closing.step));
+                let starts = starts.map(|step| (0, step));
                 if !lanes.iter().any(|lane| lane.progress(steps, edge.step).covers(edge))
                     && !search.implies(|step| self.waits(steps, step), edge, starts)
                 {

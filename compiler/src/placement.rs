@@ -9,16 +9,16 @@
 //! it. "Receive, reduce and send" is thus one move, and a value that is only read where it already
 //! lies gets no task. Transfers over the network or in other lanes get tasks of their own.
 
-use hocket_plan::{Area, Place, Protocol, Rank, Sides, Target};
+use hocket_plan::{Area, AxisSet, Place, Protocol, Rank, Sides, Target};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::graph::{BatchId, Graph, Source, ValueId};
+use crate::graph::{BatchId, Graph, Source, ValueId, ValueRef};
 use crate::multicast;
-use crate::tasks::{Attributes, LocationId, Multicast, Task, TaskId, Tasks};
+use crate::tasks::{Attributes, LocationRef, Multicast, Task, TaskId, Tasks};
 use crate::uses::{UseAnalysis, UseTable, Uses, by_lane};
 
-type Locations = SmallVec<[LocationId; 10]>;
+type Locations = SmallVec<[LocationRef; 10]>;
 
 /// The number of values whose uses are analysed in one batch. A batch is large enough to be worth
 /// waking a thread, and small enough to stay in that thread's cache.
@@ -31,7 +31,7 @@ pub fn place(graph: &Graph, target: &Target) -> Tasks {
         target,
         analysis,
         multicasts: multicast::assign(graph, target),
-        tasks: Tasks::with_capacity(target.ranks, graph.bound()),
+        tasks: Tasks::with_capacity(target.ranks, graph.action.clone(), graph.bound()),
         location_of: vec![None; graph.bound()],
     };
     placer.tasks.messages = vec![Vec::new(); graph.batches.len()];
@@ -57,7 +57,7 @@ struct Placer<'a> {
     tasks: Tasks,
     /// For each placed value, the location at which its users read it. For a transfer whose operand
     /// has been placed but which has not been placed itself, the location that it is read from.
-    location_of: Vec<Option<LocationId>>,
+    location_of: Vec<Option<LocationRef>>,
 }
 
 impl Placer<'_> {
@@ -66,7 +66,7 @@ impl Placer<'_> {
         let mut from = Locations::new();
         match graph[id].source {
             Source::Input(chunk) => from.push(self.tasks.add_location(Area::Input, rank, chunk)),
-            Source::Transfer { .. } => from.push(self.arrival(id)),
+            Source::Transfer { .. } => from.push(self.arrival(id.into())),
             _ => graph.operands(id).for_each(|operand| from.push(self.location(operand))),
         };
         let arrival = (from.len() == 1).then(|| from[0]);
@@ -98,14 +98,14 @@ impl Placer<'_> {
         self.location_of[id.index()] = read_from;
 
         // The switch can write a move's destinations only if they all belong to one multicast.
-        let is_multicast = uses.pushes.iter().all(|push| graph.multicast(push.id).is_some());
+        let is_multicast = uses.pushes.iter().all(|push| graph.multicast(push.id.of).is_some());
         let (pushes, multicasts) = match is_multicast && !to.is_empty() {
             true => (&[][..], uses.pushes),
             false => (uses.pushes, &[][..]),
         };
         pushes.iter().for_each(|push| to.push(self.add_destination(rank, push.id)));
         if !to.is_empty() {
-            self.add_task(rank, id, &from, &to);
+            self.add_task(rank, id.into(), &from, &to);
         }
         let later =
             [(read_from, multicasts), (read_from, uses.other_lanes), (send_buffer, uses.puts)];
@@ -119,15 +119,15 @@ impl Placer<'_> {
         for (put, &source) in uses.messages.iter().zip(&message_sources) {
             let destination = self.add_destination(rank, put.id);
             let task = self.add_task(rank, put.id, &[source], &[destination]);
-            let message = graph.message(put.id).expect("that is why it is among these");
+            let message = graph.message(put.id.of).expect("that is why it is among these");
             self.tasks.messages[message.index()].push(task);
         }
     }
 
     /// Returns the location at which a transfer's rank can read the transferred value. If the value
     /// is pulled over the network, this adds the get that fetches it.
-    fn arrival(&mut self, transfer: ValueId) -> LocationId {
-        let (location, rank) = (self.location(transfer), self.graph[transfer].rank);
+    fn arrival(&mut self, transfer: ValueRef) -> LocationRef {
+        let (location, rank) = (self.location(transfer), self.graph.rank(transfer));
         let owner = self.tasks.place(location).rank;
         if !self.target.domains.separates(rank, owner) {
             return location;
@@ -140,7 +140,7 @@ impl Placer<'_> {
     /// Gives each transfer that pulls the value `id` a location that peers can read. `local` is
     /// where the value already lies on its own rank. New locations are added to the destinations
     /// `to`.
-    fn expose(&mut self, id: ValueId, uses: &Uses, local: Option<LocationId>, to: &mut Locations) {
+    fn expose(&mut self, id: ValueId, uses: &Uses, local: Option<LocationRef>, to: &mut Locations) {
         for pull in uses.pulls {
             let multicast = self.multicast(pull.id);
             let location = match multicast {
@@ -158,7 +158,7 @@ impl Placer<'_> {
                 }
             };
             self.pin(location, multicast);
-            self.location_of[pull.id.index()] = Some(location);
+            self.set_location(pull.id, location);
         }
     }
 
@@ -168,18 +168,18 @@ impl Placer<'_> {
         &mut self,
         id: ValueId,
         uses: &Uses,
-        local: Option<LocationId>,
+        local: Option<LocationRef>,
         to: &mut Locations,
-    ) -> Option<LocationId> {
+    ) -> Option<LocationRef> {
         let has_unpacked_messages = !uses.messages.is_empty() && !self.tasks.packs_messages;
         (uses.puts.len() + uses.gets.len() > 0 || has_unpacked_messages).then_some(())?;
         // The aliasing pass may move an output into scratch, and no area of scratch is reachable
         // both by peers and by the network. So an output qualifies only if no peer accesses it.
-        let is_suitable = |&location: &LocationId| {
+        let is_suitable = |&location: &LocationRef| {
             let Place { area, rank, .. } = self.tasks.place(location);
-            let writer = self.tasks[location].writer.map(|writer| &self.tasks[writer]);
+            let is_own = |task| self.tasks.rank(task) == rank;
             let is_private = uses.pulls.is_empty()
-                && writer.is_none_or(|task| task.is_remote || task.rank == rank);
+                && (self.is_sent(location) || self.tasks.writer(location).is_none_or(is_own));
             let can_be_fetched = uses.gets.is_empty() || !self.is_sent(location);
             self.nic_reaches(area, uses.gets.is_empty())
                 && (area != Area::Output || is_private)
@@ -187,7 +187,7 @@ impl Placer<'_> {
         };
         let stored = local.iter().chain(&*to).copied().find(is_suitable);
         let send_buffer = stored.unwrap_or_else(|| self.add(Area::Network, id, to));
-        uses.gets.iter().for_each(|get| self.location_of[get.id.index()] = Some(send_buffer));
+        uses.gets.iter().for_each(|get| self.set_location(get.id, send_buffer));
         Some(send_buffer)
     }
 
@@ -195,40 +195,46 @@ impl Placer<'_> {
         self.target.nic_reach.includes(area, self.target.registered, is_own)
     }
 
-    fn multicast(&self, transfer: ValueId) -> Option<Multicast> {
-        self.graph.multicast(transfer).map(|batch| self.multicasts[&batch])
+    fn multicast(&self, transfer: ValueRef) -> Option<Multicast> {
+        self.graph.multicast(transfer.of).map(|batch| self.multicasts[&batch])
     }
 
-    fn pin(&mut self, location: LocationId, multicast: Option<Multicast>) {
+    fn pin(&mut self, location: LocationRef, multicast: Option<Multicast>) {
         if let Some(multicast) = multicast {
-            self.tasks.pinned.insert(location, multicast);
+            self.tasks.pinned.insert(location.of, multicast);
         }
     }
 
-    fn location(&self, value: ValueId) -> LocationId {
-        self.location_of[value.index()].expect("operands are placed before their users")
+    fn location(&self, value: ValueRef) -> LocationRef {
+        let stored = self.location_of[value.of.index()];
+        self.graph.action.shifted(stored.expect("operands are placed first"), value.shift)
+    }
+
+    fn set_location(&mut self, value: ValueRef, location: LocationRef) {
+        self.location_of[value.of.index()] =
+            Some(self.graph.action.unshifted(location, value.shift));
     }
 
     /// Whether a put or a get writes `location`. Only the location's own rank learns that such data
     /// has arrived, so no other rank may read it there.
-    fn is_sent(&self, location: LocationId) -> bool {
-        self.tasks[location].writer.is_some_and(|writer| self.tasks[writer].is_remote)
+    fn is_sent(&self, location: LocationRef) -> bool {
+        self.tasks[location.of].writer.is_some_and(|writer| self.tasks[writer.of].is_remote)
     }
 
-    fn can_pull(&self, location: LocationId) -> bool {
-        self.target.registered.exposes(self.tasks.place(location).area) && !self.is_sent(location)
+    fn can_pull(&self, location: LocationRef) -> bool {
+        self.target.registered.exposes(self.tasks.area(location.of)) && !self.is_sent(location)
     }
 
-    fn add(&mut self, area: Area, value: ValueId, to: &mut Locations) -> LocationId {
+    fn add(&mut self, area: Area, value: ValueId, to: &mut Locations) -> LocationRef {
         to.push(self.tasks.add_location(area, self.graph[value].rank, 0));
         to[to.len() - 1]
     }
 
     /// Creates the location on the receiving rank to which `transfer` is written.
-    fn add_destination(&mut self, sender: Rank, transfer: ValueId) -> LocationId {
+    fn add_destination(&mut self, sender: Rank, transfer: ValueRef) -> LocationRef {
         let Target { protocol, registered, .. } = self.target;
-        let is_remote = self.target.domains.separates(sender, self.graph[transfer].rank);
-        let is_fetched = self.location_of[transfer.index()].is_some();
+        let is_remote = self.target.domains.separates(sender, self.graph.rank(transfer));
+        let is_fetched = self.location_of[transfer.of.index()].is_some();
         let (is_direct, staging) = match is_remote {
             true => (self.nic_reaches(Area::Output, is_fetched), Area::Network),
             false => (*protocol == Protocol::Bulk && registered.output, protocol.area()),
@@ -239,9 +245,9 @@ impl Placer<'_> {
             (None, Some(chunk)) if is_direct => (Area::Output, chunk),
             _ => (staging, 0),
         };
-        let location = self.tasks.add_location(area, self.graph[transfer].rank, chunk);
+        let location = self.tasks.add_location(area, self.graph.rank(transfer), chunk);
         self.pin(location, multicast);
-        self.location_of[transfer.index()] = Some(location);
+        self.set_location(transfer, location);
         location
     }
 
@@ -250,24 +256,29 @@ impl Placer<'_> {
     fn add_task(
         &mut self,
         rank: Rank,
-        id: ValueId,
-        from: &[LocationId],
-        to: &[LocationId],
+        id: ValueRef,
+        from: &[LocationRef],
+        to: &[LocationRef],
     ) -> TaskId {
-        let value = &self.graph[id];
-        let is_far = |&location: &LocationId| {
+        let value = &self.graph[id.of];
+        let is_far = |&location: &LocationRef| {
             self.target.domains.separates(rank, self.tasks.place(location).rank)
         };
-        let writers = from.iter().filter_map(|&location| self.tasks[location].writer);
+        let writers = from.iter().filter_map(|location| self.tasks[location.of].writer);
         let task = Task {
             rank,
             lane: self.analysis.lane(id),
-            level: writers.map(|writer| self.tasks[writer].level + 1).fold(0, u32::max),
+            level: writers.map(|writer| self.tasks[writer.of].level + 1).fold(0, u32::max),
             is_remote: from.iter().chain(to).any(is_far),
         };
+        let (completes, keeps_order) = match value.source {
+            Source::Reduce { completes, keeps_order } => (completes, keeps_order),
+            _ => (false, AxisSet::default()),
+        };
         let attributes = Attributes {
-            piece: value.piece,
-            completes: value.source == Source::Reduce { completes: true },
+            piece: self.graph.piece(id),
+            completes,
+            keeps_order,
             multicast: Sides::default(),
             origin: value.origin,
         };

@@ -14,7 +14,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use hocket_plan::{Area, LaneId};
+use hocket_plan::{Area, AxisSet, LaneId, Shift};
 use itertools::{Itertools, izip};
 use rustc_hash::FxHashMap;
 
@@ -38,7 +38,9 @@ type Runs = FxHashMap<LocationId, Vec<LocationId>>;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct LiveRange {
     area: Area,
-    lane: LaneId,
+    /// The writer's lane. If the symmetry rotates lanes, equal numbers mean the same lane only on
+    /// ranks that have the same shift along those axes.
+    lane: (LaneId, Shift),
     /// The number of slots that the run takes on each of its ranks.
     length: u32,
     first_write: u32,
@@ -61,7 +63,12 @@ enum Previous {
 
 /// Assigns all slots. Returns, for each of [`Area::STAGING`], the most slots that any rank needs.
 /// For a schedule whose phases have lanes, it also returns the depth that those need to overlap.
-pub fn allocate(tasks: &mut Tasks, is_pipelined: bool) -> ([u32; 4], Option<u32>) {
+pub fn allocate(
+    tasks: &mut Tasks,
+    is_pipelined: bool,
+    lane_axes: AxisSet,
+) -> ([u32; 4], Option<u32>) {
+    let live_range = |tasks: &Tasks, run: &[LocationId]| live_range(tasks, run, lane_axes);
     let (messages, multicasts) = (message_runs(tasks), multicast_runs(tasks));
     let mut has_place = vec![false; tasks.location_bound()];
     let later_in_messages = messages.values().flat_map(|run| &run[1..]);
@@ -87,7 +94,7 @@ pub fn allocate(tasks: &mut Tasks, is_pipelined: bool) -> ([u32; 4], Option<u32>
     };
     let by_rank = tasks.for_ranks(|rank| {
         let needs_slot = |&location: &LocationId| {
-            !tasks.place(location).area.is_callers() && !has_place[location.index()]
+            !tasks.area(location).is_callers() && !has_place[location.index()]
         };
         let firsts = tasks.locations_of(rank).filter(needs_slot);
         let ranges = firsts.map(|first| live_range(tasks, run(&messages, &first)));
@@ -132,7 +139,7 @@ fn multicast_runs(tasks: &Tasks) -> Runs {
 fn message_runs(tasks: &Tasks) -> Runs {
     let ends = |puts: &Vec<TaskId>| {
         [Tasks::from, Tasks::to]
-            .map(|side| puts.iter().map(|&put| side(tasks, put)[0]).collect_vec())
+            .map(|side| puts.iter().map(|&put| side(tasks, put)[0].of).collect_vec())
     };
     let packed = tasks.messages.iter().filter(|puts| tasks.packs_messages && puts.len() > 1);
     packed.flat_map(ends).map(|run| (run[0], run)).collect()
@@ -142,13 +149,14 @@ fn run<'a>(runs: &'a Runs, first: &'a LocationId) -> &'a [LocationId] {
     runs.get(first).map_or(std::slice::from_ref(first), Vec::as_slice)
 }
 
-fn live_range(tasks: &Tasks, run: &[LocationId]) -> LiveRange {
-    let writes = run.iter().map(|&location| tasks.writer(location).level);
-    let reads =
-        run.iter().flat_map(|&location| tasks.readers(location)).map(|reader| tasks[reader].level);
+fn live_range(tasks: &Tasks, run: &[LocationId], lane_axes: AxisSet) -> LiveRange {
+    let writer = |location: LocationId| tasks.writer(location).expect("scratch has a writer");
+    let writes = run.iter().map(|&location| tasks[writer(location).of].level);
+    let reads = run.iter().flat_map(|&location| tasks.readers(location));
+    let (reads, first_writer) = (reads.map(|reader| tasks[reader.of].level), writer(run[0]));
     LiveRange {
-        area: tasks.place(run[0]).area,
-        lane: tasks.writer(run[0]).lane,
+        area: tasks.area(run[0]),
+        lane: (tasks[first_writer.of].lane, tasks.action().along(first_writer.shift, lane_axes)),
         length: run.len() as u32,
         first_write: writes.min().expect("a run has a location"),
         first: run[0],

@@ -3,18 +3,19 @@
 
 use std::collections::VecDeque;
 
+use hocket_plan::Image;
 use hocket_plan::SignalKind::{Credit, Data};
 use rustc_hash::FxHashSet;
 
 use crate::conflicts::Edge;
-use crate::steps::{StepIndex, Steps};
+use crate::steps::{StepIndex, StepRef, Steps};
 
 /// The most steps and waits that one search may look at. The limit keeps the compiler's time for
 /// each conflict constant. A search that gives up only leaves a redundant wait in the schedule.
 pub const BUDGET: usize = 200;
 
 /// A tile's number, and a step as it runs in that tile.
-pub type StepInTile = (u32, StepIndex);
+pub type StepInTile = (u32, StepRef);
 
 /// A breadth-first search backwards along waits. Its buffers are reused from one search to the
 /// next.
@@ -42,14 +43,16 @@ impl<'a> Search<'a> {
         let Self { steps, depth, queue, seen } = self;
         // A put is only known to have arrived after a signal directly to its receiver, so no chain
         // through other ranks can replace that wait.
-        if goal.kind == Data && steps.steps[goal.step as usize].is_remote {
+        if goal.kind == Data && steps.steps[goal.step.of as usize].is_remote {
             return false;
         }
-        let (lane, level) = (steps.lane_of(goal.step), steps.level(goal.step));
-        let is_goal =
-            |(tile, step): StepInTile| lane.steps.contains(&step) && (tile, step) >= (0, goal.step);
+        let (lane, level) = (steps.lane_of(goal.step.of), steps.level(goal.step.of));
+        let is_goal = |(tile, Image { of: step, shift }): StepInTile| {
+            let is_in_lane = shift == goal.step.shift && lane.steps.contains(&step);
+            is_in_lane && (tile, step) >= (0, goal.step.of)
+        };
         // A step only waits for steps at lower levels, so the search can stop at the goal's level.
-        let can_lead_to_goal = |(tile, step): StepInTile| tile > 0 || steps.level(step) > level;
+        let can_lead_to_goal = |(tile, step): StepInTile| tile > 0 || steps.level(step.of) > level;
 
         queue.clear();
         seen.clear();
@@ -64,12 +67,15 @@ impl<'a> Search<'a> {
             return true;
         }
         let mut budget = BUDGET;
-        while let Some((tile, step)) = queue.pop_front().filter(|_| budget > 0) {
+        while let Some((tile, Image { of: step, shift })) = queue.pop_front().filter(|_| budget > 0)
+        {
             let waits = waits(step).iter().take(budget);
             budget = budget.saturating_sub(1 + waits.len());
             for wait in waits.filter(|wait| goal.kind != Data || wait.kind == Data) {
                 let lag = if wait.kind == Credit { *depth } else { 0 };
-                if tile >= lag && reach(queue, (tile - lag, wait.step)) {
+                if tile >= lag
+                    && reach(queue, (tile - lag, steps.symmetry.shifted(wait.step, shift)))
+                {
                     return true;
                 }
             }
@@ -78,7 +84,7 @@ impl<'a> Search<'a> {
                 true => Some((tile, step - 1)),
                 false => tile.checked_sub(1).map(|tile| (tile, lane.end - 1)),
             };
-            if previous.is_some_and(|previous| reach(queue, previous)) {
+            if previous.is_some_and(|(tile, of)| reach(queue, (tile, Image { of, shift }))) {
                 return true;
             }
         }

@@ -8,13 +8,17 @@
 
 use std::ops::Range;
 
-use hocket_plan::{LaneId, Place, Rank, StepId};
+use hocket_plan::{Image, LaneId, Place, Rank, StepId, Symmetry};
 use itertools::Itertools;
 
 use crate::tasks::{TaskId, Tasks};
 
-/// The position of a step among the steps of all ranks. The steps of one lane are consecutive.
+/// The position of a step among the steps of all representatives. The steps of one lane are
+/// consecutive.
 pub type StepIndex = u32;
+
+/// A step of any rank.
+pub type StepRef = Image<StepIndex>;
 
 pub struct StepInfo {
     /// The position of the step's lane in [`Steps::lanes`].
@@ -34,8 +38,9 @@ pub struct LaneInfo {
 }
 
 pub struct Steps {
+    pub symmetry: Symmetry,
     pub steps: Vec<StepInfo>,
-    /// The lanes of all ranks, in order of rank. Every rank has at least one lane.
+    /// The lanes of all representatives, in order of rank. Every rank has at least one lane.
     pub lanes: Vec<LaneInfo>,
 }
 
@@ -77,7 +82,7 @@ impl Steps {
             steps.extend(own.into_iter().map(|step| StepInfo { lane, ..step }));
             lanes.push(LaneInfo { steps: first..steps.len() as StepIndex, ..info });
         }
-        Self { steps, lanes }
+        Self { symmetry: Symmetry::clone(tasks.action()), steps, lanes }
     }
 
     pub fn tasks(&self, step: StepIndex) -> &[TaskId] {
@@ -88,6 +93,15 @@ impl Steps {
     /// The position of a step's lane in [`Steps::lanes`].
     pub fn lane(&self, step: StepIndex) -> u32 {
         self.steps[step as usize].lane
+    }
+
+    /// Identifies the lane of a step of any rank.
+    pub fn lane_ref(&self, step: StepRef) -> Image<u32> {
+        Image { of: self.lane(step.of), shift: step.shift }
+    }
+
+    pub fn rank(&self, step: StepRef) -> Rank {
+        self.symmetry.rank(self.lane_of(step.of).rank, step.shift)
     }
 
     pub fn level(&self, step: StepIndex) -> u32 {
@@ -103,7 +117,7 @@ impl Steps {
         StepId(step - self.lane_of(step).steps.start)
     }
 
-    /// Returns, for each rank, the positions of its lanes in [`Steps::lanes`].
+    /// Returns, for each representative, the positions of its lanes in [`Steps::lanes`].
     pub fn ranks(&self) -> impl Iterator<Item = Range<usize>> {
         let counts = self.lanes.chunk_by(|a, b| a.rank == b.rank).map(<[_]>::len);
         counts.scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end))

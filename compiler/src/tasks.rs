@@ -3,10 +3,13 @@
 //!
 //! Each location is written once. Each task has a *level*, which is higher than the level of every
 //! task that it depends on. Lanes that run their tasks in order of level therefore cannot deadlock.
+//!
+//! Only the representatives' tasks and locations are stored. An id means one of those, and a
+//! [`TaskRef`] or a [`LocationRef`] means its image on any rank.
 
 use std::ops::{Index, IndexMut};
 
-use hocket_plan::{Area, LaneId, Move, OriginId, Place, Rank, Sides};
+use hocket_plan::{Action, Area, AxisSet, Image, LaneId, Move, OriginId, Place, Rank, Sides};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -23,13 +26,16 @@ id! {
     TaskId
 }
 
+pub type LocationRef = Image<LocationId>;
+pub type TaskRef = Image<TaskId>;
+
 /// A chunk of memory for as long as it holds one value. Locations are to scratch slots what virtual
 /// registers are to a processor's registers.
 #[derive(Clone, Debug, Default)]
 pub struct Location {
-    pub writer: Option<TaskId>,
+    pub writer: Option<TaskRef>,
     /// Most locations have only one reader, and storing that reader here saves a list.
-    last_reader: Option<TaskId>,
+    last_reader: Option<TaskRef>,
     earlier_readers: List,
     /// The location that used the same memory earlier in the same tile.
     pub replaces: Option<LocationId>,
@@ -55,6 +61,7 @@ pub struct Attributes {
     pub completes: bool,
     /// The sides of the move that a switch can access in one operation.
     pub multicast: Sides,
+    pub keeps_order: AxisSet,
     pub origin: OriginId,
 }
 
@@ -78,35 +85,41 @@ struct Extent {
 
 /// The part of [`Tasks`] that is needed to write the schedule's moves. It outlives the rest.
 pub struct Moves {
+    action: Action,
     attributes: Vec<Attributes>,
     extents: Vec<Extent>,
     /// The place of each location. A chunk number in scratch means nothing until slots are
     /// allocated.
     places: Vec<Place>,
     /// Each task's sources, then its destinations.
-    operands: Vec<LocationId>,
+    operands: Vec<LocationRef>,
 }
 
 impl Moves {
-    fn from(&self, task: TaskId) -> &[LocationId] {
+    fn from(&self, task: TaskId) -> &[LocationRef] {
         let Extent { start, middle, .. } = self.extents[task.index()];
         &self.operands[start as usize..middle as usize]
     }
 
-    fn to(&self, task: TaskId) -> &[LocationId] {
+    fn to(&self, task: TaskId) -> &[LocationRef] {
         let Extent { middle, end, .. } = self.extents[task.index()];
         &self.operands[middle as usize..end as usize]
     }
 
+    fn place(&self, location: LocationRef) -> Place {
+        self.action.place(self.places[location.of.index()], location.shift)
+    }
+
     pub fn get(&self, id: TaskId) -> Move {
-        let Attributes { piece, completes, multicast, origin } = self.attributes[id.index()];
-        let place = |location: &LocationId| self.places[location.index()];
-        let places = |side: &[LocationId]| match side {
+        let Attributes { piece, completes, multicast, keeps_order, origin } =
+            self.attributes[id.index()];
+        let place = |&location: &LocationRef| self.place(location);
+        let places = |side: &[LocationRef]| match side {
             [only] => SmallVec::from_slice(&[place(only)]),
             _ => side.iter().map(place).collect(),
         };
         let (from, to) = (places(self.from(id)), places(self.to(id)));
-        Move { from, to, piece, completes, multicast, origin }
+        Move { from, to, piece, completes, multicast, keeps_order, origin }
     }
 }
 
@@ -115,7 +128,7 @@ pub struct Tasks {
     tasks: Vec<Task>,
     moves: Moves,
     locations: Vec<Location>,
-    readers: Lists<TaskId>,
+    readers: Lists<TaskRef>,
     task_pages: Pages,
     location_pages: Pages,
     operand_pages: Pages,
@@ -132,8 +145,10 @@ pub struct Tasks {
 impl Tasks {
     /// Reserves the memory that a graph of `values` values usually needs, because growing the
     /// arrays for a large graph would copy gigabytes.
-    pub fn with_capacity(ranks: u32, values: usize) -> Self {
+    pub fn with_capacity(ranks: u32, action: Action, values: usize) -> Self {
+        let representatives = action.representatives(ranks).len();
         let moves = Moves {
+            action,
             attributes: Vec::with_capacity(values),
             extents: Vec::with_capacity(values),
             places: Vec::with_capacity(2 * values),
@@ -145,45 +160,51 @@ impl Tasks {
             moves,
             locations: Vec::with_capacity(2 * values),
             readers: Lists::default(),
-            task_pages: Pages::new(ranks),
-            location_pages: Pages::new(ranks),
-            operand_pages: Pages::new(ranks),
+            task_pages: Pages::new(representatives),
+            location_pages: Pages::new(representatives),
+            operand_pages: Pages::new(representatives),
             messages: Vec::new(),
             packs_messages: false,
             pinned: FxHashMap::default(),
         }
     }
 
-    pub fn add_location(&mut self, area: Area, rank: Rank, chunk: u32) -> LocationId {
-        let (id, place) =
-            (LocationId::at(self.location_pages.take(rank, 1)), Place { area, rank, chunk });
+    pub fn action(&self) -> &Action {
+        &self.moves.action
+    }
+
+    pub fn add_location(&mut self, area: Area, rank: Rank, chunk: u32) -> LocationRef {
+        let Image { of: place, shift } = self.action().split_place(Place { area, rank, chunk });
+        let id = LocationId::at(self.location_pages.take(self.moves.action.position(rank), 1));
         grow_to_hold(&mut self.locations, id.index(), Location::default);
         grow_to_hold(&mut self.moves.places, id.index(), || place);
         *self.place_mut(id) = place;
-        id
+        Image { of: id, shift }
     }
 
+    /// Adds a task of a representative.
     pub fn add(
         &mut self,
         task: Task,
         attributes: Attributes,
-        from: &[LocationId],
-        to: &[LocationId],
+        from: &[LocationRef],
+        to: &[LocationRef],
     ) -> TaskId {
-        let id = TaskId::at(self.task_pages.take(task.rank, 1));
+        let (action, position) = (&self.moves.action, self.action().position(task.rank));
+        let id = TaskId::at(self.task_pages.take(position, 1));
+        let seen_from = |location: &LocationRef| action.unshifted(id.into(), location.shift);
         for location in from {
             let Location { last_reader, earlier_readers, .. } =
-                &mut self.locations[location.index()];
-            if let Some(earlier) = last_reader.replace(id) {
+                &mut self.locations[location.of.index()];
+            if let Some(earlier) = last_reader.replace(seen_from(location)) {
                 self.readers.push_front(earlier_readers, earlier);
             }
         }
-        to.iter().for_each(|&location| self[location].writer = Some(id));
-
+        to.iter().for_each(|it| self.locations[it.of.index()].writer = Some(seen_from(it)));
         let Moves { attributes: all_attributes, extents, operands, .. } = &mut self.moves;
-        let start = self.operand_pages.take(task.rank, from.len() + to.len());
+        let start = self.operand_pages.take(position, from.len() + to.len());
         let (middle, end) = (start + from.len(), start + from.len() + to.len());
-        grow_to_hold(operands, end - 1, || LocationId::at(0));
+        grow_to_hold(operands, end - 1, || LocationId::at(0).into());
         for (operand, &location) in operands[start..end].iter_mut().zip(from.iter().chain(to)) {
             *operand = location;
         }
@@ -196,28 +217,34 @@ impl Tasks {
         id
     }
 
-    pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
-        (0..self.ranks).map(Rank)
+    /// The number of all ranks, including those that are not representatives.
+    pub fn rank_count(&self) -> u32 {
+        self.ranks
     }
 
-    /// Runs `work` for all ranks in parallel, and returns the results in order of rank.
+    pub fn representatives(&self) -> impl ExactSizeIterator<Item = Rank> {
+        self.action().representatives(self.ranks)
+    }
+
+    /// Runs `work` for all representatives in parallel, and returns the results in order of rank.
     pub fn for_ranks<T: Send>(&self, work: impl Fn(Rank) -> T + Send + Sync) -> Vec<T> {
-        (0..self.ranks).into_par_iter().map(Rank).map(work).collect()
+        let positions = (0..self.representatives().len()).into_par_iter();
+        positions.map(|position| work(self.action().representative(position))).collect()
     }
 
     /// Returns the locations in a rank's memory, in order of creation, which is also the order of
     /// their ids.
     pub fn locations_of(&self, rank: Rank) -> impl Iterator<Item = LocationId> {
-        self.location_pages.of(rank).map(LocationId::at)
+        self.location_pages.of(self.action().position(rank)).map(LocationId::at)
     }
 
     /// Returns a rank's tasks in order of creation, which is also the order of their ids.
     pub fn tasks_of(&self, rank: Rank) -> impl Iterator<Item = TaskId> {
-        self.task_pages.of(rank).map(TaskId::at)
+        self.task_pages.of(self.action().position(rank)).map(TaskId::at)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = TaskId> {
-        self.ranks().flat_map(|rank| self.tasks_of(rank))
+        self.representatives().flat_map(|rank| self.tasks_of(rank))
     }
 
     /// Returns all tasks in order of level, so that each comes after those that it depends on.
@@ -227,14 +254,14 @@ impl Tasks {
         all.into_iter().map(|(_, id)| id).collect()
     }
 
-    /// Returns the tasks that write the sources of `task`.
+    /// Returns the tasks whose images write the sources of `task`.
     pub fn producers(&self, task: TaskId) -> impl Iterator<Item = TaskId> {
-        self.from(task).iter().filter_map(|&location| self[location].writer)
+        self.from(task).iter().filter_map(|location| Some(self[location.of].writer?.of))
     }
 
-    /// Returns the tasks that read the destinations of `task`.
+    /// Returns the tasks whose images read the destinations of `task`.
     pub fn consumers(&self, task: TaskId) -> impl Iterator<Item = TaskId> {
-        self.to(task).iter().flat_map(|&location| self.readers(location))
+        self.to(task).iter().flat_map(|location| self.readers(location.of)).map(|it| it.of)
     }
 
     /// Returns a number that is greater than every location's id.
@@ -247,11 +274,11 @@ impl Tasks {
         self.task_pages.bound()
     }
 
-    pub fn from(&self, task: TaskId) -> &[LocationId] {
+    pub fn from(&self, task: TaskId) -> &[LocationRef] {
         self.moves.from(task)
     }
 
-    pub fn to(&self, task: TaskId) -> &[LocationId] {
+    pub fn to(&self, task: TaskId) -> &[LocationRef] {
         self.moves.to(task)
     }
 
@@ -260,8 +287,16 @@ impl Tasks {
         self.from(task).iter().chain(self.to(task)).map(|&location| self.place(location))
     }
 
-    pub fn place(&self, location: LocationId) -> Place {
-        self.moves.places[location.index()]
+    pub fn place(&self, location: impl Into<LocationRef>) -> Place {
+        self.moves.place(location.into())
+    }
+
+    pub fn area(&self, location: LocationId) -> Area {
+        self.moves.places[location.index()].area
+    }
+
+    pub fn rank(&self, task: TaskRef) -> Rank {
+        self.action().rank(self[task.of].rank, task.shift)
     }
 
     pub fn place_mut(&mut self, location: LocationId) -> &mut Place {
@@ -276,14 +311,17 @@ impl Tasks {
         &mut self.moves.attributes[task.index()]
     }
 
-    pub fn readers(&self, location: LocationId) -> impl Iterator<Item = TaskId> + Clone {
-        let Location { last_reader, earlier_readers, .. } = self[location];
-        last_reader.into_iter().chain(self.readers.iter(earlier_readers))
+    pub fn readers(&self, location: impl Into<LocationRef>) -> impl Iterator<Item = TaskRef> {
+        let Image { of, shift } = location.into();
+        let Location { last_reader, earlier_readers, .. } = self[of];
+        let stored = last_reader.into_iter().chain(self.readers.iter(earlier_readers));
+        stored.map(move |reader| self.action().shifted(reader, shift))
     }
 
-    /// Returns the task that writes `location`, which must not be part of the input.
-    pub fn writer(&self, location: LocationId) -> &Task {
-        &self[self[location].writer.expect("only the input has no writer")]
+    /// Returns the task that writes `location`, unless that is part of the input.
+    pub fn writer(&self, location: impl Into<LocationRef>) -> Option<TaskRef> {
+        let Image { of, shift } = location.into();
+        self[of].writer.map(|writer| self.action().shifted(writer, shift))
     }
 
     pub fn moves(&self) -> &Moves {

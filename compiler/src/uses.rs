@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use hocket_plan::{Direction, LaneId, Protocol, Target};
 
-use crate::graph::{Graph, Source, ValueId};
+use crate::graph::{Graph, Source, ValueId, ValueRef};
 
 /// How a transfer is made.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,7 +23,7 @@ enum Method {
 
 #[derive(Clone, Copy)]
 pub struct Transfer {
-    pub id: ValueId,
+    pub id: ValueRef,
     method: Method,
 }
 
@@ -96,8 +96,8 @@ impl<'a> UseAnalysis<'a> {
         Self { graph, target, lanes: graph.lanes().into_iter().zip(numbers).collect() }
     }
 
-    pub fn lane(&self, value: ValueId) -> LaneId {
-        self.lanes[&self.graph[value].lane]
+    pub fn lane(&self, value: ValueRef) -> LaneId {
+        self.lanes[&self.graph.lane(value)]
     }
 
     pub fn analyse(&self, ids: Range<usize>) -> UseTable {
@@ -105,7 +105,7 @@ impl<'a> UseAnalysis<'a> {
         for id in graph.ids_in(ids) {
             let (first, mut reductions) = (table.transfers.len(), 0);
             for user in graph.uses(id) {
-                match graph[user].is_reduction() {
+                match graph[user.of].is_reduction() {
                     true => reductions += 1,
                     false => table.transfers.push(Transfer { id: user, method: Method::Push }),
                 }
@@ -116,28 +116,34 @@ impl<'a> UseAnalysis<'a> {
                 .for_each(|transfer| transfer.method = self.method(id, transfer.id, fan_out));
             // Each rank writes to the next higher rank first, so that not all ranks write to the
             // same peer at the same time.
-            own.sort_by_key(|to| (to.method, graph[to.id].rank.0.wrapping_sub(graph[id].rank.0)));
+            own.sort_by_key(|to| (to.method, graph.rank(to.id).0.wrapping_sub(graph[id].rank.0)));
             table.values.push((id, reductions, fan_out as u32));
         }
         table
     }
 
-    fn method(&self, value: ValueId, transfer: ValueId, fan_out: usize) -> Method {
+    fn method(&self, value: ValueId, transfer: ValueRef, fan_out: usize) -> Method {
         let (graph, lane) = (self.graph, self.lane(transfer));
-        let is_remote = self.target.domains.separates(graph[value].rank, graph[transfer].rank);
-        match self.direction(value, transfer, fan_out) {
+        let is_remote = self.target.domains.separates(graph[value].rank, graph.rank(transfer));
+        match self.direction(value, transfer.of, is_remote, fan_out) {
             Direction::Pull if is_remote => Method::Get,
             Direction::Pull => Method::Pull,
-            Direction::Push if graph.message(transfer).is_some() => Method::Message,
+            Direction::Push if graph.message(transfer.of).is_some() => Method::Message,
             Direction::Push if is_remote => Method::Put(lane),
-            Direction::Push if lane == self.lane(value) => Method::Push,
+            Direction::Push if lane == self.lane(value.into()) => Method::Push,
             Direction::Push => Method::OtherLane(lane),
         }
     }
 
     /// Chooses whether a transfer is pushed or pulled. If neither a hint nor the target decides,
     /// the choice is the direction that reads and writes the fewest bytes.
-    fn direction(&self, value: ValueId, transfer: ValueId, fan_out: usize) -> Direction {
+    fn direction(
+        &self,
+        value: ValueId,
+        transfer: ValueId,
+        is_remote: bool,
+        fan_out: usize,
+    ) -> Direction {
         // Packets and lines can only be pushed. Data is also pushed if some ranks have no link,
         // because the ranks that pull from a slot and the ranks that push to it wait for each
         // other, and would need links between them.
@@ -161,7 +167,6 @@ impl<'a> UseAnalysis<'a> {
             (false, false) => fan_out > 1,
         };
         // A get takes a round trip over the network, so a put is always the default there.
-        let is_remote = self.target.domains.separates(value.rank, transfer.rank);
         let cheapest = if pulls && !is_remote { Direction::Pull } else { Direction::Push };
         hint.or(self.target.direction).unwrap_or(cheapest)
     }

@@ -8,6 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use hocket_plan::{Image, Rank};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -35,17 +36,21 @@ pub fn spread(tasks: &mut Tasks) -> bool {
 ///
 /// A rank thus sends to a peer in the wave in which it receives from that peer. An in-place
 /// alltoall needs that, because what it receives overwrites what it sends.
-fn distance(tasks: &Tasks, ranks: u32, id: TaskId) -> u32 {
-    let distances = tasks.places(id).map(|place| place.rank.0.abs_diff(tasks[id].rank.0));
-    distances.map(|distance| distance.min(ranks - distance)).fold(0, u32::max)
+fn distance(tasks: &Tasks, id: TaskId) -> u32 {
+    let (action, ranks, own) = (tasks.action(), tasks.rank_count(), tasks[id].rank);
+    // Both directions are measured from a representative, so all images of a pair of ranks agree.
+    let ahead = |from: Rank, to: Rank| {
+        let Image { of: from, shift } = action.split(from);
+        (action.rank(to, action.inverse(shift)).0 + ranks - from.0) % ranks
+    };
+    tasks.places(id).map(|it| ahead(own, it.rank).min(ahead(it.rank, own))).fold(0, u32::max)
 }
 
 /// Returns the lowest level for each put or get that belongs to a wave. A wave has one distance.
 fn wave_levels(tasks: &Tasks, remote: &[TaskId]) -> FxHashMap<TaskId, u32> {
-    let ranks = tasks.ranks().count() as u32;
     let mut by_level = BTreeMap::<u32, Vec<(TaskId, u32)>>::new();
     for &id in remote {
-        by_level.entry(tasks[id].level).or_default().push((id, distance(tasks, ranks, id)));
+        by_level.entry(tasks[id].level).or_default().push((id, distance(tasks, id)));
     }
     let (mut floors, mut added_levels) = (FxHashMap::default(), 0);
     for (level, members) in by_level {

@@ -72,7 +72,8 @@ impl Algorithm {
 
     /// Runs the algorithm's loops and calls for `target`, and returns its copies and reductions.
     pub fn expand(&self, target: &Target, request: &Request) -> Result<Trace, Diagnostics> {
-        let expand = || expand::expand(&self.program, self.item, target, request);
+        let is_symmetric = self.kind().is_some_and(|kind| !kind.has_root());
+        let expand = || expand::expand(&self.program, self.item, (target, is_symmetric), request);
         effort::pass("expanding the program", || with_large_stack(expand))
             .map_err(|list| Diagnostics { list, sources: self.program.sources.clone() })
     }

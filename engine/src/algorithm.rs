@@ -8,8 +8,8 @@ use hocket_compiler::msccl::Import;
 use hocket_dsl::{Diagnostics, Program, Request};
 use hocket_files::Limit;
 use hocket_plan::{
-    Collective, Direction, Kind, Protocol, Rank, Rejection, Schedule, Target, Trace, Verified,
-    verify,
+    Collective, Direction, Kind, MAX_CELLS, Protocol, Rank, Rejection, Schedule, Symmetry, Target,
+    Trace, Verified, verify,
 };
 use itertools::Itertools;
 
@@ -45,13 +45,22 @@ fn verified(schedule: Schedule) -> Result<Arc<Verified>, Error> {
     })
 }
 
+/// Returns a schedule with the lanes of every rank written out.
+fn written_out(compiled: &Verified) -> Result<Arc<Verified>, Error> {
+    let schedule = compiled.schedule();
+    match schedule.size() * u64::from(schedule.symmetry.order()) {
+        ..=MAX_CELLS => verified(schedule.restricted_to(Symmetry::default())),
+        size => Err(Error::Usage(format!("all ranks together have {size} steps and moves"))),
+    }
+}
+
 /// Checks that the target has a link between all ranks that the schedule connects. A compiled
 /// schedule cannot be routed around a missing link.
 fn check_links(verified: &Verified, target: &Target) -> Result<(), Error> {
     let Some(wiring) = target.gaps() else { return Ok(()) };
     for a in (0..target.ranks).map(Rank) {
         if let Some(b) =
-            verified.peers(a).iter().find(|&&b| !wiring.links(a, b) && !wiring.links(b, a))
+            verified.peers(a).into_iter().find(|&b| !wiring.links(a, b) && !wiring.links(b, a))
         {
             let why = format!("this schedule joins ranks {a} and {b}, which have no link");
             return Err(Error::Usage(why));
@@ -257,7 +266,9 @@ impl Algorithm {
 
     /// Draws the algorithm's dataflow graph in Graphviz's language.
     pub fn graphviz(&self, target: &Target) -> Result<String, Error> {
-        Ok(hocket_compiler::graphviz(&self.expand(target)?, target))
+        let mut target = target.clone();
+        target.uses_symmetry = false;
+        Ok(hocket_compiler::graphviz(&self.expand(&target)?, &target))
     }
 
     /// Returns the copies and reductions that the program expands to, as text. The program need not
@@ -292,7 +303,10 @@ impl Algorithm {
             Source::Program(algorithm, _) => algorithm,
             Source::Compiled(verified) => {
                 self.check_ranks_and_root(target)?;
-                return check_links(verified, target).map(|()| verified.clone());
+                check_links(verified, target)?;
+                let is_as_wanted =
+                    target.uses_symmetry || verified.schedule().symmetry.is_trivial();
+                return if is_as_wanted { Ok(verified.clone()) } else { written_out(verified) };
             }
             Source::Imported(_) => {
                 return verified(hocket_compiler::compile(self.expand(target)?, target));

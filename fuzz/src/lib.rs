@@ -6,9 +6,11 @@
 mod bundles;
 mod files;
 mod programs;
+mod symmetric;
 mod wire;
 
 pub use programs::{RandomProgram, random_target};
+pub use symmetric::{SymmetricProgram, expands_alike, symmetric_target};
 
 /// A check of one input. It panics if Hocket mishandles the input, and returns `None` if Hocket
 /// refuses the input.

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray, VariantNames};
 
-use crate::{Rank, Sum};
+use crate::{Area, Rank, Sum, Symmetry};
 
 /// The standard collectives.
 #[derive(
@@ -124,9 +124,8 @@ impl Collective {
 
     /// The number of parts in an input buffer.
     pub fn input_parts(&self) -> u32 {
-        use Kind::*;
         match &self.definition {
-            Definition::Standard { kind: ReduceScatter | AllToAll | Scatter, .. } => self.ranks,
+            _ if self.has_part_for_each_rank(Area::Input) => self.ranks,
             Definition::Standard { .. } => 1,
             Definition::Custom(custom) => custom.input_parts,
         }
@@ -134,17 +133,40 @@ impl Collective {
 
     /// The number of parts in an output buffer.
     pub fn output_parts(&self) -> u32 {
-        use Kind::*;
         match &self.definition {
-            Definition::Standard { kind: AllGather | AllToAll | Gather, .. } => self.ranks,
+            _ if self.has_part_for_each_rank(Area::Output) => self.ranks,
             Definition::Standard { .. } => 1,
             Definition::Custom(custom) => custom.output_parts,
         }
     }
 
+    /// Whether part `p` of the caller's buffer `area` comes from rank `p` or is meant for it.
+    pub fn has_part_for_each_rank(&self, area: Area) -> bool {
+        use Kind::*;
+        matches!(
+            (area, self.kind()),
+            (Area::Input, Some(ReduceScatter | AllToAll | Scatter))
+                | (Area::Output, Some(AllGather | AllToAll | Gather))
+        )
+    }
+
+    /// Whether the definition treats all ranks alike, so that a schedule for it may have a symmetry.
+    pub fn is_symmetric(&self) -> bool {
+        self.kind().is_some_and(|kind| !kind.has_root())
+    }
+
     /// The number of parts in the larger of a rank's input and output buffers.
     pub fn parts(&self) -> u32 {
         self.input_parts().max(self.output_parts())
+    }
+
+    /// The number of parts in all the buffers that the representatives of `symmetry` supply.
+    pub fn parts_of_representatives(&self, symmetry: &Symmetry) -> u64 {
+        let parts = |rank| {
+            u64::from(self.input_parts()) * u64::from(self.uses_input(rank))
+                + u64::from(self.output_parts()) * u64::from(self.uses_output(rank))
+        };
+        symmetry.representatives(self.ranks).map(parts).sum()
     }
 
     /// The factor by which nccl-tests multiplies the algorithm bandwidth to get the bus bandwidth.

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::abi::posts;
-use crate::{Area, Move, Rank, Verified};
+use crate::{Area, Move, Rank, Symmetry, Verified};
 
 /// The amount of work and memory that one tile of a schedule needs.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -28,23 +28,23 @@ impl Verified {
     /// Counts the schedule's steps, moves, waits, scratch and traffic.
     pub fn costs(&self) -> Costs {
         let schedule = self.schedule();
-        let (mut moves, mut waits) = (0, 0);
+        let (symmetry, mut moves, mut waits) = (&schedule.symmetry, 0, 0);
         let mut sent = vec![0; schedule.ranks.len()];
         let mut messages = vec![0; schedule.ranks.len()];
         for (rank, _, lane) in schedule.lanes() {
             waits += lane.closing.len();
             for step in &lane.steps {
                 (moves, waits) = (moves + step.moves.len(), waits + step.waits.len());
-                step.moves.iter().for_each(|one| count_sends(rank, one, &mut sent));
+                step.moves.iter().for_each(|one| count_sends(symmetry, rank, one, &mut sent));
                 let far = step.moves.iter().filter(|one| schedule.crosses_network(rank, one));
-                messages[rank.index()] += posts(far).count();
+                messages[symmetry.position(rank)] += posts(far).count();
             }
         }
         let size = schedule.chunks(Area::Input).max(schedule.chunks(Area::Output));
         Costs {
             steps: self.depth(),
-            moves,
-            waits,
+            moves: moves * symmetry.order() as usize,
+            waits: waits * symmetry.order() as usize,
             scratch_chunks: schedule.scratch.slots.iter().sum(),
             traffic: f64::from(sent.into_iter().fold(0, u32::max)) / size as f64,
             messages: messages.into_iter().fold(0, usize::max),
@@ -52,13 +52,13 @@ impl Verified {
     }
 }
 
-/// Adds the chunks that a move sends to each rank's count in `sent`. In a multicast, every source
+/// Adds the chunks that a move sends to each representative's count in `sent`. In a multicast, every source
 /// sends one chunk to the switch, even on the rank that makes the move. All destinations together
 /// cost that rank only one chunk.
-fn count_sends(mover: Rank, one: &Move, sent: &mut [u32]) {
+fn count_sends(symmetry: &Symmetry, mover: Rank, one: &Move, sent: &mut [u32]) {
     for source in one.from.iter().filter(|place| place.rank != mover || one.multicast.from) {
-        sent[source.rank.index()] += 1;
+        sent[symmetry.position(source.rank)] += 1;
     }
     let peers = one.to.iter().filter(|place| place.rank != mover).count() as u32;
-    sent[mover.index()] += if one.multicast.to { 1 } else { peers };
+    sent[symmetry.position(mover)] += if one.multicast.to { 1 } else { peers };
 }

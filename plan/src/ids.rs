@@ -50,3 +50,8 @@ id! {
     /// A source line, as an index into a trace's or a schedule's origins.
     OriginId
 }
+id! {
+    /// One destination of one operation of a [`Trace`](crate::Trace). The ids rise in the order of
+    /// the operations.
+    WriteId
+}

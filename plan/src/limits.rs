@@ -1,7 +1,7 @@
 //! Limits on the sizes of collectives and kernel launches.
 
 /// The most ranks in a collective.
-pub const MAX_RANKS: u32 = 4096;
+pub const MAX_RANKS: u32 = 1 << 18;
 
 /// The most lanes of one rank, which is also the most thread blocks in one launch.
 pub const MAX_LANES: u32 = 256;

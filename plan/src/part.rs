@@ -5,13 +5,13 @@
 //! Neither type depends on the kernel ABI, so stored values stay usable when the ABI changes. A
 //! stored part is trusted when it is loaded, because only a whole schedule can be verified.
 
-use itertools::chain;
+use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::digest;
 use crate::{
-    Area, Collective, Definition, Kind, Lane, Links, Move, NotInvariant, Partition, Place, Rank,
-    ReductionOrder, Renumbering, Schedule, Step, Verified,
+    Action, Collective, Definition, Lane, Links, Move, NotInvariant, Partition, Place, Rank,
+    ReductionOrder, Renumbering, Schedule, Step, Symmetry, Verified,
 };
 
 /// The facts about a verified schedule that every rank needs in order to run its [`Part`].
@@ -52,15 +52,7 @@ impl Preamble {
     pub fn new(verified: &Verified) -> Self {
         let schedule = verified.schedule();
         Self {
-            schedule: Schedule {
-                name: schedule.name.clone(),
-                collective: schedule.collective.clone(),
-                links: schedule.links.clone(),
-                domains: schedule.domains.clone(),
-                origins: schedule.origins.clone(),
-                ranks: Vec::new(),
-                ..*schedule
-            },
+            schedule: schedule.without_lanes(),
             digest: verified.digest(),
             widest: schedule.ranks.iter().map(Vec::len).max().unwrap_or(1) as u32,
             steps: schedule.lanes().map(|(.., lane)| lane.steps.len()).fold(1, usize::max) as u32,
@@ -68,10 +60,20 @@ impl Preamble {
         }
     }
 
-    /// Reassembles the schedule from the parts of all ranks, which must be in order of rank. The
-    /// result has not been verified.
+    /// Reassembles the schedule from the parts of all representatives, which must be in order of
+    /// rank. The result has not been verified.
     pub fn join(self, parts: Vec<Part>) -> Schedule {
         Schedule { ranks: parts.into_iter().map(|part| part.lanes).collect(), ..self.schedule }
+    }
+
+    /// The schedule's symmetry. Only the parts of its representatives need to be stored.
+    pub fn symmetry(&self) -> &Symmetry {
+        &self.schedule.symmetry
+    }
+
+    /// Turns the part of the representative of `rank` into the part of `rank`.
+    pub fn instantiate(&self, part: Part, rank: Rank) -> Part {
+        part.shifted(&self.schedule.action(), rank)
     }
 
     /// Renumbers the ranks in this preamble and in `part`. The result computes the same collective,
@@ -91,7 +93,8 @@ impl Preamble {
         let domain_of = |new| schedule.domains.set_of(renumbering.old_rank(Rank(new)));
         schedule.domains = Partition::by((0..ranks).map(domain_of));
         schedule.collective = Collective::standard(kind, ranks, renumbering.new_rank(root));
-        part.renumber(renumbering, kind, schedule.pieces);
+        schedule.symmetry = Symmetry::default();
+        part.renumber(renumbering, &schedule.collective, schedule.pieces);
         self.reduction_order = self.reduction_order.map(|order| order.renumbered(renumbering));
         self.digest = digest((self.digest, renumbering));
         Some((self, part))
@@ -101,23 +104,52 @@ impl Preamble {
 impl Part {
     /// Extracts the part that `rank` runs.
     pub fn new(verified: &Verified, rank: Rank) -> Self {
-        let (schedule, peers) = (verified.schedule(), verified.peers(rank));
-        let sent_by = |&peer: &Rank| {
-            let steps = schedule.ranks[peer.index()].iter().flat_map(|lane| &lane.steps);
+        Self::of_representative(verified, rank).shifted(&verified.schedule().action(), rank)
+    }
+
+    /// Extracts the part that the representative of `rank` runs.
+    pub fn of_representative(verified: &Verified, rank: Rank) -> Self {
+        let schedule = verified.schedule();
+        let (action, position) = (schedule.action(), schedule.symmetry.position(rank));
+        let rank = action.representative(position);
+        let peers = verified.peers(rank);
+        let sent_by = |position: usize| {
+            let steps = schedule.ranks[position].iter().flat_map(|lane| &lane.steps);
             let written = steps.flat_map(|step| &step.moves).flat_map(|one| &one.to);
-            let sent = written.filter(|place| place.rank == rank && place.area.is_flagged());
-            sent.map(move |&place| (place, peer))
+            let (action, sender) = (&action, action.representative(position));
+            let flagged = written.filter(|place| place.area.is_flagged());
+            let sent = flagged.map(|&it| action.split_place(it)).filter(|it| it.of.rank == rank);
+            sent.map(move |it| (it.of, action.rank(sender, action.inverse(it.shift))))
         };
         // Packets and lines never cross a network, so only peers in the same domain can send them.
         let near = peers.iter().filter(|&&peer| !schedule.domains.separates(rank, peer));
+        let senders = near.map(|&peer| action.position(peer)).unique().flat_map(sent_by).collect();
         Self {
             rank,
-            lanes: schedule.ranks[rank.index()].clone(),
-            peers: peers.to_vec(),
-            senders: near.flat_map(sent_by).collect(),
-            rounds: verified.rounds(rank).map(|(count, of_step)| (count, of_step.to_vec())),
-            terms: verified.terms(rank).to_vec(),
+            lanes: schedule.ranks[position].clone(),
+            senders,
+            peers,
+            rounds: verified.rounds(position).map(|(count, of_step)| (count, of_step.to_vec())),
+            terms: verified.terms(position).to_vec(),
         }
+    }
+
+    /// Turns a representative's part into that of `rank`, which must be one of its images.
+    fn shifted(mut self, action: &Action, rank: Rank) -> Self {
+        let (shift, mut terms) = (action.split(rank).shift, &mut self.terms[..]);
+        for lane in &mut self.lanes {
+            for one in lane.steps.iter().flat_map(|step| &step.moves) {
+                let own = terms.split_off_mut(..one.reduced_sources()).unwrap_or_default();
+                action.restore_order(own, one.keeps_order, shift);
+            }
+            action.shift_lane(lane, shift);
+        }
+        for (place, sender) in &mut self.senders {
+            (*place, *sender) = (action.place(*place, shift), action.rank(*sender, shift));
+        }
+        self.peers.iter_mut().for_each(|peer| *peer = action.rank(*peer, shift));
+        self.peers.sort_unstable();
+        Self { rank, ..self }
     }
 
     /// Whether the part has everything that is needed to encode it. A part from a bundle of version
@@ -128,11 +160,11 @@ impl Part {
         moves.map(Move::reduced_sources).sum::<usize>() == self.terms.len()
     }
 
-    fn renumber(&mut self, renumbering: &Renumbering, kind: Kind, pieces: u32) {
+    fn renumber(&mut self, renumbering: &Renumbering, collective: &Collective, pieces: u32) {
         let rename = |rank: &mut Rank| *rank = renumbering.new_rank(*rank);
         let relocate = |place: &mut Place| {
             rename(&mut place.rank);
-            if is_divided_among_ranks(kind, place.area) {
+            if collective.has_part_for_each_rank(place.area) {
                 let owner = renumbering.new_rank(Rank(place.chunk / pieces));
                 place.chunk = owner.0 * pieces + place.chunk % pieces;
             }
@@ -163,12 +195,4 @@ impl Schedule {
     pub fn is_tied_to_ranks(&self) -> bool {
         self.links != Links::All || self.collective.kind().is_none()
     }
-}
-
-fn is_divided_among_ranks(kind: Kind, area: Area) -> bool {
-    matches!(
-        (area, kind),
-        (Area::Input, Kind::ReduceScatter | Kind::Scatter | Kind::AllToAll)
-            | (Area::Output, Kind::AllGather | Kind::Gather | Kind::AllToAll)
-    )
 }

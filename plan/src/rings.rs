@@ -116,7 +116,8 @@ impl Arcs {
             let wires = wiring.wires(from).iter();
             wires.filter_map(|it| Some(Arc { to: *position.get(&it.to)?, rate: it.rate, rings: 0 }))
         };
-        Self(group.iter().map(|from| arcs(from).collect()).collect())
+        // In this order the rings depend only on the group's shape, and not on its ranks' numbers.
+        Self(group.iter().map(|from| arcs(from).sorted_by_key(|arc| arc.to).collect()).collect())
     }
 
     fn take(&mut self, ring: &[usize]) {

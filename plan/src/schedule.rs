@@ -1,5 +1,5 @@
 //! The schedule, which is the compiler's output. Each rank has lanes of steps, and each step waits,
-//! moves chunks and signals.
+//! moves chunks and signals. Only the lanes of a [`Symmetry`]'s representatives are stored.
 //!
 //! A schedule is plain data, and may be wrong in any way until [`crate::verify()`] has accepted it.
 //! `docs/schedules.md` gives its meaning in full.
@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 use thiserror::Error;
 
 use crate::{
-    Area, Collective, LaneId, Links, NicReach, OriginId, Partition, Place, Rank, Registered,
-    Scratch, StepId,
+    Action, Area, AxisSet, Collective, LaneId, Links, NicReach, OriginId, Partition, Place, Rank,
+    Registered, Scratch, StepId, Symmetry,
 };
 
 /// The version of the stored format that this release writes.
@@ -70,6 +70,13 @@ pub struct Move {
     /// switch can read or write them in one operation.
     #[serde(default, skip_serializing_if = "is_default")]
     pub multicast: Sides,
+    /// The axes along which a reduction's images keep the order of their sources.
+    ///
+    /// Every rank of a direct allreduce adds up the inputs of ranks 0, 1, 2 and so on, but shifting
+    /// those sources by one would start with rank 1. So the position of a source is read as digits,
+    /// with these axes as the highest, and a shift rotates the position too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keeps_order: AxisSet,
     /// The source line that the move came from.
     pub origin: OriginId,
 }
@@ -180,7 +187,10 @@ pub struct Schedule {
     pub scratch: Scratch,
     /// The source lines that moves refer to.
     pub origins: Vec<Origin>,
-    /// Each rank's lanes.
+    /// The symmetry that gives the lanes of the ranks that are not listed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub symmetry: Symmetry,
+    /// The lanes of each representative, in order of rank.
     pub ranks: Vec<Vec<Lane>>,
 }
 
@@ -212,11 +222,61 @@ impl Schedule {
         u64::from(parts) * u64::from(self.pieces)
     }
 
-    /// Returns all lanes of all ranks, each with its rank and its number.
+    /// Whether `rank` has `area`. In some collectives only the root has an input or an output.
+    pub(crate) fn supplies(&self, rank: Rank, area: Area) -> bool {
+        match area {
+            Area::Input => self.collective.uses_input(rank),
+            Area::Output => self.collective.uses_output(rank),
+            _ => true,
+        }
+    }
+
+    /// Returns all lanes of all representatives, each with its rank and its number.
     pub fn lanes(&self) -> impl Iterator<Item = (Rank, LaneId, &Lane)> {
-        self.ranks.iter().enumerate().flat_map(|(rank, lanes)| {
-            lanes.iter().enumerate().map(move |(id, lane)| (Rank::at(rank), LaneId::at(id), lane))
+        self.ranks.iter().enumerate().flat_map(|(position, lanes)| {
+            let rank = self.symmetry.representative(position);
+            lanes.iter().enumerate().map(move |(id, lane)| (rank, LaneId::at(id), lane))
         })
+    }
+
+    /// Returns the way in which the schedule's symmetry maps its places.
+    pub fn action(&self) -> Action {
+        Action::new(self.symmetry.clone(), &self.collective, self.pieces)
+    }
+
+    /// Returns the lanes of any rank. The schedule must be within bounds.
+    pub fn lanes_of(&self, rank: Rank) -> Vec<Lane> {
+        let (action, mut lanes) = (self.action(), self.ranks[self.symmetry.position(rank)].clone());
+        lanes.iter_mut().for_each(|lane| action.shift_lane(lane, action.split(rank).shift));
+        lanes
+    }
+
+    /// Returns the schedule with the lanes of the representatives of a smaller symmetry written out.
+    /// Every shift of `symmetry` must be one of the schedule's own. Unless `symmetry` is trivial, the
+    /// other ranks may then reduce their sources in another order.
+    pub fn restricted_to(&self, symmetry: Symmetry) -> Self {
+        let ranks = symmetry.representatives(self.collective.ranks);
+        let ranks = ranks.map(|rank| self.lanes_of(rank)).collect();
+        Self { symmetry, ranks, ..self.without_lanes() }
+    }
+
+    /// The number of steps and moves that are stored.
+    pub fn size(&self) -> u64 {
+        let steps = self.ranks.iter().flatten().flat_map(|lane| &lane.steps);
+        steps.map(|step| 1 + step.moves.len() as u64).sum()
+    }
+
+    pub(crate) fn without_lanes(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            collective: self.collective.clone(),
+            links: self.links.clone(),
+            domains: self.domains.clone(),
+            origins: self.origins.clone(),
+            symmetry: self.symmetry.clone(),
+            ranks: Vec::new(),
+            ..*self
+        }
     }
 
     /// Returns the schedule as RON text, with a line for each move.

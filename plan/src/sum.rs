@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 use thiserror::Error;
 
-use crate::Rank;
+use crate::{Action, Area, Rank, Shift};
 
 /// The same input chunk of each rank in a range of ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -61,6 +61,17 @@ impl Sum {
     pub fn renumbered(&self, number: impl Fn(u32) -> u32) -> Self {
         let renumber = |term: &Term| Term { chunk: number(term.chunk), ..term.clone() };
         Self(self.0.iter().map(renumber).collect())
+    }
+
+    /// Returns the image of the sum under a shift.
+    pub(crate) fn shifted(&self, action: &Action, shift: Shift) -> Self {
+        let mut terms = SmallVec::<[Term; 8]>::new();
+        for Term { chunk, ranks, times } in &self.0 {
+            let (chunk, times) = (action.chunk(Area::Input, *chunk, shift), *times);
+            let ranges = action.ranges(ranks.clone(), shift);
+            terms.extend(ranges.into_iter().map(|ranks| Term { chunk, ranks, times }));
+        }
+        Self::tally(terms.iter().map(|term| (term, 1))).expect("a shift changes no count")
     }
 
     /// The terms, in order of chunk and then rank.

@@ -6,6 +6,9 @@ use itertools::Itertools;
 
 use crate::{Direction, MAX_LANES, NicReach, Partition, Protocol, Rank, Registered, Wiring};
 
+/// For so few ranks, looking for a symmetry takes longer than compiling every rank.
+const MOST_RANKS_WITHOUT_SYMMETRY: u32 = 16;
+
 /// The ranks, buffers and protocol for which an algorithm is compiled.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -36,6 +39,9 @@ pub struct Target {
     /// Whether the program's phases get lanes of their own, so that they work on different tiles at
     /// the same time. That makes long calls faster and short calls slower.
     pub is_pipelined: bool,
+    /// Whether only representative ranks are compiled if the program treats ranks alike. By default
+    /// that is so for more than 16 ranks.
+    pub uses_symmetry: bool,
 }
 
 impl Target {
@@ -55,6 +61,7 @@ impl Target {
             direction: None,
             lanes: MAX_LANES,
             is_pipelined: false,
+            uses_symmetry: ranks > MOST_RANKS_WITHOUT_SYMMETRY,
         }
     }
 

@@ -1,33 +1,47 @@
 //! The trace, which is the flat list of copies and reductions that remains when a program's loops
 //! and calls have been run.
 //!
-//! A trace has the meaning of a sequential program. It never reads a chunk that has no value yet,
-//! and it never writes to the input.
+//! Each source of an operation names the earlier write whose value it reads, so the buffers are only
+//! names. If the trace has a symmetry, each operation also stands for all its images.
 
 use std::ops::Range;
 
 use thiserror::Error;
 
-use crate::{BufferId, Collective, CountOverflow, LaneId, Origin, OriginId, Rank, Sum};
+use crate::{
+    Action, AxisSet, BufferId, Collective, CountOverflow, Digits, LaneId, Origin, OriginId, Rank,
+    Sum, Symmetry, WriteId,
+};
 
-/// The limit on the number of chunks in all buffers of all ranks. It also limits the total number
-/// of sources and destinations of a trace's operations.
+/// The limit on the number of chunks in all buffers of all representatives. It also limits the
+/// total number of sources and destinations of a trace's operations.
 pub const MAX_CELLS: u64 = 1 << 27;
 
 /// One chunk of one buffer on one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cell {
+    /// The buffer. Scratch buffers are numbered after the input and the output.
+    pub buffer: BufferId,
     /// The rank that holds the chunk.
     pub rank: Rank,
-    /// The cell's number among all cells of the trace.
-    id: u32,
+    /// The chunk's index in the buffer.
+    pub chunk: u32,
 }
 
-impl Cell {
-    /// Returns a number below [`Trace::cells`] that is unique to this cell, for use as an array
-    /// index.
-    pub fn index(self) -> usize {
-        self.id as usize
+/// A cell with the value that it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Read {
+    /// The cell.
+    pub cell: Cell,
+    /// The write that gave the cell its value, or an image of which did. It means nothing for a cell
+    /// of the input.
+    pub write: WriteId,
+}
+
+impl Read {
+    /// Reads a chunk of the input.
+    pub fn input(rank: Rank, chunk: u32) -> Self {
+        Self { cell: Cell { buffer: Trace::INPUT, rank, chunk }, write: WriteId(0) }
     }
 }
 
@@ -45,42 +59,23 @@ pub struct Hints {
 
 /// A copy or a reduction in a trace. It reduces its sources in order, or copies its only source,
 /// and writes the result to each destination.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Operation {
-    cells: Range<u32>,
-    sources: u32,
     /// The author's hints.
     pub hints: Hints,
+    /// See [`Move::keeps_order`](crate::Move::keeps_order).
+    pub keeps_order: AxisSet,
     /// The source line that the operation came from.
     pub origin: OriginId,
 }
 
-/// Why a trace refuses a buffer or an operation.
+/// The error for a trace that would exceed [`MAX_CELLS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
-pub enum TraceError {
-    /// A source has no value.
-    #[error("reads a chunk that nothing has written")]
-    Unwritten(Cell),
-    /// A destination is part of the input.
-    #[error("writes to the input")]
-    WritesInput(Cell),
-    /// Simultaneous operations share a destination.
-    #[error("writes a chunk twice at the same time")]
-    WrittenTwice(Cell),
-    /// The trace would exceed [`MAX_CELLS`].
-    #[error("the program uses more than {MAX_CELLS} chunks")]
-    TooLarge,
-}
-
-#[derive(Clone, Debug)]
-struct Buffer {
-    first_cell: u32,
-    chunks: u32,
-    members: Vec<Rank>,
-}
+#[error("the program uses more than {MAX_CELLS} chunks")]
+pub struct TooLarge;
 
 /// An algorithm that has been expanded for one target. It is a list of *groups* of operations, and
-/// the operations of one group take effect simultaneously.
+/// no operation reads what its own group writes.
 #[derive(Clone, Debug)]
 pub struct Trace {
     /// The algorithm's name.
@@ -91,11 +86,17 @@ pub struct Trace {
     pub pieces: u32,
     /// The source lines that operations refer to.
     pub origins: Vec<Origin>,
-    buffers: Vec<Buffer>,
-    /// For each cell, the number of the last group that wrote it, counted from 1.
-    written_by: Vec<u32>,
-    operands: Vec<Cell>,
-    operations: Vec<Operation>,
+    /// The symmetry that gives the operations that are not listed.
+    pub action: Action,
+    /// The digits of a lane's number that the symmetry rotates.
+    pub lanes: Digits,
+    /// The final values of the representatives' output chunks that have been written, in order of
+    /// rank and then of chunk.
+    pub results: Vec<Read>,
+    reads: Vec<Read>,
+    writes: Vec<Cell>,
+    /// Each operation, with the ends of its reads and its writes.
+    operations: Vec<(Operation, u32, u32)>,
     group_ends: Vec<u32>,
 }
 
@@ -107,161 +108,125 @@ impl Trace {
 
     /// Creates a trace with an input and an output of `pieces` chunks for each part, and no
     /// operations.
-    pub fn new(name: String, collective: Collective, pieces: u64) -> Result<Self, TraceError> {
-        let parts = [collective.input_parts(), collective.output_parts()];
-        let all: Vec<Rank> = (0..collective.ranks).map(Rank).collect();
-        let mut trace = Self {
+    pub fn new(
+        name: String,
+        collective: Collective,
+        pieces: u64,
+        symmetry: Symmetry,
+    ) -> Result<Self, TooLarge> {
+        if collective.parts_of_representatives(&symmetry).saturating_mul(pieces) > MAX_CELLS {
+            return Err(TooLarge);
+        }
+        let pieces = pieces as u32;
+        Ok(Self {
             name,
+            action: Action::new(symmetry, &collective, pieces),
             collective,
-            pieces: u32::try_from(pieces).map_err(|_| TraceError::TooLarge)?,
+            pieces,
             origins: Vec::new(),
-            buffers: Vec::new(),
-            written_by: Vec::new(),
-            operands: Vec::new(),
+            lanes: Digits::new(),
+            results: Vec::new(),
+            reads: Vec::new(),
+            writes: Vec::new(),
             operations: Vec::new(),
             group_ends: Vec::new(),
-        };
-        for parts in parts {
-            trace.add_buffer(all.clone(), u64::from(parts) * pieces)?;
-        }
-        Ok(trace)
+        })
     }
 
-    /// Frees the operations and buffers, and returns the name, collective, pieces and origins.
+    /// Frees the operations, and returns the name, collective, pieces and origins.
     pub fn into_header(self) -> (String, Collective, u32, Vec<Origin>) {
         (self.name, self.collective, self.pieces, self.origins)
     }
 
-    /// Adds a buffer of `chunks` chunks on each of `members`.
-    pub fn add_buffer(&mut self, members: Vec<Rank>, chunks: u64) -> Result<BufferId, TraceError> {
-        let first_cell = self.written_by.len();
-        let end = chunks.saturating_mul(members.len() as u64).saturating_add(first_cell as u64);
-        if end > MAX_CELLS {
-            return Err(TraceError::TooLarge);
-        }
-        self.written_by.resize(end as usize, 0);
-        self.buffers.push(Buffer { first_cell: first_cell as u32, chunks: chunks as u32, members });
-        Ok(BufferId::at(self.buffers.len() - 1))
-    }
-
-    /// Returns chunk `chunk` of `buffer` on one rank. `member` is that rank's position in the list
-    /// that the buffer was created with.
-    pub fn cell(&self, buffer: BufferId, member: u32, chunk: u32) -> Cell {
-        let buffer = &self.buffers[buffer.index()];
-        assert!(chunk < buffer.chunks, "chunk {chunk} is outside its buffer");
-        let id = buffer.first_cell + member * buffer.chunks + chunk;
-        Cell { rank: buffer.members[member as usize], id }
-    }
-
-    /// The buffer that holds `cell`, and the cell's chunk in it.
-    pub fn locate(&self, cell: Cell) -> (BufferId, u32) {
-        let index = self.buffers.partition_point(|buffer| buffer.first_cell <= cell.id) - 1;
-        let buffer = &self.buffers[index];
-        (BufferId::at(index), (cell.id - buffer.first_cell) % buffer.chunks)
-    }
-
-    /// Returns the cell's chunk number if the cell is part of the input.
-    pub fn input_chunk(&self, cell: Cell) -> Option<u32> {
-        let [input, output, ..] = &self.buffers[..] else { unreachable!("both are made first") };
-        (cell.id < output.first_cell).then(|| cell.id % input.chunks)
-    }
-
-    /// The number of cells in all buffers.
-    pub fn cells(&self) -> usize {
-        self.written_by.len()
-    }
-
     /// Returns the total number of sources and destinations of all operations.
     pub fn size(&self) -> usize {
-        self.operands.len()
+        self.reads.len() + self.writes.len()
     }
 
-    /// Whether the next group of operations may read `cell`.
-    pub fn has_value(&self, cell: Cell) -> bool {
-        self.written_by[cell.index()] != 0 || self.input_chunk(cell).is_some()
+    /// The id that the next operation's first destination will get.
+    pub fn next_write(&self) -> WriteId {
+        WriteId::at(self.writes.len())
+    }
+
+    /// Returns the cell that a write goes to.
+    pub fn written(&self, write: WriteId) -> Cell {
+        self.writes[write.index()]
     }
 
     /// Adds an operation to the current group, which [`Trace::commit`] ends.
     pub fn push(
         &mut self,
-        sources: &[Cell],
+        sources: &[Read],
         destinations: &[Cell],
-        hints: Hints,
-        origin: OriginId,
-    ) -> Result<(), TraceError> {
+        operation: Operation,
+    ) -> Result<(), TooLarge> {
         assert!(!sources.is_empty(), "an operation needs a source");
-        if let Some(&cell) = sources.iter().find(|&&cell| !self.has_value(cell)) {
-            return Err(TraceError::Unwritten(cell));
+        if (self.size() + sources.len() + destinations.len()) as u64 > MAX_CELLS {
+            return Err(TooLarge);
         }
-        if let Some(&cell) = destinations.iter().find(|&&cell| self.input_chunk(cell).is_some()) {
-            return Err(TraceError::WritesInput(cell));
-        }
-        let start = self.operands.len();
-        let end = start + sources.len() + destinations.len();
-        if end as u64 > MAX_CELLS {
-            return Err(TraceError::TooLarge);
-        }
-        self.operands.extend(sources.iter().chain(destinations));
-        let cells = start as u32..end as u32;
-        self.operations.push(Operation { cells, sources: sources.len() as u32, hints, origin });
+        self.reads.extend_from_slice(sources);
+        self.writes.extend_from_slice(destinations);
+        self.operations.push((operation, self.reads.len() as u32, self.writes.len() as u32));
         Ok(())
     }
 
-    /// Ends a group of simultaneous operations, making their results readable.
-    pub fn commit(&mut self) -> Result<(), TraceError> {
-        let start = self.group_ends.last().map_or(0, |&end| end as usize);
+    /// Ends a group of simultaneous operations.
+    pub fn commit(&mut self) {
         self.group_ends.push(self.operations.len() as u32);
-        let group = self.group_ends.len() as u32;
-        let mut outcome = Ok(());
-        for operation in &self.operations[start..] {
-            let written = operation.cells.start + operation.sources..operation.cells.end;
-            for &cell in &self.operands[written.start as usize..written.end as usize] {
-                if std::mem::replace(&mut self.written_by[cell.index()], group) == group {
-                    outcome = Err(TraceError::WrittenTwice(cell));
-                }
-            }
-        }
-        outcome
     }
 
-    /// Returns the groups in order. Each operation of a group reads the values from before the
-    /// group.
-    pub fn groups(&self) -> impl Iterator<Item = &[Operation]> {
+    /// The number of groups so far.
+    pub fn group_count(&self) -> usize {
+        self.group_ends.len()
+    }
+
+    /// Removes all but the first `groups` groups.
+    pub fn truncate(&mut self, groups: usize) {
+        self.group_ends.truncate(groups);
+        self.operations.truncate(self.group_ends.last().map_or(0, |&end| end as usize));
+        let (reads, writes) = self.starts(self.operations.len());
+        self.reads.truncate(reads);
+        self.writes.truncate(writes);
+    }
+
+    /// Returns the groups in order, each as the positions of its operations.
+    pub fn groups(&self) -> impl Iterator<Item = Range<usize>> {
         let starts = std::iter::once(&0).chain(&self.group_ends);
-        starts
-            .zip(&self.group_ends)
-            .map(|(&start, &end)| &self.operations[start as usize..end as usize])
+        starts.zip(&self.group_ends).map(|(&start, &end)| start as usize..end as usize)
     }
 
-    /// An operation's sources and its destinations.
-    pub fn operands(&self, operation: &Operation) -> (&[Cell], &[Cell]) {
-        let cells = operation.cells.start as usize..operation.cells.end as usize;
-        self.operands[cells].split_at(operation.sources as usize)
+    /// Returns the operation at `position`, with its sources and its destinations.
+    pub fn operation(&self, position: usize) -> (&Operation, &[Read], &[Cell]) {
+        let (start, end) = (self.starts(position), self.starts(position + 1));
+        (&self.operations[position].0, &self.reads[start.0..end.0], &self.writes[start.1..end.1])
     }
 
-    /// Runs the trace on symbolic values, and returns the contents of every output chunk, with
-    /// those of rank 0 first. The required result of a user's own collective is computed in this
-    /// way, so that it does not depend on the compiler.
+    /// Returns where the reads and the writes of the operation at `position` start.
+    fn starts(&self, position: usize) -> (usize, usize) {
+        let previous = position.checked_sub(1).map(|previous| self.operations[previous]);
+        previous.map_or((0, 0), |(_, reads, writes)| (reads as usize, writes as usize))
+    }
+
+    /// Runs a trace without symmetry on symbolic values, and returns the contents of every output
+    /// chunk, with those of rank 0 first. The required result of a user's own collective is
+    /// computed in this way, so that it does not depend on the compiler.
     pub fn outputs(&self) -> Result<Vec<Sum>, CountOverflow> {
-        let mut values = vec![Sum::default(); self.cells()];
-        for group in self.groups() {
-            let read = |&cell: &Cell| match self.input_chunk(cell) {
-                Some(chunk) => Sum::single(cell.rank, chunk),
-                None => values[cell.index()].clone(),
+        let mut values: Vec<Sum> = Vec::new();
+        for position in 0..self.operations.len() {
+            let (_, sources, destinations) = self.operation(position);
+            let read = |&Read { cell, write }: &Read| match cell.buffer {
+                Self::INPUT => Sum::single(cell.rank, cell.chunk),
+                _ => values[write.index()].clone(),
             };
-            let reduce = |operation| {
-                let operands: Vec<Sum> = self.operands(operation).0.iter().map(read).collect();
-                Sum::total(&operands)
-            };
-            let results = group.iter().map(reduce).collect::<Result<Vec<Sum>, _>>()?;
-            for (operation, result) in group.iter().zip(results) {
-                for cell in self.operands(operation).1 {
-                    values[cell.index()] = result.clone();
-                }
-            }
+            let result = Sum::total(&sources.iter().map(read).collect::<Vec<_>>())?;
+            values.extend(std::iter::repeat_n(result, destinations.len()));
         }
-        let output = &self.buffers[Self::OUTPUT.index()];
-        let cells = output.members.len() * output.chunks as usize;
-        Ok(values.into_iter().skip(output.first_cell as usize).take(cells).collect())
+        let chunks = (self.collective.output_parts() * self.pieces) as usize;
+        let mut outputs = vec![Sum::default(); self.collective.ranks as usize * chunks];
+        for Read { cell, write } in &self.results {
+            outputs[cell.rank.index() * chunks + cell.chunk as usize] =
+                values[write.index()].clone();
+        }
+        Ok(outputs)
     }
 }

@@ -4,7 +4,7 @@
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Partition, Rank};
+use crate::{Partition, Rank, Symmetry};
 
 /// The pairs of ranks that a schedule may let communicate directly.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -82,6 +82,17 @@ impl Wiring {
     pub fn links(&self, from: Rank, to: Rank) -> bool {
         self.network_joins(from, to)
             || self.wires(from).binary_search_by_key(&to, |wire| wire.to).is_ok()
+    }
+
+    /// Whether every shift of `symmetry` maps each link to a link with the same rate.
+    pub(crate) fn has_symmetry(&self, symmetry: &Symmetry) -> bool {
+        let maps_wires = |(shift, from): (_, u32)| {
+            let image = |wire: &Wire| Wire { to: symmetry.rank(wire.to, shift), ..*wire };
+            let images = self.wires(Rank(from)).iter().map(image).sorted_unstable();
+            images.eq(self.wires(symmetry.rank(Rank(from), shift)).iter().copied())
+        };
+        symmetry.preserves(&self.network, self.ranks())
+            && symmetry.generators().cartesian_product(0..self.ranks()).all(maps_wires)
     }
 
     /// Returns the pairs of ranks that the verifier lets communicate in a schedule for `domains`. A

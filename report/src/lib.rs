@@ -19,12 +19,13 @@ pub use limits::{TooLarge, check_ranks};
 pub use source::SourceFile;
 
 /// Builds the page for a schedule, with the times that `model` predicts. A statement from a file
-/// that is not in `sources` is shown without its text.
+/// that is not in `sources` is shown without its text. The schedule must have no symmetry.
 pub fn html(
     verified: &Verified,
     model: &Model,
     sources: &[SourceFile],
 ) -> Result<String, TooLarge> {
+    assert!(verified.schedule().symmetry.is_trivial(), "a page shows every rank");
     limits::check(verified.schedule(), sources)?;
     let steps = steps::Steps::new(verified);
     let timing = timing::simulate(&steps, model);

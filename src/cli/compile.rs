@@ -41,6 +41,9 @@ pub struct Check {
     /// Whether the algorithm's phases overlap, each in lanes of its own
     #[arg(long)]
     pub pipeline: Option<bool>,
+    /// Whether only representative ranks are compiled [default: true for more than 16 ranks]
+    #[arg(long)]
+    pub symmetry: Option<bool>,
     /// Require that every element is reduced in the same order, whatever its position
     #[arg(long)]
     pub invariant: bool,
@@ -56,6 +59,7 @@ impl Check {
         }
         target.protocol = self.protocol.unwrap_or_default();
         (target.direction, target.is_pipelined) = (self.direction, self.pipeline == Some(true));
+        target.uses_symmetry = self.symmetry.unwrap_or(target.uses_symmetry);
         Ok((algorithm, target))
     }
 
@@ -109,12 +113,19 @@ pub fn summarise(algorithm: &Algorithm, verified: &Verified) -> Report {
     } else {
         &format!(", and posts {messages} network messages")
     };
-    let text = format!(
+    let mut text = format!(
         "{name} {verdict} no deadlock, no race, in bounds\n\
          steps: {steps}, moves: {moves}, waits: {waits}, scratch chunks a rank: {scratch_chunks}\n\
          a rank sends at most {traffic:.2} times the size{network}"
     );
+    let representatives = schedule.ranks.len();
+    if !schedule.symmetry.is_trivial() {
+        let symmetry = &schedule.symmetry;
+        text += &format!("\nsymmetry: {symmetry}; ranks compiled: {representatives}");
+    }
     let mut json = json!(costs);
+    json["symmetry"] = json!(schedule.symmetry);
+    json["representatives"] = json!(representatives);
     json["algorithm"] = json!(name);
     json["collective"] = json!(collective);
     json["ranks"] = json!(ranks);

@@ -26,6 +26,7 @@ impl Export {
         let mut target = Target::new(asked.ranks);
         (target.nodes, target.root, target.wiring) = (asked.nodes, asked.root, asked.wiring);
         (target.in_place, target.direction) = (self.in_place, Some(Direction::Push));
+        target.uses_symmetry = false;
         target
     }
 

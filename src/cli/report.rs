@@ -25,13 +25,13 @@ pub struct Page {
 impl Page {
     pub fn run(&self) -> Result<Report, Error> {
         let refused = |error: TooLarge| Error::Usage(error.to_string());
-        let (algorithm, target) = self.check.load(self.check.ranks)?;
+        let (algorithm, mut target) = self.check.load(self.check.ranks)?;
+        target.uses_symmetry = false;
         hocket_report::check_ranks(target.ranks).map_err(refused)?;
         let verified = self.check.compile(&algorithm, &target)?;
         let files = algorithm.sources(&verified);
         let sources: Vec<_> = files.iter().map(|(name, text)| SourceFile { name, text }).collect();
         // A compiled schedule has its own memory domains, which may differ from the flags.
-        let mut target = target;
         target.domains = verified.schedule().domains.clone();
         let machine = Simulated::default().machine(&self.check.instance, &target)?;
         let model =

@@ -43,6 +43,7 @@ mod simulation;
 mod sites;
 mod support;
 mod suspension;
+mod symmetry;
 mod synthesis;
 mod tables;
 mod topologies;

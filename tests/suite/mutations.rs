@@ -10,10 +10,11 @@ use rand::{RngExt, SeedableRng};
 
 use crate::explorer::finds_fault;
 
-const MUTATIONS: usize = 9;
+pub const MUTATIONS: usize = 13;
 
 /// Damages one lane, if it has what this kind of mutation needs.
-fn mutate(schedule: &mut Schedule, kind: usize, random: &mut SmallRng) -> Option<()> {
+pub fn mutate(schedule: &mut Schedule, kind: usize, random: &mut SmallRng) -> Option<()> {
+    let rank = Rank(random.random_range(0..schedule.collective.ranks));
     let lane = schedule.ranks.iter_mut().flatten().choose(random)?;
     match kind {
         0 => return lane.closing.pop().map(drop),
@@ -32,8 +33,13 @@ fn mutate(schedule: &mut Schedule, kind: usize, random: &mut SmallRng) -> Option
         5 => step.waits.choose_mut(random)?.credit ^= true,
         6 => step.moves.choose_mut(random)?.from.choose_mut(random)?.chunk ^= 1,
         7 => step.moves.choose_mut(random)?.to.choose_mut(random)?.chunk ^= 1,
+        8 => step.waits.choose_mut(random)?.rank = rank,
+        9 => step.moves.choose_mut(random)?.to.choose_mut(random)?.rank = rank,
+        10 => step.moves.choose_mut(random)?.from.choose_mut(random)?.rank = rank,
+        11 => step.waits.choose_mut(random)?.step.0 ^= 1,
         _ => {
-            let sources = &mut step.moves.choose_mut(random)?.from;
+            let Move { from: sources, keeps_order, .. } = step.moves.choose_mut(random)?;
+            *keeps_order = Default::default();
             sources.push(sources[random.random_range(0..sources.len())]);
         }
     }

@@ -9,10 +9,10 @@ use strum::{Display, IntoStaticStr};
 use crate::Bandwidth;
 
 /// The most GPUs, NICs, switches and CPUs in a topology.
-pub const MAX_DEVICES: usize = 1 << 16;
+pub const MAX_DEVICES: usize = 1 << 21;
 
 /// The most links in a topology, counting each direction.
-pub const MAX_LINKS: usize = 1 << 20;
+pub const MAX_LINKS: usize = 1 << 22;
 
 /// A device's index in [`Topology::devices`](crate::Topology::devices). The GPUs come first, in
 /// rank order.

@@ -8,6 +8,7 @@
 //! This crate does no I/O. The caller of [`load`] passes in the function that opens a file.
 
 mod argument;
+mod automorphism;
 mod bounds;
 mod build;
 mod cards;
@@ -21,6 +22,7 @@ mod import;
 mod names;
 mod nics;
 mod presets;
+mod reach;
 mod routes;
 mod site;
 mod target;
@@ -28,6 +30,7 @@ mod topology;
 mod units;
 
 pub use argument::load;
+pub use automorphism::Automorphisms;
 pub use bounds::{Bound, Cut, Flow, Limit, Path};
 pub use cards::{Card, Distance, Gpu, Pci, Peer, Role};
 pub use description::TOPOLOGY_VERSION;

@@ -20,9 +20,9 @@ pub struct Hop {
     pub share: f64,
 }
 
-type Usable = fn(LinkKind) -> bool;
+pub(crate) type Usable = fn(LinkKind) -> bool;
 
-const NETWORK: Usable = |kind| kind == LinkKind::Network;
+pub(crate) const NETWORK: Usable = |kind| kind == LinkKind::Network;
 
 impl Topology {
     /// Returns the links that carry a transfer, or `None` if another rank would have to forward it.
@@ -71,29 +71,9 @@ impl Topology {
         self.route(from, to).is_some()
     }
 
-    /// The other ranks that `rank` is [linked](Self::is_linked) to, in order.
-    pub fn neighbours(&self, rank: Rank) -> Vec<Rank> {
-        let near = flood(&self.graph, vec![rank.into()], LinkKind::carries_memory);
-        let far = flood(&self.graph, self.ports(rank), NETWORK);
-        let is_linked = |&other: &Rank| match self.domains().separates(rank, other) {
-            true => far[other.index()] || self.nics(other).iter().any(|nic| far[nic.index()]),
-            false => other != rank && near[other.index()],
-        };
-        (0..self.ranks()).map(Rank).filter(is_linked).collect()
-    }
-
-    /// Whether a route from `rank` to a rank for which `counts` holds carries loads and stores over
-    /// PCIe or between CPUs.
-    pub(crate) fn needs_pcie(&self, rank: Rank, counts: impl Fn(Rank) -> bool) -> bool {
-        let [fast, near] = [LinkKind::is_gpu_fabric, LinkKind::carries_memory]
-            .map(|usable| flood(&self.graph, vec![rank.into()], usable));
-        let mut others = (0..self.ranks()).map(Rank).filter(|&other| other != rank);
-        others.any(|other| near[other.index()] && !fast[other.index()] && counts(other))
-    }
-
     /// Returns the devices through which a rank reaches the network: its NICs, and its GPU, which
     /// may have network links of its own.
-    fn ports(&self, rank: Rank) -> Vec<DeviceId> {
+    pub(crate) fn ports(&self, rank: Rank) -> Vec<DeviceId> {
         chain!([rank.into()], self.nics(rank).iter().copied()).collect()
     }
 }
@@ -107,20 +87,6 @@ fn merge(hops: impl Iterator<Item = Hop>) -> Vec<Hop> {
         }
     }
     merged
-}
-
-/// Marks the devices that can be reached from `sources` through switches and CPUs.
-fn flood(graph: &Graph, mut sources: Vec<DeviceId>, usable: Usable) -> Vec<bool> {
-    let mut reached = vec![false; graph.devices.len()];
-    while let Some(device) = sources.pop() {
-        for link in graph.links_from(device).filter(|link| usable(link.kind)) {
-            let is_new = !std::mem::replace(&mut reached[link.to.index()], true);
-            if is_new && graph.kind(link.to).relays() {
-                sources.push(link.to);
-            }
-        }
-    }
-    reached
 }
 
 /// What a search knows about a device that it has reached.

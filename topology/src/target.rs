@@ -12,7 +12,7 @@ impl Topology {
     pub fn target(&self) -> Target {
         let mut target = Target::new(self.ranks());
         (target.nodes, target.domains) = (self.nodes().clone(), self.domains().clone());
-        target.wiring = self.wiring().map(Arc::new);
+        target.wiring = self.wiring.get_or_init(|| self.find_wiring(usize::MAX).flatten()).clone();
         target
     }
 
@@ -20,30 +20,38 @@ impl Topology {
         self.links().iter().any(|link| self.rank_of(link.from).and(self.rank_of(link.to)).is_some())
     }
 
-    /// Lists which ranks are linked, and at what rates. Returns `None` if switches link every rank
-    /// to every other, because the compiler then needs no such list.
-    fn wiring(&self) -> Option<Wiring> {
-        let ranks = || (0..self.ranks()).map(Rank);
-        let mut neighbours = ranks().map(|rank| self.neighbours(rank)).collect_vec();
-        let is_complete = neighbours.iter().all(|own| own.len() + 1 == neighbours.len());
-        if is_complete && !self.links_gpus_directly() {
-            return None;
+    /// Lists which ranks are linked, and at what rates. There is no list if switches link every rank
+    /// to every other, because the compiler then needs none. Returns `None` if the list would have
+    /// more than `most` links.
+    pub(crate) fn find_wiring(&self, most: usize) -> Option<Option<Arc<Wiring>>> {
+        let (ranks, domains) = ((0..self.ranks()).map(Rank), self.domains());
+        let has_network = domains.is_whole() || self.switches_join_domains();
+        let mut firsts = ranks.clone().unique_by(|&rank| domains.set_of(rank));
+        let is_direct = self.links_gpus_directly();
+        if has_network && !is_direct && firsts.all(|rank| self.switches_join_domain(rank)) {
+            return Some(None);
         }
-        let domains = self.domains();
-        let sizes = ranks().counts_by(|rank| domains.set_of(rank));
+        let (mut neighbours, mut count) = (Vec::new(), 0);
+        for rank in ranks.clone() {
+            let own =
+                if has_network { self.neighbours_in_domain(rank) } else { self.neighbours(rank) };
+            count += own.len();
+            neighbours.push((count <= most).then_some(own)?);
+        }
         let reaches_all_others = |(rank, own): (Rank, &Vec<Rank>)| {
             let far = own.iter().filter(|&&other| domains.separates(rank, other)).count();
-            far + sizes[&domains.set_of(rank)] == neighbours.len()
+            far + domains.beside(rank, self.ranks()).count() == neighbours.len()
         };
-        let network = match ranks().zip(&neighbours).all(reaches_all_others) {
+        let network = match has_network || ranks.clone().zip(&neighbours).all(reaches_all_others) {
             true => domains.clone(),
             false => Partition::default(),
         };
-        let wires = |(from, own): (Rank, &mut Vec<Rank>)| {
-            own.retain(|&to| !network.separates(from, to));
-            own.iter().map(|&to| Wire { to, rate: self.rate(from, to) }).collect()
+        let wires = |(from, own): (Rank, Vec<Rank>)| {
+            let wired = own.into_iter().filter(|&to| !network.separates(from, to));
+            wired.map(|to| Wire { to, rate: self.rate(from, to) }).collect()
         };
-        Some(Wiring::new(ranks().zip(&mut neighbours).map(wires).collect(), network))
+        let wiring = Wiring::new(ranks.zip(neighbours).map(wires).collect(), network);
+        Some((is_direct || !wiring.is_complete()).then(|| Arc::new(wiring)))
     }
 
     /// The rate in MB/s that the slowest link of the route between two ranks allows.

@@ -1,12 +1,14 @@
 //! The [`Topology`] type: a validated graph of a machine, with its nodes, domains and NICs.
 
 use std::ops::Index;
+use std::sync::{Arc, OnceLock};
 
-use hocket_plan::{Capability, Partition, Rank};
+use hocket_plan::{Capability, Partition, Rank, Wiring};
 use itertools::Itertools;
 use petgraph::graph::DiGraph;
 use petgraph::unionfind::UnionFind;
 use petgraph::visit::{Dfs, Reversed};
+use rustc_hash::FxHashMap;
 
 use crate::build::build;
 use crate::description::{Description, Network};
@@ -14,6 +16,10 @@ use crate::error::{Result, refuse};
 use crate::graph::Graph;
 use crate::names::{Names, ranges};
 use crate::{Device, DeviceId, DeviceKind, Link, LinkId, nics};
+
+/// The most pairs of ranks that the compiler is told about one by one. That is needed if some ranks
+/// have no link to each other.
+const MAX_LISTED_PAIRS: usize = 1 << 24;
 
 /// A machine, as a directed graph of devices and links. Its GPUs are the ranks, in order.
 ///
@@ -28,6 +34,9 @@ pub struct Topology {
     domains: Partition,
     multicast: Vec<bool>,
     nics: Vec<Vec<DeviceId>>,
+    /// The ranks that use each NIC.
+    pub(crate) nic_users: FxHashMap<DeviceId, Vec<Rank>>,
+    pub(crate) wiring: OnceLock<Option<Arc<Wiring>>>,
 }
 
 impl Topology {
@@ -38,8 +47,32 @@ impl Topology {
         check_connected(&graph, ranks)?;
         let domains = domains(&graph, ranks);
         let (multicast, nics) = (multicast(&graph, ranks, &domains), nics::assign(&graph, ranks));
-        let name = "the topology".into();
-        Ok(Self { name, description, graph, ranks, nodes, domains, multicast, nics })
+        let mut nic_users = FxHashMap::<_, Vec<Rank>>::default();
+        for (own, rank) in nics.iter().zip((0..).map(Rank)) {
+            own.iter().for_each(|&nic| nic_users.entry(nic).or_default().push(rank));
+        }
+        let (name, wiring) = ("the topology".into(), OnceLock::new());
+        let topology = Self {
+            name,
+            description,
+            graph,
+            ranks,
+            nodes,
+            domains,
+            multicast,
+            nics,
+            nic_users,
+            wiring,
+        };
+        if (ranks as usize).pow(2) > MAX_LISTED_PAIRS {
+            let Some(wiring) = topology.find_wiring(MAX_LISTED_PAIRS) else {
+                refuse!(
+                    "unless switches join all GPUs, at most {MAX_LISTED_PAIRS} pairs may be linked"
+                )
+            };
+            topology.wiring.get_or_init(|| wiring);
+        }
+        Ok(topology)
     }
 
     /// Repeats the topology's node `count` times. The nodes are joined by the topology's network,
@@ -58,6 +91,16 @@ impl Topology {
         group.names = Names::numbered("node", count as usize);
         network.get_or_insert_with(Network::default);
         Self::new(description)
+    }
+
+    /// Returns the topology as it would be if nothing had failed, provided that something has and
+    /// that no GPU is among it.
+    pub fn intact(&self) -> Option<Self> {
+        (!self.description.failed.is_empty()).then_some(())?;
+        let intact =
+            Self::new(Description { failed: Vec::new(), ..self.description.clone() }).ok()?;
+        let is_alike = intact.ranks == self.ranks && intact.domains == self.domains;
+        is_alike.then(|| Self { name: self.name.clone(), ..intact })
     }
 
     /// The topology's name in messages, which is the argument that was passed to

@@ -36,24 +36,27 @@ pub fn assumed_topology(hardware: &Hardware) -> Result<(Topology, Vec<Rank>), Er
     let members = (0..*ranks).map(Rank).into_group_map_by(|&rank| domains.set_of(rank));
     let ranks_per_processor = ranks.div_ceil(hardware.gpus.max(1)) as usize;
     let (mut nodes, mut rank_gpus, mut first) = (String::new(), vec![Rank(0); *ranks as usize], 0);
-    for domain in 0..domains.count() {
-        let gpus = members[&domain].len().div_ceil(ranks_per_processor);
-        nodes += &node(domain, gpus - 1);
-        for (index, rank) in members[&domain].iter().enumerate() {
-            rank_gpus[rank.index()] = Rank::at(first + index % gpus);
+    let gpus_of = |domain: &u32| members[domain].len().div_ceil(ranks_per_processor);
+    for (gpus, alike) in &(0..domains.count()).chunk_by(gpus_of) {
+        let alike = alike.collect_vec();
+        nodes += &nodes_like_dgx(alike[0], alike[alike.len() - 1], gpus - 1);
+        for domain in alike {
+            for (index, rank) in members[&domain].iter().enumerate() {
+                rank_gpus[rank.index()] = Rank::at(first + index % gpus);
+            }
+            first += gpus;
         }
-        first += gpus;
     }
     let text = format!("(version: 1, network: (), nodes: [{nodes}])");
     let topology = Topology::parse(text.as_bytes()).map_err(|it| Error(it.to_string()))?;
     Ok((topology, rank_gpus))
 }
 
-/// Returns the description of a node like a DGX H100, with GPUs numbered from 0 to `last`.
-fn node(number: u32, last: usize) -> String {
+/// Returns the description of nodes like a DGX H100, with GPUs numbered from 0 to `last`.
+fn nodes_like_dgx(first_node: u32, last_node: u32, last: usize) -> String {
     format!(
         r#"(
-            names: "node{number}", gpus: "gpu[0-{last}]",
+            names: "node[{first_node}-{last_node}]", gpus: "gpu[0-{last}]",
             nics: [(names: "nic[0-{last}]", bandwidth: "400 Gb/s")],
             switches: [(names: "nvswitch", multicast: true)],
             links: [

@@ -215,26 +215,26 @@ impl Model {
 
     /// Returns the busiest of all resources, and the busiest link.
     fn usage(&self, scale: &Scale, tiles: u32) -> (Usage, Option<Usage>) {
-        let machine = &self.machine;
-        let mut busy = vec![0.0; machine.resources()];
+        let orbits = &self.orbits;
+        let mut busy = vec![0.0; orbits.all.len()];
         for lane in &self.lanes {
-            let (memory, mut own) = (machine.id(Resource::Memory(lane.rank)).index(), 0.0);
+            let (memory, mut own) = (orbits.id(Resource::Memory(lane.rank)), 0.0);
             for step in &self.steps[lane.steps.start as usize..lane.steps.end as usize] {
                 own += scale.in_block(step);
-                busy[memory] += scale.in_memory(step);
+                busy[memory.index()] += scale.in_memory(step) * orbits.weight(memory);
                 for load in self.loads(step) {
                     busy[load.resource.index()] += scale.of_load(load.fixed, load.per_byte);
                 }
             }
-            let blocks = &mut busy[machine.id(Resource::Blocks(lane.rank)).index()];
+            let blocks = &mut busy[orbits.id(Resource::Blocks(lane.rank)).index()];
             *blocks = own.max(*blocks);
         }
         let busiest = |count: usize| {
             let index = (0..count).rev().max_by(|&a, &b| busy[a].total_cmp(&busy[b]))?;
             let busy_us = busy[index] * f64::from(tiles);
-            Some(Usage { resource: machine.resource(index), busy_us })
+            Some(Usage { resource: orbits.all[index].0, busy_us })
         };
-        let link = busiest(machine.topology().links().len()).filter(|link| link.busy_us > 0.0);
+        let link = busiest(orbits.links).filter(|link| link.busy_us > 0.0);
         (busiest(busy.len()).expect("a machine has a rank"), link)
     }
 }

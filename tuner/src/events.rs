@@ -12,9 +12,9 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use crate::machine::ResourceId;
 use crate::model::Model;
 use crate::model::costs::{Dependency, StepCost};
+use crate::orbits::ResourceId;
 use crate::{Processor, Resource};
 
 /// The factors that turn a model's costs into times for one call size and one launch.
@@ -110,13 +110,13 @@ impl<'a> Run<'a> {
         tiles: u32,
         mut observe: impl FnMut(usize, BlockTimes, BlockTimes),
     ) -> Self {
-        let (machine, events) = (&model.machine, model.steps.len() * tiles as usize);
+        let (orbits, events) = (&model.orbits, model.steps.len() * tiles as usize);
         let cursors = model.lanes.iter().map(|lane| Cursor {
             tile: if lane.steps.is_empty() { tiles } else { 0 },
             step: lane.steps.start,
             met: 0,
             ready: BlockTimes::default().after(lane.opening.into()),
-            memory: machine.id(Resource::Memory(lane.rank)),
+            memory: orbits.id(Resource::Memory(lane.rank)),
             next_waiting: NO_LANE,
         });
         let mut run = Self {
@@ -125,7 +125,7 @@ impl<'a> Run<'a> {
             tiles,
             cursors: cursors.collect(),
             queue: BinaryHeap::with_capacity(model.lanes.len()),
-            free: vec![0.0; machine.resources()],
+            free: vec![0.0; orbits.all.len()],
             ends: vec![BlockTimes::NOT_YET; events],
             waiting: vec![NO_LANE; events],
         };
@@ -218,7 +218,7 @@ impl<'a> Run<'a> {
             let last = free.max(start.last + time / scale.blocks);
             end = end.max(BlockTimes { first: begins + time * lead, last });
         };
-        let in_memory = scale.in_memory(step);
+        let in_memory = scale.in_memory(step) * self.model.orbits.weight(memory);
         if in_memory > 0.0 {
             reserve(memory, start.after(own * stall), lockstep, in_memory);
         }

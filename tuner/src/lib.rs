@@ -21,6 +21,7 @@ mod machine;
 mod model;
 pub mod nccl_table;
 pub mod nccl_tests;
+mod orbits;
 mod rough;
 mod switching;
 
@@ -30,7 +31,8 @@ pub use error::Error;
 pub use estimate::{Bottleneck, Estimate, Usage};
 pub use fit::fit;
 pub use launch::{Launch, Limits};
-pub use machine::{Resource, SimulatedMachine};
+pub use machine::SimulatedMachine;
 pub use model::Model;
+pub use orbits::Resource;
 pub use rough::{RoughEstimate, ScaledDownMachines};
 pub use switching::Switching;

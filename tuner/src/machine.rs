@@ -1,36 +1,14 @@
 //! The simulated machine: where ranks are in a topology, and which resources they compete for.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use hocket_plan::Rank;
-use hocket_topology::{DeviceId, Hardware, Hop, LinkId, NetworkKind, Site, Topology};
+use hocket_plan::{Rank, Symmetry};
+use hocket_topology::{DeviceId, Hardware, Hop, NetworkKind, Site, Topology};
 use rustc_hash::FxHashMap;
 
 use crate::assumed::assumed_topology;
-use crate::{Constants, Error, Processor, Proxy};
-
-/// A part of the machine that serves one request at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resource {
-    /// One direction of a link.
-    Link(LinkId),
-    /// The memory of the GPU or the host that this rank is on.
-    Memory(Rank),
-    /// The proxy thread of a rank.
-    Proxy(Rank),
-    /// The thread blocks of a rank.
-    Blocks(Rank),
-}
-
-/// The index of a [`Resource`] in a list of all the machine's resources.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct ResourceId(u32);
-
-impl ResourceId {
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
+use crate::orbits::Orbits;
+use crate::{Constants, Error, Processor, Proxy, Resource};
 
 pub(crate) struct Route {
     pub hops: Vec<Hop>,
@@ -39,6 +17,8 @@ pub(crate) struct Route {
 
 /// A cache of routes, keyed by the GPUs at their ends. `None` means that there is no route.
 pub(crate) type Routes = FxHashMap<(Rank, Rank), Option<Route>>;
+
+type Lazy<T> = Arc<OnceLock<T>>;
 
 /// A machine on which schedules are simulated: ranks, a topology and the simulator's constants.
 #[derive(Clone)]
@@ -50,6 +30,9 @@ pub struct SimulatedMachine {
     /// The topology's GPU for each rank.
     rank_gpus: Arc<[Rank]>,
     pub(crate) routes: Arc<Mutex<Routes>>,
+    /// The orbits under each symmetry so far, by the sizes and the strides of its axes.
+    orbits: Arc<Mutex<FxHashMap<Vec<(u32, u32)>, Lazy<Arc<Orbits>>>>>,
+    intact: Lazy<Option<Self>>,
 }
 
 impl SimulatedMachine {
@@ -84,20 +67,21 @@ impl SimulatedMachine {
             proxy: if hardware.network == NetworkKind::Tcp { Proxy::TCP } else { usual.proxy },
             ..usual
         };
-        Self { hardware, constants, is_ideal: false, topology, rank_gpus, routes: Arc::default() }
+        let (routes, orbits, intact) = Default::default();
+        Self { hardware, constants, is_ideal: false, topology, rank_gpus, routes, orbits, intact }
     }
 
     /// Makes the machine ideal: its links reach their nominal rates and have no latency, and its
     /// ranks and proxies take no time.
     #[must_use]
     pub fn ideal(self) -> Self {
-        Self { constants: Constants::IDEAL, is_ideal: true, ..self }
+        Self { constants: Constants::IDEAL, is_ideal: true, intact: Arc::default(), ..self }
     }
 
     /// Replaces the machine's constants.
     #[must_use]
     pub fn with_constants(self, constants: Constants) -> Self {
-        Self { constants, ..self }
+        Self { constants, intact: Arc::default(), ..self }
     }
 
     /// Returns a machine with only the given ranks, renumbered from 0. The rest of the topology
@@ -110,7 +94,7 @@ impl SimulatedMachine {
         (hardware.ranks, hardware.site) = (ranks.len() as u32, None);
         hardware.gpus = hardware.gpus.min(hardware.ranks.div_ceil(self.ranks_per_processor()));
         let rank_gpus = ranks.iter().map(|&rank| self.gpu_of(rank)).collect();
-        Self { hardware, rank_gpus, ..self.clone() }
+        Self { hardware, rank_gpus, orbits: Arc::default(), intact: Arc::default(), ..self.clone() }
     }
 
     /// The description of the machine's ranks and their features.
@@ -184,32 +168,22 @@ impl SimulatedMachine {
         route.as_ref().ok_or_else(|| Error(format!("rank {from} has no link to rank {to}")))
     }
 
-    /// The number of resources: the links, and a memory, a proxy and the blocks of each rank.
-    pub(crate) fn resources(&self) -> usize {
-        3 * self.rank_gpus.len().max(self.topology.ranks() as usize) + self.topology.links().len()
+    /// Returns the orbits of the machine's resources under a schedule's symmetry.
+    pub(crate) fn orbits(&self, symmetry: &Symmetry) -> Arc<Orbits> {
+        let key = symmetry.axes().map(|axis| (axis.size, axis.ranks)).collect();
+        let slot =
+            self.orbits.lock().expect("nothing panics under it").entry(key).or_default().clone();
+        slot.get_or_init(|| Arc::new(Orbits::new(&self.topology, &self.rank_gpus, symmetry)))
+            .clone()
     }
 
-    pub(crate) fn id(&self, resource: Resource) -> ResourceId {
-        let links = self.topology.links().len() as u32;
-        ResourceId(match resource {
-            Resource::Link(link) => link.0,
-            Resource::Memory(rank) => links + 3 * self.gpu_of(rank).0,
-            Resource::Proxy(rank) => links + 3 * rank.0 + 1,
-            Resource::Blocks(rank) => links + 3 * rank.0 + 2,
-        })
-    }
-
-    /// Returns the resource whose [`ResourceId`] has this index.
-    pub(crate) fn resource(&self, index: usize) -> Resource {
-        let Some(own) = index.checked_sub(self.topology.links().len()) else {
-            return Resource::Link(LinkId(index as u32));
+    /// Returns the machine as it would be without its failed parts, if it has any.
+    pub(crate) fn intact(&self) -> Option<&Self> {
+        let repair = || {
+            let (topology, gpus) = (Arc::new(self.topology.intact()?), self.rank_gpus.clone());
+            let intact = Self::assemble(self.hardware.clone(), topology, gpus);
+            Some(Self { constants: self.constants, is_ideal: self.is_ideal, ..intact })
         };
-        let (number, on) =
-            (Rank::at(own / 3), |gpu| self.rank_gpus.iter().position(|&it| it == gpu));
-        match own % 3 {
-            0 => Resource::Memory(on(number).map_or(number, Rank::at)),
-            1 => Resource::Proxy(number),
-            _ => Resource::Blocks(number),
-        }
+        self.intact.get_or_init(repair).as_ref()
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 use hocket_plan::{
-    Collective, Definition, Move, Origin, OriginId, Partition, Rank, Schedule, Target, Trace,
+    Collective, Definition, Move, Origin, OriginId, Partition, Rank, Schedule, Symmetry, Target,
+    Trace,
 };
 use itertools::Itertools;
 
@@ -12,22 +13,29 @@ pub struct Printer {
     title: String,
     origins: Vec<Origin>,
     domains: Partition,
+    pub(super) symmetry: Symmetry,
 }
 
 impl Printer {
     pub fn of_trace(trace: &Trace, target: &Target) -> Self {
         let title = title(&trace.name, &trace.collective, trace.pieces);
-        Self { title, origins: trace.origins.clone(), domains: target.domains.clone() }
+        let symmetry = Symmetry::clone(&trace.action);
+        Self { title, origins: trace.origins.clone(), domains: target.domains.clone(), symmetry }
     }
 
     pub fn of_schedule(schedule: &Schedule) -> Self {
         let title = title(&schedule.name, &schedule.collective, schedule.pieces);
-        Self { title, origins: schedule.origins.clone(), domains: schedule.domains.clone() }
+        let (domains, symmetry) = (schedule.domains.clone(), schedule.symmetry.clone());
+        Self { title, origins: schedule.origins.clone(), domains, symmetry }
     }
 
     /// Starts the text of a form, with a line such as `tasks of ring: allreduce on 4 ranks`.
     pub(super) fn heading(&self, form: &str) -> Text {
-        Text(format!("{form} of {}\n", self.title))
+        let mut text = Text(format!("{form} of {}\n", self.title));
+        if !self.symmetry.is_trivial() {
+            text.line(0, format_args!("symmetry: {}", self.symmetry));
+        }
+        text
     }
 
     /// Formats the end of a line: any `notes` in brackets, and then the source line if it is known.

@@ -7,7 +7,8 @@ use hocket_plan::{Lane, LaneId, Move, Rank, Schedule, SignalKind, StepId, Wait};
 use itertools::Itertools;
 
 use super::printer::{Printer, Text, assignment};
-use crate::conflicts::{Conflicts, Edge};
+use crate::conflicts::{Conflicts, Edge, accesses_by_owner};
+use crate::lanes::signal_for;
 use crate::ordering::Ordering;
 use crate::steps::{StepIndex, Steps};
 use crate::tasks::Moves;
@@ -28,15 +29,10 @@ impl Printer {
             let within_tile = conflicts[steps.lane(step) as usize].within_tile.of(steps.id(step));
             within_tile.iter().chain(credits.get(&step).into_iter().flatten()).copied().collect()
         };
-        let accesses = conflicts.iter().flat_map(|lane| &lane.remote_accesses);
-        let accesses = accesses.map(|(&(owner, kind), &step)| (owner, Edge { step, kind }));
-        let accesses = accesses.into_group_map();
-        let closing = |lane: usize| {
-            let lane = &steps.lanes[lane];
-            let edges = accesses.get(&lane.rank).filter(|_| lane.id == LaneId(0));
-            let mut edges = edges.cloned().unwrap_or_default();
-            crate::conflicts::sort_by_strength(steps, &mut edges);
-            edges
+        let accesses = accesses_by_owner(steps, conflicts);
+        let closing = |lane: usize| match &steps.lanes[lane] {
+            lane if lane.id == LaneId(0) => accesses[self.symmetry.position(lane.rank)].clone(),
+            _ => Vec::new(),
         };
         self.steps_with_edges(steps, moves, None, waits, closing)
     }
@@ -54,9 +50,12 @@ impl Printer {
             let ranks = if peers.len() == 1 { "rank" } else { "ranks" };
             (!peers.is_empty()).then(|| format!("agree with {ranks} {}", peers.iter().format(", ")))
         };
-        for (lanes, rank) in ranks.iter().zip((0..).map(Rank)) {
+        for (position, lanes) in ranks.iter().enumerate() {
+            let rank = self.symmetry.representative(position);
             let wait = |wait: &Wait| {
-                wait_line(awaited_kind(ranks, rank, wait), wait.rank, wait.lane, wait.step)
+                let kind = signal_for(ranks, &self.symmetry, rank, wait);
+                let kind = kind.map(|kind| if wait.credit { SignalKind::Credit } else { kind });
+                wait_line(kind, wait.rank, wait.lane, wait.step)
             };
             for (id, lane) in lanes.iter().enumerate() {
                 text.line(0, format_args!("rank {rank}, lane {id}"));
@@ -87,8 +86,7 @@ impl Printer {
     ) -> String {
         let mut text = self.steps_heading(depth);
         let wait = |Edge { step, kind }| {
-            let lane = steps.lane_of(step);
-            wait_line(Some(kind), lane.rank, lane.id, steps.id(step))
+            wait_line(Some(kind), steps.rank(step), steps.lane_of(step.of).id, steps.id(step.of))
         };
         for (index, lane) in steps.lanes.iter().enumerate() {
             text.line(0, format_args!("rank {}, lane {}", lane.rank, lane.id));
@@ -124,14 +122,6 @@ fn section(text: &mut Text, heading: &str, lines: impl IntoIterator<Item = Strin
         text.line(1, heading);
     }
     lines.for_each(|line| text.line(2, line));
-}
-
-/// Returns the kind of signal that a wait of `waiter` receives, or `None` if none is sent.
-fn awaited_kind(ranks: &[Vec<Lane>], waiter: Rank, wait: &Wait) -> Option<SignalKind> {
-    let step =
-        ranks.get(wait.rank.index())?.get(wait.lane.index())?.steps.get(wait.step.index())?;
-    let signal = step.signals.iter().find(|signal| signal.to == waiter)?;
-    Some(if wait.credit { SignalKind::Credit } else { signal.kind })
 }
 
 fn wait_line(kind: Option<SignalKind>, rank: Rank, lane: LaneId, step: StepId) -> String {

@@ -1,6 +1,6 @@
 //! Prints a trace, with an assignment for each operation.
 
-use hocket_plan::{BufferId, Cell, Hints, LaneId, Operation, Target, Trace};
+use hocket_plan::{BufferId, Cell, Hints, LaneId, Target, Trace};
 
 use super::printer::{Printer, assignment};
 
@@ -8,19 +8,19 @@ use super::printer::{Printer, assignment};
 pub fn print_trace(trace: &Trace, target: &Target) -> String {
     let printer = Printer::of_trace(trace, target);
     let mut text = printer.heading("trace");
-    let statement = |operation: &Operation| {
-        let (sources, destinations) = trace.operands(operation);
-        let name = |&cell: &Cell| cell_name(trace, cell);
-        let assignment = assignment(destinations.iter().map(name), sources.iter().map(name));
+    let statement = |position: usize| {
+        let (operation, sources, destinations) = trace.operation(position);
+        let sources = sources.iter().map(|source| cell_name(&source.cell));
+        let assignment = assignment(destinations.iter().map(cell_name), sources);
         hints(operation.hints) + &assignment + &printer.ending(&[], operation.origin)
     };
     for group in trace.groups() {
-        match group {
-            [] => {}
-            [only] => text.line(0, statement(only)),
-            simultaneous => {
+        match group.len() {
+            0 => {}
+            1 => text.line(0, statement(group.start)),
+            _ => {
                 text.line(0, "step {");
-                simultaneous.iter().for_each(|operation| text.line(1, statement(operation)));
+                group.for_each(|position| text.line(1, statement(position)));
                 text.line(0, "}");
             }
         }
@@ -30,14 +30,13 @@ pub fn print_trace(trace: &Trace, target: &Target) -> String {
 
 /// Scratch buffers are numbered in the order of their creation. Their names in the program would
 /// not tell them apart, because a loop or a call can run one declaration many times.
-fn cell_name(trace: &Trace, cell: Cell) -> String {
-    let (buffer, chunk) = trace.locate(cell);
+fn cell_name(&Cell { buffer, rank, chunk }: &Cell) -> String {
     let buffer = match buffer {
         Trace::INPUT => "input".into(),
         Trace::OUTPUT => "output".into(),
         BufferId(id) => format!("scratch{}", id - Trace::OUTPUT.0 - 1),
     };
-    format!("{buffer}[{}][{chunk}]", cell.rank)
+    format!("{buffer}[{rank}][{chunk}]")
 }
 
 fn hints(Hints { on, lane, via_nvls }: Hints) -> String {

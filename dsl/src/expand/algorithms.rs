@@ -2,16 +2,17 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{Collective, Custom, Definition, Hints, Kind, Rank, Trace};
+use hocket_plan::{Area, Collective, Custom, Definition, Kind, Rank, Shift, Trace};
 use itertools::Itertools;
 
 use super::calls::{Actual, take};
-use super::expander::Expander;
+use super::expander::{Assignment, Expander, Hints};
 use super::group::Group;
-use super::outcome::{Outcome, Stop, fail, mismatch, too_large};
-use super::region::{Indices, Region};
-use super::request::Request;
-use super::value::Value;
+use super::images::follows_alike;
+use super::outcome::{Outcome, Stop, fail, mismatch};
+use super::region::Region;
+use super::store::Store;
+use super::value::{List, Value};
 use crate::ast::{Binding, Item, ItemId, ItemKind};
 use crate::diagnostic::{Diagnostic, did_you_mean};
 use crate::sources::Span;
@@ -25,8 +26,8 @@ struct Header {
 }
 
 impl Expander<'_> {
-    pub(super) fn run_main(&mut self, id: ItemId, request: &Request, unit: u64) -> Outcome<()> {
-        let item = self.program.item(id);
+    pub(super) fn run_main(&mut self, id: ItemId, unit: u64) -> Outcome<()> {
+        let (item, request) = (self.program.item(id), self.request);
         let actuals = request
             .settings
             .iter()
@@ -37,13 +38,19 @@ impl Expander<'_> {
             let message = format!("the root, {}, is not one of the {ranks} ranks", request.root);
             return Err(Stop::unsuitable(Diagnostic::new(None, message)));
         }
-        self.group =
-            Rc::new(Group::new(self.group.ranks.clone(), has_root(item).then_some(request.root.0)));
+        let root = has_root(item).then_some(request.root.0);
+        self.group = Group::new(self.group.ranks.clone(), root, self.layouts);
         self.enter(item, actuals, None, |this| {
             let header = this.header(item, true)?;
             this.start_trace(item, header, unit)?;
-            this.run_body(item)
+            this.run_body(item)?;
+            this.finish_trace(item.name.span)
         })
+    }
+
+    fn finish_trace(&mut self, span: Span) -> Outcome<()> {
+        let trace = self.trace.as_mut().expect("it has been started");
+        self.store.finish(trace).ok_or(Stop::Asymmetric(span))
     }
 
     /// Turns a setting from the user's request into an argument of the main algorithm.
@@ -70,7 +77,7 @@ impl Expander<'_> {
 
     /// Evaluates the header of `item`. Its parameters must already be bound.
     fn header(&mut self, item: &Item, needs_outputs: bool) -> Outcome<Header> {
-        let ranks = self.group.ranks.len() as u32;
+        let ranks = self.group.len();
         let (name, arguments) = match &item.kind {
             ItemKind::Algorithm { collective, arguments } => (collective, arguments),
             ItemKind::Collective { input_parts, output_parts } => {
@@ -119,9 +126,8 @@ impl Expander<'_> {
     /// Works out what the outputs of a user-defined collective must hold, by running its definition
     /// into a separate trace.
     fn define(&mut self, item: &Item, custom: Custom) -> Outcome<Vec<hocket_plan::Sum>> {
-        let group = Rc::new(Group::new(self.group.ranks.clone(), None));
-        let collective =
-            Collective { ranks: group.ranks.len() as u32, definition: Definition::Custom(custom) };
+        let group = Group::new(self.group.ranks.clone(), None, self.layouts);
+        let collective = Collective { ranks: group.len(), definition: Definition::Custom(custom) };
         let (outer, variables) = (std::mem::replace(&mut self.group, group), self.locals.clone());
         self.start_trace(item, Header { collective, chunks: 1 }, 1)?;
         match self.run_body(item) {
@@ -134,6 +140,7 @@ impl Expander<'_> {
             }
             outcome => outcome?,
         }
+        self.finish_trace(item.name.span)?;
         (self.group, self.locals) = (outer, variables);
         self.origins.clear();
         self.trace.take().expect("it was started above").outputs().map_err(|fault| {
@@ -148,21 +155,26 @@ impl Expander<'_> {
         unit: u64,
     ) -> Outcome<()> {
         let span = item.name.span;
-        let (ranks, pieces) = (collective.ranks, u64::from(chunks) * unit);
-        let parts = [collective.input_parts(), collective.output_parts()];
-        for parts in parts {
-            self.charge((u64::from(ranks) * u64::from(parts)).saturating_mul(pieces), span)?;
-        }
-        let trace = Trace::new(item.name.text.to_string(), collective, pieces)
-            .map_err(|_| too_large(span))?;
-        (self.trace, self.size) = (Some(trace), 0);
-        let whole = |buffer, parts: u32| Region::whole("", buffer, ranks, parts * pieces as u32, 1);
-        self.group.set_buffers(
-            &whole(Trace::INPUT, parts[0]),
-            &whole(Trace::OUTPUT, parts[1]),
-            chunks,
-            unit as u32,
-        );
+        let (symmetry, pieces) = (self.symmetry().clone(), u64::from(chunks) * unit);
+        (self.size, self.cells) = (0, 0);
+        self.add_cells(
+            collective.parts_of_representatives(&symmetry).saturating_mul(pieces),
+            span,
+        )?;
+        symmetry.check(collective.ranks, pieces as u32).or(Err(Stop::Asymmetric(span)))?;
+        self.store = Store::new(symmetry.clone());
+        let mut trace = Trace::new(item.name.text.to_string(), collective, pieces, symmetry)
+            .or(Err(Stop::TooLarge(span)))?;
+        trace.lanes = self.guess.lanes.clone();
+        let parts = [trace.collective.input_parts(), trace.collective.output_parts()];
+        let [input, output] =
+            [(Area::Input, parts[0]), (Area::Output, parts[1])].map(|(area, parts)| {
+                let chunks = parts * trace.pieces;
+                let buffer = self.store.add_buffer(chunks, Some(trace.action.digits(area).into()));
+                Region::whole("", buffer, self.group.ranks.clone(), chunks, 1)
+            });
+        self.trace = Some(trace);
+        self.group.set_buffers(&input, &output, chunks, unit as u32);
         Ok(())
     }
 
@@ -204,38 +216,45 @@ impl Expander<'_> {
                 "write `b[group] = algorithm(a[group])`",
             );
         }
+        if !follows_alike(&source.ranks, &self.rank_digits, self.symmetry())
+            || !source.ranks.numbers().eq(target.ranks.numbers())
+        {
+            return Err(Stop::Asymmetric(span));
+        }
         let root = match has_root(item).then(|| take(&mut actuals, "root")) {
             None => None,
             Some(None) => Some(0),
             Some(Some(Actual { value: Value::Integer(root), span, .. })) => {
-                Some(self.within(root, ranks.len() as u64, "root", span)? as u32)
+                self.within(&root.into(), ranks.len() as u64, "root", span)?;
+                Some(root as u32)
             }
             Some(Some(other)) => return mismatch(other.span, "a number", &other.value),
         };
 
         // The callee's statements run one after another, even if the call is inside a `step`.
-        let outer_group = std::mem::replace(&mut self.group, Rc::new(Group::new(ranks, root)));
-        let (outer_step, outer_hints) = (self.step.take(), self.hints);
-        self.hints = Hints { on: None, ..outer_hints };
+        let group = Group::new(source.ranks.clone(), root, self.layouts);
+        let outer_group = std::mem::replace(&mut self.group, group);
+        let (outer_step, outer_hints) = (self.step.take(), self.hints.clone());
+        self.hints = Hints { on: None, ..outer_hints.clone() };
         let must_stage = outer_step.is_some() || source.buffer == target.buffer;
         let staged = self.enter(item, actuals, Some(span), |this| {
             this.run_on(item, &source, &target, must_stage, span)
         });
         (self.group, self.step) = (outer_group, outer_step);
         let outcome = staged.and_then(|staged| match staged {
-            Some((result, collective)) => self.copy_out(&result, &target, &collective, span),
+            Some((result, collective)) => self.copy_out(result, target, &collective, span),
             None => Ok(()),
         });
         self.hints = outer_hints;
         outcome
     }
 
-    fn ranks_of(&mut self, region: &Region, span: Span) -> Outcome<Vec<Rank>> {
-        if region.chunks.len() == 0 || region.members.len() == 0 {
+    fn ranks_of(&mut self, region: &Region, span: Span) -> Outcome<Vec<u32>> {
+        if region.chunks.len() == 0 || region.ranks.len() == 0 {
             return fail(span, "an algorithm needs at least one rank and one chunk", "");
         }
-        self.charge(region.members.len().into(), span)?;
-        Ok(region.column(self.trace(), 0).map(|cell| cell.rank).collect())
+        self.charge(region.ranks.len(), span)?;
+        Ok(region.ranks.indices().collect())
     }
 
     /// Runs a called algorithm. If its result had to be staged in a temporary buffer, returns that
@@ -251,9 +270,10 @@ impl Expander<'_> {
         let Header { collective, chunks } = self.header(item, false)?;
         let (input_parts, output_parts) =
             (u64::from(collective.input_parts()), u64::from(collective.output_parts()));
-        let (given, wanted) = (u64::from(source.chunks.len()), input_parts * u64::from(chunks));
-        if given * output_parts != u64::from(target.chunks.len()) * input_parts {
-            let (from, to) = (source.chunks.len() / source.unit, target.chunks.len() / target.unit);
+        let (given, wanted) = (source.chunks.len(), input_parts * u64::from(chunks));
+        if given * output_parts != target.chunks.len() * input_parts {
+            let (from, to) =
+                (source.chunk_count() / source.unit, target.chunk_count() / target.unit);
             let message = format!("`{}` cannot turn {from} chunks into {to}", item.name.text);
             return fail(
                 span,
@@ -270,15 +290,7 @@ impl Expander<'_> {
         let defines_all =
             collective.kind().is_some_and(|kind| !matches!(kind, Kind::Reduce | Kind::Gather));
         let staged = (must_stage || !defines_all)
-            .then(|| {
-                self.add_buffer(
-                    "output",
-                    self.group.ranks.clone(),
-                    target.chunks.len().into(),
-                    1,
-                    span,
-                )
-            })
+            .then(|| self.add_buffer("output", target.chunks.len(), 1, span))
             .transpose()?;
         self.group.set_buffers(
             source,
@@ -293,26 +305,46 @@ impl Expander<'_> {
     /// Copies the chunks that a called algorithm has defined from its temporary buffer to `target`.
     fn copy_out(
         &mut self,
-        result: &Region,
-        target: &Region,
+        result: Region,
+        target: Rc<Region>,
         collective: &Collective,
         span: Span,
     ) -> Outcome<()> {
-        self.simultaneously(span, |this| {
-            for member in
-                (0..target.members.len()).filter(|&member| collective.uses_output(Rank(member)))
-            {
-                let trace = &*this.trace();
-                let is_written = |&chunk: &u32| trace.has_value(result.cell(trace, member, chunk));
-                let written =
-                    Indices::Listed((0..target.chunks.len()).filter(is_written).collect());
-                let narrow = |region: &Region| Region {
-                    chunks: region.chunks.select(&written, 1),
-                    ..region.only(member)
+        let (symmetry, free) = (self.symmetry().clone(), self.store.free());
+        let is_first = |&member: &u32| {
+            symmetry.along(symmetry.split(result.cell(member, 0).rank).shift, free) == Shift::NONE
+        };
+        let copy = |this: &Self, source: Region, target| {
+            let sources = Rc::from([Rc::new(source)]);
+            Assignment { sources, target, hints: this.hints.clone(), span }
+        };
+        let mut written = Vec::new();
+        for member in (0..target.rank_count()).filter(is_first) {
+            let is_written = |&chunk: &u32| self.store.read(result.cell(member, chunk)).is_some();
+            let chunks = (0..target.chunk_count()).filter(is_written);
+            written.push((
+                member,
+                chunks.filter(|_| collective.uses_output(Rank(member))).collect_vec(),
+            ));
+        }
+        if written.iter().all(|(_, chunks)| chunks.len() as u64 == target.chunks.len()) {
+            let assignment = copy(self, result, target);
+            return self.copy_pairs(assignment);
+        }
+        // A chunk that seems to be unwritten may have a value that depends on the order of a loop.
+        if !symmetry.is_trivial() && (!free.is_empty() || self.store.has_ambiguities) {
+            return Err(Stop::Asymmetric(span));
+        }
+        self.simultaneously(|this| {
+            written.into_iter().try_for_each(|(member, chunks)| {
+                let narrow = |region: &Region| {
+                    let chunks: List =
+                        chunks.iter().map(|&it| region.chunks.at(it.into())).collect();
+                    Region { chunks, ..region.only(member) }
                 };
-                this.copy(narrow(result), narrow(target), span)?;
-            }
-            Ok(())
+                let assignment = copy(this, narrow(&result), Rc::new(narrow(&target)));
+                this.combine(assignment)
+            })
         })
     }
 }

@@ -2,40 +2,57 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{Cell, MAX_CELLS, Rank, TraceError};
+use hocket_plan::{AxisSet, Cell, LaneId, Operation, Rank, Read, Trace, WriteId};
 
-use super::expander::{Assignment, Expander};
-use super::outcome::{Outcome, Stop, fail, mismatch, too_large};
+use super::expander::{Assignment, Expander, Pending};
+use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::region::Region;
 use super::value::Value;
 use crate::ast::{Expr, ExprKind, ItemKind};
-use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
 
 /// A dry run begins once the assignments have read and written this many chunks. Each of those
 /// takes about 30 bytes of the trace.
 const DRY_RUN_THRESHOLD: u64 = 1 << 22;
 
+/// A dry run begins only if the average assignment reads and writes at least this many chunks.
+const LEAST_DRY_RUN_SIZE: u64 = 8;
+
 /// A dry run ends after this many assignments, because counting is quicker than recording only when
 /// the assignments are large.
 const MAX_DRY_RUN_ASSIGNMENTS: u32 = 1 << 20;
 
 impl Expander<'_> {
+    /// Adds a scratch buffer to every rank of the current group.
     pub(super) fn add_buffer(
         &mut self,
         name: &str,
-        ranks: Vec<Rank>,
         chunks: u64,
         unit: u32,
         span: Span,
     ) -> Outcome<Region> {
-        let members = ranks.len() as u32;
-        self.charge(chunks.saturating_mul(members.into()), span)?;
-        let buffer = self.trace().add_buffer(ranks, chunks).map_err(|_| too_large(span))?;
-        Ok(Region::whole(name, buffer, members, chunks as u32, unit))
+        let (ranks, images) = (self.group.ranks.clone(), self.images_in_group());
+        self.add_cells(chunks.saturating_mul(ranks.len().div_ceil(images.into())), span)?;
+        let buffer = self.store.add_buffer(chunks as u32, None);
+        Ok(Region::whole(name, buffer, ranks, chunks as u32, unit))
+    }
+
+    /// The most members of the current group that one representative can stand for.
+    fn images_in_group(&self) -> u32 {
+        let symmetry = self.symmetry();
+        symmetry.order_of(symmetry.all_axes().without(self.group.ranks.number_at(0).axes()))
+    }
+
+    pub(super) fn add_cells(&mut self, cells: u64, span: Span) -> Outcome<()> {
+        self.cells = self.cells.saturating_add(cells);
+        if self.cells > self.most_chunks() {
+            return Err(Stop::TooLarge(span));
+        }
+        self.charge(cells, span)
     }
 
     pub(super) fn assign(&mut self, target: &Expr, value: &Expr, span: Span) -> Outcome<()> {
+        self.assignments += 1;
         let target = match self.evaluate(target)? {
             Value::Chunks(region) if region.is_input => {
                 return fail(
@@ -70,32 +87,20 @@ impl Expander<'_> {
         if let Some(other) =
             sources.iter().find(|source| source.chunks.len() != target.chunks.len())
         {
-            let (from, to) = (other.chunks.len() / other.unit, target.chunks.len() / target.unit);
+            let (from, to) = (other.chunk_count() / other.unit, target.chunk_count() / target.unit);
             return fail(
                 span,
                 format!("{from} chunks cannot be assigned to {to}"),
                 "both sides need the same number",
             );
         }
-        let (from, to) = (
-            sources.iter().map(|source| u64::from(source.members.len())).sum::<u64>(),
-            target.members.len(),
-        );
+        let (from, to) = (sources.iter().map(|it| it.ranks.len()).sum(), target.ranks.len());
+        let assignment = Assignment { sources, target, hints: self.hints.clone(), span };
         match (result, from) {
             _ if to == 0 => Ok(()),
             (_, 0) => fail(value.span, "there is no rank to take the chunks from", ""),
-            (Value::Reduction(_), _) | (_, 1) => {
-                self.emit(Assignment { sources, target, hints: self.hints, span })
-            }
-            // A dry run only counts chunks, so one assignment can stand for all these copies.
-            _ if from == u64::from(to) && self.is_dry_run() => {
-                self.emit(Assignment { sources, target, hints: self.hints, span })
-            }
-            _ if from == u64::from(to) => self.simultaneously(span, |this| {
-                (0..to).try_for_each(|member| {
-                    this.copy(sources[0].only(member), target.only(member), span)
-                })
-            }),
+            (Value::Reduction(_), _) | (_, 1) => self.combine(assignment),
+            _ if from == to => self.copy_pairs(assignment),
             _ => fail(
                 span,
                 format!("the chunks of {from} ranks cannot be copied to {to}"),
@@ -104,15 +109,42 @@ impl Expander<'_> {
         }
     }
 
-    pub(super) fn copy(&mut self, source: Region, target: Region, span: Span) -> Outcome<()> {
-        let (sources, target) = (Rc::from([Rc::new(source)]), Rc::new(target));
-        self.emit(Assignment { sources, target, hints: self.hints, span })
+    /// Makes an assignment that writes the same values to all its destinations.
+    pub(super) fn combine(&mut self, assignment: Assignment) -> Outcome<()> {
+        let keeps_order = match self.symmetry().is_trivial() || assignment.target.chunks.len() == 0
+        {
+            true => AxisSet::default(),
+            false => self.check_images(&assignment).ok_or(Stop::Asymmetric(assignment.span))?,
+        };
+        self.emit(&assignment, keeps_order)
+    }
+
+    /// Copies from each rank of the source to the rank at the same position in the target.
+    pub(super) fn copy_pairs(&mut self, assignment: Assignment) -> Outcome<()> {
+        let Assignment { sources, target, hints, span } = &assignment;
+        let members = match self.symmetry().is_trivial() || target.chunks.len() == 0 {
+            true => (0..target.rank_count()).collect(),
+            false => self.check_pairs(&assignment).ok_or(Stop::Asymmetric(*span))?,
+        };
+        // A dry run only counts chunks, so it can count all these copies at once.
+        if self.is_dry_run() {
+            return self
+                .count_chunks(2 * members.len() as u64 * target.chunks.len(), *span)
+                .map(drop);
+        }
+        self.simultaneously(|this| {
+            members.into_iter().try_for_each(|member| {
+                let (sources, target) =
+                    (Rc::from([Rc::new(sources[0].only(member))]), Rc::new(target.only(member)));
+                let pair = Assignment { sources, target, hints: hints.clone(), span: *span };
+                this.emit(&pair, AxisSet::default())
+            })
+        })
     }
 
     /// Runs `body` as a `step`. Its assignments take effect together, when the outermost step ends.
     pub(super) fn simultaneously(
         &mut self,
-        span: Span,
         body: impl FnOnce(&mut Self) -> Outcome<()>,
     ) -> Outcome<()> {
         if self.step.is_some() {
@@ -126,106 +158,112 @@ impl Expander<'_> {
             && !assignments.is_empty()
             && !self.is_dry_run()
         {
-            self.record(&assignments, span)?;
+            self.record(&assignments)?;
         }
         outcome
     }
 
-    fn emit(&mut self, assignment: Assignment) -> Outcome<()> {
-        let Assignment { sources, target, span, .. } = &assignment;
-        let members: u64 =
-            sources.iter().chain([target]).map(|region| u64::from(region.members.len())).sum();
-        let size = members.saturating_mul(target.chunks.len().into());
-        self.charge(size.saturating_add(4), *span)?;
-        self.size += size;
-        if self.size > MAX_CELLS {
-            return Err(too_large(*span));
+    /// Counts the chunks that an assignment accesses. Returns whether it is to be recorded.
+    fn count_chunks(&mut self, size: u64, span: Span) -> Outcome<bool> {
+        self.size = self.size.saturating_add(size);
+        if self.size > self.most_chunks() {
+            return Err(Stop::TooLarge(span));
         }
-        if self.is_dry_run() || self.may_dry_run && self.size > DRY_RUN_THRESHOLD {
-            self.dry_run_assignments += 1;
-            return if self.dry_run_assignments < MAX_DRY_RUN_ASSIGNMENTS {
-                Ok(())
-            } else {
-                Err(Stop::DryRunEnded)
-            };
+        self.charge(size + 4, span)?;
+        let is_large = self.size > DRY_RUN_THRESHOLD.max(LEAST_DRY_RUN_SIZE * self.assignments);
+        if !(self.is_dry_run() || self.may_dry_run && is_large) {
+            return Ok(true);
         }
-        match &mut self.step {
-            Some(pending) => {
-                pending.push(assignment);
-                Ok(())
-            }
-            None => self.record(std::slice::from_ref(&assignment), *span),
+        self.dry_run_assignments += 1;
+        match self.dry_run_assignments < MAX_DRY_RUN_ASSIGNMENTS {
+            true => Ok(false),
+            false => Err(Stop::DryRunEnded),
         }
     }
 
-    fn record(&mut self, assignments: &[Assignment], span: Span) -> Outcome<()> {
-        let (mut read, mut written): (Vec<Cell>, Vec<Cell>) = Default::default();
-        for assignment @ Assignment { sources, target, hints, span } in assignments {
-            let origin = self.origin(*span);
-            for chunk in 0..target.chunks.len() {
-                let trace = self.trace();
-                read.clear();
-                read.extend(sources.iter().flat_map(|source| source.column(trace, chunk)));
-                written.clear();
-                written.extend(target.column(trace, chunk));
-                if let Err(error) = trace.push(&read, &written, *hints, origin) {
-                    // After an earlier error, an unwritten chunk is probably just a consequence of
-                    // it.
-                    if !self.errors.is_empty() && matches!(error, TraceError::Unwritten(_)) {
-                        break;
+    fn emit(&mut self, assignment: &Assignment, keeps_order: AxisSet) -> Outcome<()> {
+        let Assignment { sources, target, hints, span } = assignment;
+        let width: u64 = sources.iter().map(|region| region.ranks.len()).sum();
+        let size = (width + target.ranks.len()).saturating_mul(target.chunks.len());
+        if !self.count_chunks(size, *span)? {
+            return Ok(());
+        }
+        let mut reads = Vec::with_capacity((width * target.chunks.len()) as usize);
+        for chunk in 0..target.chunk_count() {
+            for source in sources.iter() {
+                for cell in source.column(chunk) {
+                    match self.read(cell) {
+                        Some(read) => reads.push(read),
+                        None => return self.unwritten(&source.name_of(cell), *span),
                     }
-                    let failure = self.explain(error, std::slice::from_ref(assignment), *span);
-                    // Still end the trace's group of assignments, but report only the first error.
-                    self.trace().commit().ok();
-                    return Err(failure);
                 }
             }
         }
-        self.trace().commit().map_err(|error| self.explain(error, assignments, span))
+        let hints = hocket_plan::Hints {
+            on: hints.on.as_ref().map(|rank| Rank(rank.value as u32)),
+            lane: LaneId(hints.lane.value as u32),
+            via_nvls: hints.via_nvls,
+        };
+        let operation = Operation { hints, keeps_order, origin: self.origin(*span) };
+        let pending = Pending { reads, target: target.clone(), operation, span: *span };
+        match &mut self.step {
+            Some(all) => {
+                all.push(pending);
+                Ok(())
+            }
+            None => self.record(&[pending]),
+        }
     }
 
-    fn explain(&mut self, error: TraceError, assignments: &[Assignment], span: Span) -> Stop {
-        let trace = &*self.trace();
-        // Names a cell as the author would, and finds the last statement that mentions it.
-        let find = |cell: Cell, is_source: bool| {
-            let (buffer, chunk) = trace.locate(cell);
-            let mentions = assignments.iter().rev().flat_map(|one| {
-                let regions =
-                    if is_source { &one.sources[..] } else { std::slice::from_ref(&one.target) };
-                regions.iter().map(|region| (region, one.span))
-            });
-            let mut mentions = mentions.filter(|(region, _)| region.buffer == buffer);
-            let (region, span) = mentions
-                .find(|(region, _)| {
-                    let position = region.chunks.iter().position(|own| own == chunk);
-                    position
-                        .is_some_and(|at| region.column(trace, at as u32).any(|own| own == cell))
-                })
-                .expect("the trace names a cell of these assignments");
-            (format!("{}[{}][{}]", region.name, cell.rank, chunk / region.unit), span)
-        };
-        let (span, message, hint) = match error {
-            TraceError::Unwritten(cell) => {
-                let (name, span) = find(cell, true);
-                (
-                    span,
-                    format!("this reads {name}, which nothing has written"),
-                    "only `input` has a value at the start",
-                )
+    fn read(&mut self, cell: Cell) -> Option<Read> {
+        match cell.buffer {
+            Trace::INPUT => Some(Read::input(cell.rank, cell.chunk)),
+            _ => Some(Read { cell, write: self.store.read(cell)? }),
+        }
+    }
+
+    fn unwritten(&self, name: &str, span: Span) -> Outcome<()> {
+        match () {
+            // Another iteration of a loop may be what writes the chunk.
+            _ if !self.symmetry().is_trivial() => Err(Stop::Asymmetric(span)),
+            // After an earlier error, an unwritten chunk is probably just a consequence of it.
+            _ if !self.errors.is_empty() => Ok(()),
+            _ => fail(
+                span,
+                format!("this reads {name}, which nothing has written"),
+                "only `input` has a value at the start",
+            ),
+        }
+    }
+
+    /// Adds assignments to the trace as one group, and makes their results readable.
+    fn record(&mut self, assignments: &[Pending]) -> Outcome<()> {
+        let trace = self.trace.as_mut().expect("chunks exist only once there is a trace");
+        let (first, mut written, mut twice) = (trace.next_write(), Vec::new(), None);
+        for pending @ Pending { reads, target, operation, span } in assignments {
+            let width = reads.len() / target.chunks.len().max(1) as usize;
+            for (chunk, sources) in (0..).zip(reads.chunks(width.max(1))) {
+                written.clear();
+                written.extend(target.column(chunk));
+                for (&cell, write) in written.iter().zip(trace.next_write().0..) {
+                    if self.store.write(cell, WriteId(write), first).is_none() {
+                        twice = Some((pending, cell));
+                    }
+                }
+                trace.push(sources, &written, *operation).or(Err(Stop::TooLarge(*span)))?;
             }
-            TraceError::WrittenTwice(cell) => {
-                let (name, span) = find(cell, false);
-                (
-                    span,
-                    format!("{name} is written twice at the same time"),
-                    "to combine values, use `reduce(...)`",
-                )
+        }
+        trace.commit();
+        match twice {
+            None => Ok(()),
+            Some((Pending { span, .. }, _)) if !self.symmetry().is_trivial() => {
+                Err(Stop::Asymmetric(*span))
             }
-            TraceError::WritesInput(_) => {
-                unreachable!("assignments to `input` are refused earlier")
-            }
-            TraceError::TooLarge => return too_large(span),
-        };
-        Diagnostic::new(span, message).hint(hint.to_string()).into()
+            Some((Pending { target, span, .. }, cell)) => fail(
+                *span,
+                format!("{} is written twice at the same time", target.name_of(cell)),
+                "to combine values, use `reduce(...)`",
+            ),
+        }
     }
 }

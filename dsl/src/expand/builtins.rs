@@ -4,8 +4,9 @@ use itertools::Itertools;
 
 use super::expander::Expander;
 use super::expressions::extent;
-use super::outcome::{Outcome, fail, mismatch};
-use super::value::{List, Value};
+use super::number::Number;
+use super::outcome::{Outcome, Stop, fail, mismatch};
+use super::value::Value;
 use crate::ast::Builtin;
 use crate::sources::Span;
 
@@ -71,7 +72,11 @@ impl Expander<'_> {
                 items.iter().tuple_windows().map(|(a, b)| pair(a, b)).collect()
             }
             (Reverse, [Value::List(items)]) => items.iter().rev().collect(),
-            (Rotate, [Value::List(items), Value::Integer(by)]) => rotate(items, *by),
+            (Rotate, [Value::List(items), by @ (Value::Integer(_) | Value::Varying(_))]) => {
+                let rotated = by.number().and_then(|by| self.lifter.rotate(items, &by));
+                Value::List(rotated.ok_or(Stop::Asymmetric(span))?)
+            }
+            (Log2 | PowersOfTwo, [Value::Varying(_)]) => return Err(Stop::Asymmetric(span)),
             (Zip, [Value::List(a), Value::List(b)]) if a.len() == b.len() => {
                 a.iter().zip(b.iter()).map(|(a, b)| pair(a, b)).collect()
             }
@@ -81,14 +86,12 @@ impl Expander<'_> {
                 Value::Boolean(lengths.iter().all_equal())
             }
             (Min | Max, _) => {
-                let number = |value| match value {
-                    Value::Integer(number) => Ok(number),
-                    other => mismatch(span, "numbers", &other),
-                };
-                let numbers: Vec<i64> = flattened().map(number).try_collect()?;
-                let best =
-                    numbers.into_iter().reduce(if builtin == Min { i64::min } else { i64::max });
-                return best.map_or_else(misuse, |best| Ok(Value::Integer(best)));
+                let number =
+                    |it: Value| it.number().map_or_else(|| mismatch(span, "numbers", &it), Ok);
+                let numbers: Vec<Number> = flattened().map(number).try_collect()?;
+                let Some((first, rest)) = numbers.split_first() else { return misuse() };
+                let best = rest.iter().try_fold(first.clone(), |a, b| extreme(builtin, &a, b));
+                best.ok_or(Stop::Asymmetric(span))?.into()
             }
             (Reduce, [_, ..]) => {
                 let region = |value| match value {
@@ -107,8 +110,12 @@ impl Expander<'_> {
     }
 }
 
-fn rotate(items: &List, by: i64) -> Value {
-    let len = items.len();
-    let first = by.checked_rem_euclid(len as i64).unwrap_or(0) as u64;
-    (0..len).map(|index| items.at((first + index) % len)).collect()
+/// Returns the `min` or the `max` of two numbers.
+fn extreme(builtin: Builtin, a: &Number, b: &Number) -> Option<Number> {
+    match (builtin, a.varies() || b.varies()) {
+        (Builtin::Min, false) => Some(a.value.min(b.value).into()),
+        (_, false) => Some(a.value.max(b.value).into()),
+        (Builtin::Min, true) => a.subtract(&a.subtract(b)?.at_least_zero()?),
+        (_, true) => b.add(&a.subtract(b)?.at_least_zero()?),
+    }
 }

@@ -2,13 +2,19 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{Hints, OriginId, Rank, Target, Trace};
+use hocket_plan::{
+    AxisSet, Digits, Families, MAX_CELLS, Operation, OriginId, Read, Symmetry, Target, Trace,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::group::Group;
+use super::group::{Group, Layouts};
+use super::lists::Lifter;
+use super::number::Number;
 use super::outcome::{Outcome, Stop};
 use super::region::Region;
-use super::value::Value;
+use super::request::Request;
+use super::store::Store;
+use super::value::{List, Value};
 use crate::diagnostic::{Diagnostic, MAX_ERRORS};
 use crate::program::Program;
 use crate::sources::Span;
@@ -22,9 +28,48 @@ pub struct Assignment {
     pub span: Span,
 }
 
+/// An assignment whose sources have been read, and that has not taken effect yet.
+pub struct Pending {
+    /// The sources of each chunk in turn.
+    pub reads: Vec<Read>,
+    pub target: Rc<Region>,
+    pub operation: Operation,
+    pub span: Span,
+}
+
+/// The hints that apply to the current statement.
+#[derive(Clone, Default)]
+pub struct Hints {
+    pub on: Option<Number>,
+    pub lane: Number,
+    pub via_nvls: bool,
+}
+
+/// A symmetry that the program may have. The default is the trivial one, which every program has.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Guess {
+    pub machine: Families,
+    /// The digits of a lane's number that rotate.
+    pub lanes: Digits,
+}
+
 pub struct Expander<'a> {
     pub program: &'a Program,
     pub target: &'a Target,
+    pub request: &'a Request,
+    pub layouts: &'a mut Layouts,
+    pub guess: Guess,
+    /// Other guesses that might succeed where this one has failed.
+    pub suggestions: Vec<Guess>,
+    pub rank_digits: Digits,
+    pub domains_are_together: Option<bool>,
+    pub lifter: Lifter,
+    pub store: Store,
+    /// The digits along which each loop was last run, by its place, the free axes and its length.
+    pub loop_ways: FxHashMap<(Span, AxisSet, u64), Option<Digits>>,
+    pub failed_loops: u32,
+    /// The code that broke the symmetry, with the progress that had been made before it.
+    pub asymmetry: Option<(Progress, Span)>,
     /// The trace so far. It is `None` until the algorithm's header has been evaluated.
     pub trace: Option<Trace>,
     pub origins: FxHashMap<Span, OriginId>,
@@ -38,43 +83,68 @@ pub struct Expander<'a> {
     pub group: Rc<Group>,
     pub hints: Hints,
     /// Inside a `step`, the assignments that will take effect at its end.
-    pub step: Option<Vec<Assignment>>,
+    pub step: Option<Vec<Pending>>,
     /// How many steps the program may still take.
     pub budget: u64,
     /// The loops that have already been checked against the budget.
     pub checked_loops: FxHashSet<Span>,
     /// How many chunks the assignments so far have read and written.
     pub size: u64,
+    pub assignments: u64,
+    /// How many chunks the buffers have on the ranks that are stored.
+    pub cells: u64,
     pub may_dry_run: bool,
     /// How many assignments the dry run has counted. It is zero outside a dry run.
     pub dry_run_assignments: u32,
     pub errors: Vec<Diagnostic>,
 }
 
+/// The chunks that an attempt has moved, and the number of ranks that each one stood for.
+pub type Progress = (u64, u32);
+
 /// How many steps a program may take. A reasonable algorithm needs a number that is quadratic in
 /// the ranks, or linear in the length of its text if a tool generated it.
 fn budget(program: &Program, target: &Target) -> u64 {
     let text: u64 = program.sources.iter().map(|source| source.text.len() as u64).sum();
-    (10_000_000 + 256 * u64::from(target.ranks).pow(2) + 16 * text).min(2_000_000_000)
+    (10_000_000 + 1024 * u64::from(target.ranks).pow(2) + 16 * text).min(2_000_000_000)
 }
 
 impl<'a> Expander<'a> {
-    pub fn new(program: &'a Program, target: &'a Target, may_dry_run: bool) -> Self {
+    pub fn new(
+        (program, target, request): (&'a Program, &'a Target, &'a Request),
+        layouts: &'a mut Layouts,
+        guess: Guess,
+        may_dry_run: bool,
+    ) -> Self {
+        let symmetry = &guess.machine.symmetry;
         Self {
             program,
             target,
+            request,
+            group: Group::new(List::range(0, target.ranks.into()), None, layouts),
+            layouts,
+            rank_digits: symmetry.rank_digits(),
+            domains_are_together: None,
+            lifter: Lifter::new(symmetry.clone()),
+            store: Store::default(),
+            guess,
+            suggestions: Vec::new(),
+            loop_ways: FxHashMap::default(),
+            failed_loops: 0,
+            asymmetry: None,
             trace: None,
             origins: FxHashMap::default(),
             locals: Vec::new(),
             frame: 0,
             calls: Vec::new(),
             nesting: 0,
-            group: Rc::new(Group::new((0..target.ranks).map(Rank).collect(), None)),
             hints: Hints::default(),
             step: None,
             budget: budget(program, target),
             checked_loops: FxHashSet::default(),
             size: 0,
+            assignments: 0,
+            cells: 0,
             may_dry_run,
             dry_run_assignments: 0,
             errors: Vec::new(),
@@ -83,6 +153,24 @@ impl<'a> Expander<'a> {
 
     pub fn trace(&mut self) -> &mut Trace {
         self.trace.as_mut().expect("chunks exist only once there is a trace")
+    }
+
+    pub fn symmetry(&self) -> &Symmetry {
+        &self.guess.machine.symmetry
+    }
+
+    /// The most chunks that the buffers may have, and the most that the assignments may access.
+    pub fn most_chunks(&self) -> u64 {
+        self.request.most_chunks.map_or(MAX_CELLS, |most| most.min(MAX_CELLS))
+    }
+
+    /// Remembers the code that broke the symmetry, if no other attempt has got further.
+    pub fn note_asymmetry(&mut self, span: Span) {
+        let open = self.symmetry().all_axes().without(self.store.free());
+        let progress = (self.size, self.symmetry().order_of(open));
+        if self.asymmetry.is_none_or(|(known, _)| known < progress) {
+            self.asymmetry = Some((progress, span));
+        }
     }
 
     pub fn is_dry_run(&self) -> bool {

@@ -3,8 +3,9 @@
 use std::rc::Rc;
 
 use super::expander::Expander;
+use super::number::Number;
+use super::operators::range;
 use super::outcome::{Outcome, Stop, fail, mismatch};
-use super::region::Indices;
 use super::value::{List, Value};
 use crate::ast::{Binding, Clause, Expr, ExprKind};
 use crate::diagnostic::Diagnostic;
@@ -49,10 +50,14 @@ impl Expander<'_> {
                 self.evaluate_comprehension(item, clauses, &mut items)?;
                 items.into_iter().collect()
             }
-            Negate(inner) => match self.integer(inner)?.checked_neg() {
-                Some(negated) => Value::Integer(negated),
-                None => return fail(span, "the result does not fit in 64 bits", ""),
-            },
+            Negate(inner) => {
+                let number = self.number(inner)?;
+                match number.multiply(-1) {
+                    Some(negated) => negated.into(),
+                    None if number.varies() => return Err(Stop::Asymmetric(span)),
+                    None => return fail(span, "the result does not fit in 64 bits", ""),
+                }
+            }
             Not(inner) => Value::Boolean(!self.boolean(inner)?),
             Binary(operator, sides) => self.binary(*operator, sides, span)?,
             Choice(arms, otherwise) => {
@@ -66,14 +71,9 @@ impl Expander<'_> {
             Slice { of: sliced, start, end } => {
                 let of = self.evaluate(sliced)?;
                 let extent = extent(&of, sliced.span)?.min(i64::MAX as u64) as i64;
-                let start = start.as_ref().map_or(Ok(0), |start| self.integer(start))?;
-                let end = end.as_ref().map_or(Ok(extent), |end| self.integer(end))?;
-                self.index(
-                    of,
-                    sliced.span,
-                    Value::List(super::value::List::range(start, end)),
-                    span,
-                )?
+                let start = start.as_ref().map_or(Ok(0.into()), |start| self.number(start))?;
+                let end = end.as_ref().map_or(Ok(extent.into()), |end| self.number(end))?;
+                self.index(of, sliced.span, range(start, &end, span)?, span)?
             }
             Call(callee, arguments) => self.call(callee, arguments, span)?,
         })
@@ -111,54 +111,73 @@ impl Expander<'_> {
             Value::Chunks(_) => "rank",
             _ => "index",
         };
-        let position = |this: &Self, index: &Value| match index {
-            Value::Integer(number) => this.within(*number, extent, what, span),
-            other => mismatch(span, "a number or a list of numbers", other),
+        let position = |this: &Self, index: &Value| match index.number() {
+            Some(number) => this.within(&number, extent, what, span).map(|()| number),
+            None => mismatch(span, "a number or a list of numbers", index),
         };
-        Ok(match (&of, &index) {
-            (Value::Chunks(region), _) => {
-                let selected = match &index {
-                    Value::List(List::Range { len: 0, .. }) => Indices::first(0),
+        let asymmetric = || Stop::Asymmetric(span);
+        Ok(match (&of, index) {
+            (Value::Chunks(region), index) => {
+                let selected = match index {
+                    Value::List(empty) if empty.len() == 0 => List::range(0, 0),
                     Value::List(run @ List::Range { len, .. }) => {
-                        let start = position(self, &run.at(0))? as u32;
-                        position(self, &run.at(len - 1))?;
-                        Indices::Run { start, len: *len as u32 }
+                        position(self, &run.at(0)).and(position(self, &run.at(len - 1)))?;
+                        run
                     }
                     Value::List(items) => {
-                        let selected = items.iter().map(|item| Ok(position(self, &item)? as u32));
-                        Indices::Listed(selected.collect::<Outcome<_>>()?)
+                        items.iter().try_for_each(|item| position(self, &item).map(drop))?;
+                        items
                     }
-                    single => Indices::Run { start: position(self, single)? as u32, len: 1 },
+                    single => List::Range { start: position(self, &single)?, len: 1 },
                 };
                 let unit = if region.has_ranks { region.unit } else { 1 };
-                self.reserve(u64::from(selected.len()) * u64::from(unit), span)?;
-                Value::Chunks(Rc::new(region.index(&selected)))
+                self.reserve(selected.len() * u64::from(unit), span)?;
+                let region = region.index(&selected, &mut self.lifter).ok_or_else(asymmetric)?;
+                Value::Chunks(Rc::new(region))
             }
-            (Value::List(items), Value::List(indices)) => {
+            (Value::List(items), index) => {
+                let item = |this: &mut Self, index: &Value| {
+                    let index = position(this, index)?;
+                    this.lifter.item(items, &index).ok_or_else(asymmetric)
+                };
+                let Value::List(indices) = index else { return item(self, &index) };
                 self.reserve(indices.len(), span)?;
-                indices
-                    .iter()
-                    .map(|index| Ok(items.at(position(self, &index)?)))
-                    .collect::<Outcome<_>>()?
+                indices.iter().map(|index| item(self, &index)).collect::<Outcome<_>>()?
             }
-            (Value::List(items), single) => items.at(position(self, single)?),
             _ => unreachable!("it has an extent"),
         })
     }
 
     /// Checks that `number` is a valid index among `extent` things. `what` names them in the error.
-    pub(super) fn within(&self, number: i64, extent: u64, what: &str, span: Span) -> Outcome<u64> {
-        u64::try_from(number).ok().filter(|&number| number < extent).ok_or_else(|| {
-            let hint = match extent {
-                0 => "there is nothing to choose from".into(),
-                1 => format!("the only {what} here is 0"),
-                _ => format!("it must be 0 to {}; `% {extent}` wraps around", extent - 1),
-            };
-            Stop::from(Diagnostic::new(span, format!("{what} {number} is out of range")).hint(hint))
-        })
+    pub(super) fn within(
+        &self,
+        number: &Number,
+        extent: u64,
+        what: &str,
+        span: Span,
+    ) -> Outcome<()> {
+        let fits = |number: i64| u64::try_from(number).is_ok_and(|number| number < extent);
+        let (least, most) = number.bounds().into_inner();
+        if fits(least) && fits(most) {
+            return Ok(());
+        }
+        if fits(number.value) {
+            return Err(Stop::Asymmetric(span));
+        }
+        let hint = match extent {
+            0 => "there is nothing to choose from".into(),
+            1 => format!("the only {what} here is 0"),
+            _ => format!("it must be 0 to {}; `% {extent}` wraps around", extent - 1),
+        };
+        fail(span, format!("{what} {} is out of range", number.value), &hint)
     }
 
-    pub(super) fn integer(&mut self, expression: &Expr) -> Outcome<i64> {
+    pub(super) fn number(&mut self, expression: &Expr) -> Outcome<Number> {
+        let value = self.evaluate(expression)?;
+        value.number().map_or_else(|| mismatch(expression.span, "a number", &value), Ok)
+    }
+
+    fn integer(&mut self, expression: &Expr) -> Outcome<i64> {
         match self.evaluate(expression)? {
             Value::Integer(number) => Ok(number),
             other => mismatch(expression.span, "a number", &other),

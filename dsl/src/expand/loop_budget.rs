@@ -17,7 +17,9 @@ impl Expander<'_> {
         if !self.checked_loops.insert(statement.span) || !has_no_return_or_update(statement) {
             return Ok(());
         }
-        let steps = self.least_steps(statement, first_slot(pattern));
+        // At best, one iteration stands for its images along all axes that are still free.
+        let images = self.symmetry().order_of(self.store.free());
+        let steps = self.least_steps(statement, first_slot(pattern)) / u64::from(images);
         if steps > self.budget { self.charge(steps, list.span) } else { Ok(()) }
     }
 
@@ -38,7 +40,7 @@ impl Expander<'_> {
     }
 }
 
-fn inside(statement: &Statement) -> impl Iterator<Item = &Statement> {
+pub fn inside(statement: &Statement) -> impl Iterator<Item = &Statement> {
     use StatementKind::*;
     let (arms, rest): (&[_], &[_]) = match &statement.kind {
         If(arms, otherwise) => (arms, otherwise),
@@ -70,7 +72,7 @@ fn is_loop_invariant(expression: &Expr, changing: u32) -> bool {
     }
 }
 
-fn first_slot(pattern: &Pattern) -> u32 {
+pub fn first_slot(pattern: &Pattern) -> u32 {
     match pattern {
         Pattern::Name(name) => name.slot(),
         Pattern::Tuple(parts, _) => parts.first().map_or(0, first_slot),

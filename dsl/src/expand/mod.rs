@@ -3,8 +3,14 @@
 //! Every piece of work is charged to a *budget* of steps, so that a runaway program is rejected
 //! before it takes much time or memory.
 //!
-//! Expansion may start again from the beginning, for two reasons:
+//! Expansion first tries the machine's symmetries, from the largest to the smallest. With a symmetry,
+//! one iteration of a loop stands for many, and the interpreter proves that the others do the same on
+//! other ranks (see `loops`, `number`, `images` and `store`). If the proof fails, the next symmetry is
+//! tried. The last is the trivial one, for which there is nothing to prove.
 //!
+//! With one symmetry, expansion may start again from the beginning, for three reasons:
+//!
+//! - An index has shown that the symmetry also rotates pieces or lanes.
 //! - An algorithm is called on chunks that it cannot divide evenly. Expansion then restarts with
 //!   every chunk cut into smaller pieces. So one of the author's chunks is `unit` chunks of the
 //!   trace.
@@ -22,12 +28,17 @@ mod calls;
 mod expander;
 mod expressions;
 mod group;
+mod images;
+mod lists;
 mod loop_budget;
+mod loops;
+mod number;
 mod operators;
 mod outcome;
 mod region;
 mod request;
 mod statements;
+mod store;
 mod value;
 
 use hocket_plan::{Target, Trace};
@@ -35,45 +46,137 @@ use hocket_plan::{Target, Trace};
 use crate::ast::ItemId;
 use crate::diagnostic::Diagnostic;
 use crate::program::Program;
-use expander::Expander;
+use crate::sources::Span;
+use expander::{Expander, Guess, Progress};
+use group::Layouts;
 use outcome::Stop;
 pub use request::Request;
 
+/// The most guesses that are tried for one symmetry of the machine.
+const MAX_GUESSES: usize = 8;
+
+/// Why an expansion with one guess has given no trace.
+enum Failure {
+    /// The program may have the symmetry with one of these other guesses.
+    Asymmetric(Vec<Guess>),
+    TooLarge(Span, u64),
+    Errors(Vec<Diagnostic>),
+}
+
+/// What the attempts at one expansion have in common.
+struct Expansion<'a> {
+    inputs: (&'a Program, &'a Target, &'a Request),
+    item: ItemId,
+    layouts: Layouts,
+    unit: u64,
+    asymmetry: Option<(Progress, Span)>,
+}
+
+/// `is_symmetric` says whether the algorithm's collective treats all ranks alike.
 pub fn expand(
     program: &Program,
     item: ItemId,
-    target: &Target,
+    (target, is_symmetric): (&Target, bool),
     request: &Request,
 ) -> Result<Trace, Vec<Diagnostic>> {
-    let (mut unit, mut may_dry_run) = (1_u64, true);
-    loop {
-        let mut expander = Expander::new(program, target, may_dry_run);
-        match expander.run_main(item, request, unit) {
-            Err(Stop::Subdivide(factor, span)) if expander.errors.is_empty() => {
-                unit *= factor;
-                if unit > 16 * u64::from(target.ranks).max(256) {
-                    let message =
-                        format!("this call would need every chunk cut into {unit} pieces");
-                    let hint = "choose chunk counts that divide one another".to_string();
-                    return Err(vec![Diagnostic {
-                        is_algorithms_fault: true,
-                        ..Diagnostic::new(span, message).hint(hint)
-                    }]);
-                }
-                continue;
+    let (inputs, layouts) = ((program, target, request), Layouts::default());
+    let mut expansion = Expansion { inputs, item, layouts, unit: 1, asymmetry: None };
+    let symmetries = (is_symmetric && target.uses_symmetry).then(|| target.symmetries());
+    let mut attempts = symmetries
+        .into_iter()
+        .flatten()
+        .map(|machine| expansion.with_symmetry(Guess { machine, ..Guess::default() }));
+    let outcome = match attempts.find(|it| !matches!(it, Err(Failure::Asymmetric(_)))) {
+        None => expansion.with_guess(&Guess::default()),
+        // Without a symmetry, errors are found in the program's own order, and several at once. For
+        // many ranks that may not be possible.
+        Some(Err(Failure::Errors(errors))) if errors.iter().all(|it| it.is_algorithms_fault) => {
+            match expansion.with_guess(&Guess::default()) {
+                Err(Failure::TooLarge(..)) => Err(Failure::Errors(errors)),
+                outcome => outcome,
             }
-            Ok(()) | Err(Stop::DryRunEnded)
-                if expander.is_dry_run() && expander.errors.is_empty() =>
-            {
-                may_dry_run = false;
-                continue;
-            }
-            Err(Stop::Error(error) | Stop::Fatal(error)) => expander.note(*error),
-            _ => {}
         }
-        return match expander.trace {
-            Some(trace) if expander.errors.is_empty() => Ok(trace),
-            _ => Err(expander.errors),
-        };
+        Some(outcome) => outcome,
+    };
+    outcome.map_err(|failure| match failure {
+        Failure::Errors(errors) => errors,
+        Failure::TooLarge(span, limit) => vec![expansion.too_large(span, limit)],
+        Failure::Asymmetric(_) => unreachable!("every program has the trivial symmetry"),
+    })
+}
+
+impl Expansion<'_> {
+    fn with_symmetry(&mut self, first: Guess) -> Result<Trace, Failure> {
+        let (mut guesses, mut tried) = (vec![first], Vec::new());
+        while let Some(guess) = guesses.pop().filter(|_| tried.len() < MAX_GUESSES) {
+            if tried.contains(&guess) {
+                continue;
+            }
+            match self.with_guess(&guess) {
+                Err(Failure::Asymmetric(others)) => guesses.extend(others.into_iter().rev()),
+                outcome => return outcome,
+            }
+            tried.push(guess);
+        }
+        Err(Failure::Asymmetric(Vec::new()))
+    }
+
+    fn with_guess(&mut self, guess: &Guess) -> Result<Trace, Failure> {
+        let mut may_dry_run = true;
+        loop {
+            let mut expander =
+                Expander::new(self.inputs, &mut self.layouts, guess.clone(), may_dry_run);
+            match expander.run_main(self.item, self.unit) {
+                Err(Stop::Subdivide(factor, span)) if expander.errors.is_empty() => {
+                    self.subdivide(factor, span)?;
+                    continue;
+                }
+                Ok(()) | Err(Stop::DryRunEnded)
+                    if expander.is_dry_run() && expander.errors.is_empty() =>
+                {
+                    may_dry_run = false;
+                    continue;
+                }
+                Err(Stop::Asymmetric(span)) => {
+                    expander.note_asymmetry(span);
+                    let furthest = [expander.asymmetry, self.asymmetry].into_iter().flatten();
+                    self.asymmetry = furthest.max_by_key(|(progress, _)| *progress);
+                    return Err(Failure::Asymmetric(expander.suggestions));
+                }
+                Err(Stop::TooLarge(span)) if expander.errors.is_empty() => {
+                    self.asymmetry.take_if(|_| !guess.machine.symmetry.is_trivial());
+                    return Err(Failure::TooLarge(span, expander.most_chunks()));
+                }
+                Err(Stop::Error(error) | Stop::Fatal(error)) => expander.note(*error),
+                _ => {}
+            }
+            return match expander.trace {
+                Some(trace) if expander.errors.is_empty() => Ok(trace),
+                _ => Err(Failure::Errors(expander.errors)),
+            };
+        }
+    }
+
+    fn subdivide(&mut self, factor: u64, span: Span) -> Result<(), Failure> {
+        let (unit, ranks) = (self.unit * factor, self.inputs.1.ranks);
+        if unit <= 16 * u64::from(ranks).max(256) {
+            self.unit = unit;
+            return Ok(());
+        }
+        let message = format!("this call would need every chunk cut into {unit} pieces");
+        let hint = "choose chunk counts that divide one another".to_string();
+        let error = Diagnostic::new(span, message).hint(hint);
+        Err(Failure::Errors(vec![Diagnostic { is_algorithms_fault: true, ..error }]))
+    }
+
+    fn too_large(&self, span: Span, limit: u64) -> Diagnostic {
+        let hint = self.asymmetry.map(|(_, span)| {
+            let origin = self.inputs.0.source(span).origin(span);
+            format!(
+                "every rank has to be expanded, because {origin} does not treat the ranks alike"
+            )
+        });
+        let error = Diagnostic::new(span, format!("the program uses more than {limit} chunks"));
+        Diagnostic { is_algorithms_fault: true, ..error.hint(hint) }
     }
 }

@@ -1,7 +1,10 @@
 //! Evaluates binary operators.
 
+use std::cmp::Ordering;
+
 use super::expander::Expander;
-use super::outcome::{Outcome, fail};
+use super::number::Number;
+use super::outcome::{Outcome, Stop, fail};
 use super::value::{List, Value};
 use crate::ast::{Expr, Operator};
 use crate::sources::Span;
@@ -33,6 +36,9 @@ impl Expander<'_> {
                 arithmetic(operator, a, b, span)?
             }
             (_, a, b) => {
+                if let (Some(a), Some(b), false) = (a.number(), b.number(), operator == In) {
+                    return varying_arithmetic(operator, a, &b, span);
+                }
                 let hint = match (operator, &a) {
                     (Add, Value::Chunks(_)) => "chunks are combined with `reduce(a, b)`",
                     _ => "",
@@ -48,8 +54,10 @@ impl Expander<'_> {
     }
 
     pub(super) fn contains(&mut self, items: &List, wanted: &Value, span: Span) -> Outcome<bool> {
-        if let (List::Range { start, len }, Value::Integer(number)) = (items, wanted) {
-            return Ok(number >= start && number.abs_diff(*start) < *len);
+        if let (List::Range { start, len }, Value::Integer(number)) = (items, wanted)
+            && !start.varies()
+        {
+            return Ok(*number >= start.value && number.abs_diff(start.value) < *len);
         }
         for item in items.iter() {
             if self.equal(&item, wanted, span)? {
@@ -74,6 +82,9 @@ impl Expander<'_> {
                 a.len() == b.len()
             }
             _ => {
+                if let (Some(a), Some(b)) = (a.number(), b.number()) {
+                    return a.equals(&b, self.symmetry()).ok_or(Stop::Asymmetric(span));
+                }
                 return fail(
                     span,
                     format!("cannot compare {} with {}", a.describe(), b.describe()),
@@ -115,4 +126,48 @@ fn arithmetic(operator: Operator, a: i64, b: i64, span: Span) -> Outcome<Value> 
     result
         .map(Value::Integer)
         .map_or_else(|| fail(span, "the result does not fit in 64 bits", ""), Ok)
+}
+
+/// Returns `start..end`, which must have the same length under every shift.
+pub fn range(start: Number, end: &Number, span: Span) -> Outcome<Value> {
+    let len = List::range(start.value, end.value).len();
+    match start.terms() == end.terms() {
+        true => Ok(Value::List(List::Range { start, len })),
+        false => Err(Stop::Asymmetric(span)),
+    }
+}
+
+/// Applies an operator to two numbers, at least one of which varies.
+fn varying_arithmetic(operator: Operator, a: Number, b: &Number, span: Span) -> Outcome<Value> {
+    use Operator::*;
+    let compare = |holds| a.compare(b, holds).map(Value::Boolean).ok_or(Stop::Asymmetric(span));
+    // These are the two operands in either order, if one of them is a constant.
+    let either = || match (a.varies(), b.varies()) {
+        (true, true) => None,
+        (true, false) => Some((&a, b.value)),
+        (false, _) => Some((b, a.value)),
+    };
+    let right = (!b.varies()).then_some(b.value);
+    let power_of_two = || 2_i64.checked_pow(right?.try_into().ok()?);
+    let bitwise = |combine| either().and_then(|(number, mask)| number.bitwise(mask, combine));
+    let result = match operator {
+        Less => return compare(Ordering::is_lt),
+        AtMost => return compare(Ordering::is_le),
+        Greater => return compare(Ordering::is_gt),
+        AtLeast => return compare(Ordering::is_ge),
+        Range => return range(a, b, span),
+        Add => a.add(b),
+        Subtract => a.subtract(b),
+        Multiply => either().and_then(|(number, by)| number.multiply(by)),
+        Divide => right.and_then(|by| a.divide(by)),
+        Remainder => right.and_then(|by| a.remainder(by)),
+        ShiftLeft => power_of_two().and_then(|by| a.multiply(by)),
+        ShiftRight => power_of_two().and_then(|by| a.divide(by)),
+        BitOr => bitwise(|a, b| a | b),
+        BitXor => bitwise(|a, b| a ^ b),
+        BitAnd => bitwise(|a, b| a & b),
+        Power => None,
+        Or | And | Equal | NotEqual | In => unreachable!("these take more than numbers"),
+    };
+    result.map(Value::from).ok_or(Stop::Asymmetric(span))
 }

@@ -1,7 +1,5 @@
 //! The ways in which evaluation can stop early, and helpers that make the common errors.
 
-use hocket_plan::TraceError;
-
 use super::value::Value;
 use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
@@ -13,6 +11,10 @@ pub enum Stop {
     Fatal(Box<Diagnostic>),
     /// Expansion must restart with every chunk cut into this many times as many pieces.
     Subdivide(u64, Span),
+    /// The code at this place could not be shown to have the symmetry that is being tried.
+    Asymmetric(Span),
+    /// The program needs more chunks than it may use.
+    TooLarge(Span),
     /// A dry run has counted as many assignments as it may.
     DryRunEnded,
     Return(Value),
@@ -43,9 +45,8 @@ pub fn fail<T>(span: Span, message: impl Into<String>, hint: &str) -> Outcome<T>
 }
 
 pub fn mismatch<T>(span: Span, expected: &str, found: &Value) -> Outcome<T> {
-    fail(span, format!("expected {expected}, found {}", found.describe()), "")
-}
-
-pub fn too_large(span: Span) -> Stop {
-    Stop::fatal(Diagnostic::new(span, TraceError::TooLarge.to_string()))
+    match found {
+        Value::Varying(_) => Err(Stop::Asymmetric(span)),
+        _ => fail(span, format!("expected {expected}, found {}", found.describe()), ""),
+    }
 }

@@ -3,62 +3,20 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{BufferId, Cell, Trace};
+use hocket_plan::{BufferId, Cell, Rank};
 
-/// A list of indices. A run of consecutive ones is stored compactly.
-#[derive(Clone, Debug)]
-pub enum Indices {
-    Run { start: u32, len: u32 },
-    Listed(Rc<[u32]>),
-}
-
-impl Indices {
-    pub fn first(len: u32) -> Self {
-        Self::Run { start: 0, len }
-    }
-
-    pub fn len(&self) -> u32 {
-        match self {
-            Self::Run { len, .. } => *len,
-            Self::Listed(indices) => indices.len() as u32,
-        }
-    }
-
-    pub fn at(&self, index: u32) -> u32 {
-        match self {
-            Self::Run { start, .. } => start + index,
-            Self::Listed(indices) => indices[index as usize],
-        }
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = u32> + Clone {
-        (0..self.len()).map(|index| self.at(index))
-    }
-
-    /// Cuts these indices into groups of `unit`, and keeps the groups whose numbers are in
-    /// `groups`.
-    pub fn select(&self, groups: &Indices, unit: u32) -> Self {
-        match (self, groups) {
-            (Self::Run { start, .. }, Self::Run { start: first, len }) => {
-                Self::Run { start: start + first * unit, len: len * unit }
-            }
-            _ => {
-                let positions = groups.iter().flat_map(|group| group * unit..(group + 1) * unit);
-                Self::Listed(positions.map(|index| self.at(index)).collect())
-            }
-        }
-    }
-}
+use super::lists::Lifter;
+use super::value::List;
 
 #[derive(Clone, Debug)]
 pub struct Region {
     /// The buffer's name in the program.
     pub name: Rc<str>,
     pub buffer: BufferId,
-    /// The selected ranks, as indices into the list of ranks that have this buffer.
-    pub members: Indices,
+    /// The selected ranks.
+    pub ranks: List,
     /// The selected chunks of the trace. One chunk in the program is `unit` of them.
-    pub chunks: Indices,
+    pub chunks: List,
     pub unit: u32,
     /// Whether the ranks have been selected already, so that the next index selects chunks.
     pub has_ranks: bool,
@@ -67,9 +25,9 @@ pub struct Region {
 
 impl Region {
     /// A whole buffer, to which no index has been applied.
-    pub fn whole(name: &str, buffer: BufferId, members: u32, chunks: u32, unit: u32) -> Self {
-        let (members, chunks) = (Indices::first(members), Indices::first(chunks));
-        Self { name: name.into(), buffer, members, chunks, unit, has_ranks: false, is_input: false }
+    pub fn whole(name: &str, buffer: BufferId, ranks: List, chunks: u32, unit: u32) -> Self {
+        let chunks = List::range(0, chunks.into());
+        Self { name: name.into(), buffer, ranks, chunks, unit, has_ranks: false, is_input: false }
     }
 
     /// The same memory as a called algorithm sees it, under the name `input` or `output`.
@@ -83,31 +41,47 @@ impl Region {
         }
     }
 
-    /// The number of valid values for the next index.
-    pub fn extent(&self) -> u32 {
-        if self.has_ranks { self.chunks.len() / self.unit } else { self.members.len() }
+    pub fn rank_count(&self) -> u32 {
+        self.ranks.len() as u32
     }
 
-    pub fn index(&self, indices: &Indices) -> Self {
-        match self.has_ranks {
-            true => Self { chunks: self.chunks.select(indices, self.unit), ..self.clone() },
-            false => {
-                Self { members: self.members.select(indices, 1), has_ranks: true, ..self.clone() }
-            }
+    pub fn chunk_count(&self) -> u32 {
+        self.chunks.len() as u32
+    }
+
+    /// The number of valid values for the next index.
+    pub fn extent(&self) -> u32 {
+        if self.has_ranks { self.chunk_count() / self.unit } else { self.rank_count() }
+    }
+
+    /// Applies the next index. Returns `None` if the result cannot be written for all shifts.
+    pub fn index(&self, indices: &List, lifter: &mut Lifter) -> Option<Self> {
+        let mut region = self.clone();
+        match std::mem::replace(&mut region.has_ranks, true) {
+            true => region.chunks = lifter.select(&self.chunks, indices, self.unit)?,
+            false => region.ranks = lifter.select(&self.ranks, indices, 1)?,
         }
+        Some(region)
     }
 
     /// Narrows the region to one of its ranks.
     pub fn only(&self, member: u32) -> Self {
-        Self { members: Indices::Run { start: self.members.at(member), len: 1 }, ..self.clone() }
+        let start = self.ranks.number_at(member.into());
+        Self { ranks: List::Range { start, len: 1 }, ..self.clone() }
     }
 
-    pub fn cell(&self, trace: &Trace, member: u32, chunk: u32) -> Cell {
-        trace.cell(self.buffer, self.members.at(member), self.chunks.at(chunk))
+    pub fn cell(&self, member: u32, chunk: u32) -> Cell {
+        let rank = Rank(self.ranks.index_at(member));
+        Cell { buffer: self.buffer, rank, chunk: self.chunks.index_at(chunk) }
     }
 
     /// The cells of one chunk on all the region's ranks.
-    pub fn column(&self, trace: &Trace, chunk: u32) -> impl Iterator<Item = Cell> {
-        (0..self.members.len()).map(move |member| self.cell(trace, member, chunk))
+    pub fn column(&self, chunk: u32) -> impl Iterator<Item = Cell> {
+        (0..self.rank_count()).map(move |member| self.cell(member, chunk))
+    }
+
+    /// Names one of the region's cells as the author would.
+    pub fn name_of(&self, cell: Cell) -> String {
+        format!("{}[{}][{}]", self.name, cell.rank, cell.chunk / self.unit)
     }
 }

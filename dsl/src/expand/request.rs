@@ -12,4 +12,7 @@ pub struct Request {
     /// Values for the algorithm's parameters, by name. Each is a number, `true`, `false` or the
     /// name of an algorithm.
     pub settings: BTreeMap<String, String>,
+    /// A lower limit than usual on the chunks that the program may use, for a caller that cannot
+    /// wait long.
+    pub most_chunks: Option<u64>,
 }

@@ -2,13 +2,14 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{LaneId, MAX_LANES};
+use hocket_plan::MAX_LANES;
 
 use super::expander::Expander;
 use super::outcome::{Outcome, Stop, fail};
-use super::value::Value;
+use super::value::{List, Value};
 use crate::ast::{Binding, Expr, ExprKind, Hint, Name, Pattern, Statement, StatementKind};
 use crate::diagnostic::Diagnostic;
+use crate::sources::Span;
 
 /// How deeply the evaluation of expressions and statements may nest. This bounds the stack's size.
 const MAX_NESTING: u32 = 20_000;
@@ -20,7 +21,7 @@ pub(super) const STEPS_PER_ITERATION: u64 = 8;
 impl Expander<'_> {
     pub(super) fn nested<T>(
         &mut self,
-        span: crate::sources::Span,
+        span: Span,
         inside: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Outcome<T> {
         self.charge(1, span)?;
@@ -48,16 +49,16 @@ impl Expander<'_> {
             }
             For(pattern, list, body) => {
                 self.check_loop_budget(statement)?;
-                self.for_each(pattern, list, &mut |this| this.block(body))
+                self.run_loop(pattern, list, body)
             }
             If(arms, otherwise) => {
                 let chosen = self.choose(arms)?;
                 self.block(chosen.unwrap_or(otherwise))
             }
             Block(body) => self.block(body),
-            Step(body) => self.simultaneously(statement.span, |this| this.block(body)),
+            Step(body) => self.simultaneously(|this| this.block(body)),
             Hinted(hints, inner) => {
-                let outer = self.hints;
+                let outer = self.hints.clone();
                 let outcome = (hints.iter().try_for_each(|hint| self.apply_hint(hint)))
                     .and_then(|()| self.statement(inner));
                 self.hints = outer;
@@ -66,10 +67,8 @@ impl Expander<'_> {
             Scratch(name, chunks) => {
                 let unit = self.group.buffers(statement.span)?.input.unit;
                 let count = self.count(chunks, "chunks of scratch")?;
-                let ranks = self.group.ranks.clone();
                 let region = self.add_buffer(
                     &name.text,
-                    ranks,
                     u64::from(count) * u64::from(unit),
                     unit,
                     chunks.span,
@@ -91,7 +90,7 @@ impl Expander<'_> {
                 // A failed assignment to chunks cannot change what later statements do, so go on
                 // and look for more errors.
                 _ => match self.assign(target, value, statement.span) {
-                    Err(Stop::Error(mut error)) => {
+                    Err(Stop::Error(mut error)) if self.symmetry().is_trivial() => {
                         error.calls.extend(self.calls.iter().rev());
                         self.note(*error);
                         Ok(())
@@ -117,7 +116,17 @@ impl Expander<'_> {
         body: &mut dyn FnMut(&mut Self) -> Outcome<()>,
     ) -> Outcome<()> {
         let items = self.list(list)?;
-        self.charge(items.len().saturating_mul(STEPS_PER_ITERATION), list.span)?;
+        self.for_each_item(pattern, &items, list.span, body)
+    }
+
+    pub(super) fn for_each_item(
+        &mut self,
+        pattern: &Pattern,
+        items: &List,
+        span: Span,
+        body: &mut dyn FnMut(&mut Self) -> Outcome<()>,
+    ) -> Outcome<()> {
+        self.charge(items.len().saturating_mul(STEPS_PER_ITERATION), span)?;
         items.iter().try_for_each(|item| self.bind(pattern, item).and_then(|()| body(self)))
     }
 
@@ -143,15 +152,15 @@ impl Expander<'_> {
                 );
             }
             Hint::On(value) => {
-                let number = self.integer(value)?;
-                let member =
-                    self.within(number, self.group.ranks.len() as u64, "rank", value.span)?;
-                self.hints.on = Some(self.group.ranks[member as usize]);
+                let member = self.number(value)?;
+                self.within(&member, self.group.ranks.len(), "rank", value.span)?;
+                let rank = self.lifter.item(&self.group.ranks, &member);
+                self.hints.on = rank.ok_or(Stop::Asymmetric(value.span))?.number();
             }
             Hint::Lane(value) => {
-                let number = self.integer(value)?;
-                self.hints.lane =
-                    LaneId(self.within(number, MAX_LANES.into(), "lane", value.span)? as u32);
+                let lane = self.number(value)?;
+                self.within(&lane, MAX_LANES.into(), "lane", value.span)?;
+                self.hints.lane = lane;
             }
         }
         Ok(())
@@ -166,7 +175,7 @@ impl Expander<'_> {
         self.locals[self.frame + name.slot() as usize] = value;
     }
 
-    fn bind(&mut self, pattern: &Pattern, value: Value) -> Outcome<()> {
+    pub(super) fn bind(&mut self, pattern: &Pattern, value: Value) -> Outcome<()> {
         match (pattern, value) {
             (Pattern::Name(name), value) => {
                 self.set(name, value);

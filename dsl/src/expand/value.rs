@@ -2,12 +2,15 @@
 
 use std::rc::Rc;
 
+use super::number::Number;
 use super::region::Region;
 use crate::ast::{Builtin, ItemId};
 
 #[derive(Clone, Debug)]
 pub enum Value {
     Integer(i64),
+    /// A number that differs between the iterations that one iteration stands for.
+    Varying(Number),
     Boolean(bool),
     List(List),
     Chunks(Rc<Region>),
@@ -23,7 +26,7 @@ pub enum Value {
 #[derive(Clone, Debug)]
 pub enum List {
     Range {
-        start: i64,
+        start: Number,
         len: u64,
     },
     /// The items, and the depth to which lists nest in this list.
@@ -33,13 +36,21 @@ pub enum List {
 impl Value {
     pub fn describe(&self) -> &'static str {
         match self {
-            Self::Integer(_) => "a number",
+            Self::Integer(_) | Self::Varying(_) => "a number",
             Self::Boolean(_) => "a truth value",
             Self::List(_) => "a list",
             Self::Chunks(_) => "chunks",
             Self::Reduction(_) => "a reduction",
             Self::Item(_) | Self::Builtin(_) => "a function or an algorithm",
             Self::Nothing => "nothing",
+        }
+    }
+
+    pub fn number(&self) -> Option<Number> {
+        match self {
+            Self::Integer(number) => Some((*number).into()),
+            Self::Varying(number) => Some(number.clone()),
+            _ => None,
         }
     }
 
@@ -54,7 +65,7 @@ impl Value {
 
 impl List {
     pub fn range(start: i64, end: i64) -> Self {
-        Self::Range { start, len: if end > start { end.abs_diff(start) } else { 0 } }
+        Self::Range { start: start.into(), len: if end > start { end.abs_diff(start) } else { 0 } }
     }
 
     pub fn len(&self) -> u64 {
@@ -66,9 +77,30 @@ impl List {
 
     pub fn at(&self, index: u64) -> Value {
         match self {
-            Self::Range { start, .. } => Value::Integer(start.wrapping_add_unsigned(index)),
+            Self::Range { start, .. } => start.offset(index).into(),
             Self::Items(items, _) => items[index as usize].clone(),
         }
+    }
+
+    /// Returns an item of a list that holds only numbers, such as a region's ranks.
+    pub fn number_at(&self, index: u64) -> Number {
+        self.at(index).number().expect("the list holds numbers")
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = Number> + Clone {
+        (0..self.len()).map(|index| self.number_at(index))
+    }
+
+    /// Returns an item of a list of ranks or chunks, as it is when nothing is shifted.
+    pub fn index_at(&self, index: u32) -> u32 {
+        match self {
+            Self::Range { start, .. } => start.value as u32 + index,
+            Self::Items(..) => self.number_at(index.into()).value as u32,
+        }
+    }
+
+    pub fn indices(&self) -> impl Iterator<Item = u32> + Clone {
+        (0..self.len() as u32).map(|index| self.index_at(index))
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = Value> + Clone {
@@ -76,10 +108,22 @@ impl List {
     }
 }
 
-impl FromIterator<Value> for Value {
+impl From<Number> for Value {
+    fn from(number: Number) -> Self {
+        if number.varies() { Self::Varying(number) } else { Self::Integer(number.value) }
+    }
+}
+
+impl FromIterator<Value> for List {
     fn from_iter<T: IntoIterator<Item = Value>>(items: T) -> Self {
         let items: Rc<[Value]> = items.into_iter().collect();
         let nesting = items.iter().map(Value::nesting).max().unwrap_or(0) + 1;
-        Self::List(List::Items(items, nesting))
+        Self::Items(items, nesting)
+    }
+}
+
+impl FromIterator<Value> for Value {
+    fn from_iter<T: IntoIterator<Item = Value>>(items: T) -> Self {
+        Self::List(items.into_iter().collect())
     }
 }

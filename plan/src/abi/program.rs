@@ -1,5 +1,7 @@
 //! One rank's part of a verified schedule, encoded as a kernel's shape and table.
 
+use rustc_hash::FxHashSet;
+
 use super::encoder::{EntrySource, LaneEncoder, TooWide};
 use super::entry::{Entry, LocalRanks, flags};
 use super::shape::{KernelShape, Unrolled, Walk};
@@ -77,8 +79,9 @@ impl RankProgram {
             encoder.lane(lane)?;
             terms = encoder.terms;
             rows[index].0 = Entry::lane(rows.len(), peers.len(), encoder.body.len());
+            let agree_first: FxHashSet<Rank> = lane.agree_first.iter().copied().collect();
             rows.extend(peers.iter().map(|&peer| {
-                let tag = if lane.agree_first.contains(&peer) { flags::AGREE_FIRST } else { 0 };
+                let tag = if agree_first.contains(&peer) { flags::AGREE_FIRST } else { 0 };
                 (Entry::peer(&local_ranks, peer, tag), (Some(peer), None))
             }));
             rows.append(&mut encoder.body);

@@ -13,8 +13,8 @@ pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
     // If every rank checks every other rank before it ends, no rank can succeed with data from a
     // different call, however that data was passed on. Small calls use this exception to keep the
     // check off their critical path.
-    let ranks = &events.schedule.ranks;
-    let all_check_all = ranks.iter().all(|lanes| agreed_by_end(lanes) == ranks.len() - 1);
+    let others = events.schedule.collective.ranks as usize - 1;
+    let all_check_all = events.schedule.ranks.iter().all(|lanes| agreed_by_end(lanes) == others);
 
     for info in &events.lanes {
         let (rank, lane) = (info.rank, info.lane);
@@ -32,10 +32,10 @@ pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
                 }
             }
             let packets = one.from.iter().filter(|place| place.area.is_flagged());
-            senders.extend(packets.map(|place| events.lane(order.sender[place]).rank));
+            senders.extend(packets.map(|place| events.rank(order.sender[place])));
         }
         let data = info.waits().iter().filter(|wait| wait.signal == Some(SignalKind::Data));
-        senders.extend(data.map(|wait| events.lane(wait.target).rank));
+        senders.extend(data.map(|wait| events.rank(wait.target)));
 
         if let Some(peer) = senders.iter().find(|peer| !all_check_all && !agreed.contains(peer)) {
             let message =

@@ -14,15 +14,14 @@ use crate::{
 /// least two places.
 const MAX_ITEMS: usize = 1 << 30;
 
-/// Checks the bounds, and returns the ranks that each rank communicates with.
+/// Checks the bounds, and returns the ranks that each representative communicates with.
 pub(super) fn check(schedule: &Schedule, findings: &mut Findings) -> Vec<Vec<Rank>> {
     if let Err(message) = check_header(schedule) {
         findings.add(Proof::Bounds, None, message);
         return Vec::new();
     }
-    let ranks = schedule.ranks.len();
-    let checked: Vec<_> =
-        (0..ranks).into_par_iter().map(|rank| check_rank(schedule, Rank::at(rank))).collect();
+    let (symmetry, ranks) = (&schedule.symmetry, schedule.ranks.len());
+    let checked: Vec<_> = (0..ranks).into_par_iter().map(|it| check_rank(schedule, it)).collect();
     if checked.iter().map(|checker| checker.items).sum::<usize>() > MAX_ITEMS {
         let message = format!("the schedule has more than {MAX_ITEMS} steps, waits and places");
         findings.add(Proof::Bounds, None, message);
@@ -31,8 +30,9 @@ pub(super) fn check(schedule: &Schedule, findings: &mut Findings) -> Vec<Vec<Ran
     let mut network_scratch_users = Vec::new();
     for checker in checked {
         for &peer in &checker.named {
-            peers[checker.rank.index()].push(peer);
-            peers[peer.index()].push(checker.rank);
+            let back = symmetry.inverse(symmetry.split(peer).shift);
+            peers[symmetry.position(checker.rank)].push(peer);
+            peers[symmetry.position(peer)].push(symmetry.rank(checker.rank, back));
         }
         network_scratch_users.extend(checker.uses_network_scratch.then_some(checker.rank));
         findings.append(checker.findings);
@@ -45,10 +45,18 @@ pub(super) fn check(schedule: &Schedule, findings: &mut Findings) -> Vec<Vec<Ran
     if let Links::Only(links) | Links::InDomains(links) = &schedule.links {
         let has_network = matches!(schedule.links, Links::InDomains(_));
         let links: FxHashSet<_> = links.iter().map(|&(a, b)| (a.min(b), a.max(b))).collect();
-        for (own, a) in peers.iter().zip((0..).map(Rank)) {
-            let is_linked =
-                |b| links.contains(&(a, b)) || has_network && schedule.domains.separates(a, b);
-            for b in own.iter().filter(|&&b| a < b && !is_linked(b)) {
+        let has_wire = |a: Rank, b: Rank| links.contains(&(a.min(b), a.max(b)));
+        let mut existing = links.iter().filter(|(_, b)| b.0 < schedule.collective.ranks);
+        let is_symmetric = existing.all(|&(a, b)| {
+            symmetry.generators().all(|by| has_wire(symmetry.rank(a, by), symmetry.rank(b, by)))
+        });
+        if !is_symmetric {
+            findings.add(Proof::Bounds, None, "the symmetry does not map links to links".into());
+        }
+        for (own, a) in peers.iter().zip(symmetry.representatives(schedule.collective.ranks)) {
+            let is_linked = |b| has_wire(a, b) || has_network && schedule.domains.separates(a, b);
+            for &b in own.iter().filter(|&&b| !is_linked(b)) {
+                let (a, b) = (a.min(b), a.max(b));
                 let message = format!("ranks {a} and {b} talk to each other, but have no link");
                 findings.add(Proof::Bounds, None, message);
             }
@@ -56,7 +64,8 @@ pub(super) fn check(schedule: &Schedule, findings: &mut Findings) -> Vec<Vec<Ran
     }
     // A kernel is only given the address of the network's scratch if it uses the network.
     for rank in network_scratch_users {
-        if !peers[rank.index()].iter().any(|&peer| schedule.domains.separates(rank, peer)) {
+        let own = &peers[symmetry.position(rank)];
+        if !own.iter().any(|&peer| schedule.domains.separates(rank, peer)) {
             let message = format!("rank {rank} uses the network's scratch, but no network");
             findings.add(Proof::Bounds, None, message);
         }
@@ -64,11 +73,12 @@ pub(super) fn check(schedule: &Schedule, findings: &mut Findings) -> Vec<Vec<Ran
     peers
 }
 
-fn check_rank(schedule: &Schedule, rank: Rank) -> RankChecker<'_> {
+fn check_rank(schedule: &Schedule, position: usize) -> RankChecker<'_> {
+    let rank = schedule.symmetry.representative(position);
     let (named, items, findings) = Default::default();
     let mut checker =
         RankChecker { schedule, rank, named, items, uses_network_scratch: false, findings };
-    for (id, lane) in schedule.ranks[rank.index()].iter().enumerate() {
+    for (id, lane) in schedule.ranks[position].iter().enumerate() {
         if let Err(fault) = checker.lane(lane) {
             checker.findings.add(Proof::Bounds, None, format!("lane {id} of rank {rank} {fault}"));
         }
@@ -90,9 +100,7 @@ fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
 fn check_header(schedule: &Schedule) -> Result<(), String> {
     let ranks = schedule.collective.ranks;
     schedule.domains.check(ranks)?;
-    require(schedule.ranks.len() == ranks as usize, || {
-        format!("the collective has {ranks} ranks, but {} have lanes", schedule.ranks.len())
-    })?;
+    check_symmetry(schedule)?;
     require(
         schedule.ranks.iter().all(|lanes| (1..=MAX_LANES as usize).contains(&lanes.len())),
         || format!("every rank needs 1 to {MAX_LANES} lanes"),
@@ -103,9 +111,10 @@ fn check_header(schedule: &Schedule) -> Result<(), String> {
     require(schedule.chunks(Area::Input) > 0 && schedule.chunks(Area::Output) > 0, || {
         "the input and the output need at least one chunk".into()
     })?;
-    let areas = <Area as strum::VariantArray>::VARIANTS;
-    let cells: u128 = areas.iter().map(|&area| u128::from(schedule.chunks(area))).sum();
-    require(cells * u128::from(ranks) <= u128::from(2 * MAX_CELLS), || {
+    let staged: u128 = schedule.scratch.slots.into_iter().map(u128::from).sum();
+    let parts = u128::from(schedule.collective.parts_of_representatives(&schedule.symmetry));
+    let cells = staged * schedule.ranks.len() as u128 + parts * u128::from(schedule.pieces);
+    require(cells <= u128::from(2 * MAX_CELLS), || {
         format!("the schedule has more than {} chunks", 2 * MAX_CELLS)
     })?;
     match &schedule.collective.definition {
@@ -121,6 +130,22 @@ fn check_header(schedule: &Schedule) -> Result<(), String> {
     }
 }
 
+fn check_symmetry(schedule: &Schedule) -> Result<(), String> {
+    let Schedule { symmetry, collective, domains, .. } = schedule;
+    let (ranks, listed) = (collective.ranks, schedule.ranks.len());
+    symmetry.check(ranks, schedule.pieces)?;
+    require(symmetry.is_trivial() || collective.is_symmetric(), || {
+        format!("a schedule for {} cannot have a symmetry", collective.name())
+    })?;
+    require(symmetry.preserves(domains, ranks), || {
+        "the symmetry does not map domains to domains".into()
+    })?;
+    require(listed == symmetry.representatives(ranks).len(), || match symmetry.order() {
+        1 => format!("the collective has {ranks} ranks, but {listed} have lanes"),
+        order => format!("the symmetry has {} representatives, not {listed}", ranks / order),
+    })
+}
+
 struct RankChecker<'a> {
     schedule: &'a Schedule,
     rank: Rank,
@@ -134,7 +159,7 @@ struct RankChecker<'a> {
 
 impl RankChecker<'_> {
     fn peer(&mut self, peer: Rank) -> Result<(), String> {
-        require(peer.index() < self.schedule.ranks.len(), || {
+        require(peer.0 < self.schedule.collective.ranks, || {
             format!("names rank {peer}, which does not exist")
         })?;
         if peer != self.rank {
@@ -163,8 +188,8 @@ impl RankChecker<'_> {
     fn wait(&mut self, &Wait { rank, lane, step, .. }: &Wait) -> Result<(), String> {
         self.items += 1;
         self.peer(rank)?;
-        let steps =
-            self.schedule.ranks[rank.index()].get(lane.index()).map(|lane| lane.steps.len());
+        let lanes = &self.schedule.ranks[self.schedule.symmetry.position(rank)];
+        let steps = lanes.get(lane.index()).map(|lane| lane.steps.len());
         require(step.index() < steps.unwrap_or(0), || {
             format!("waits for step {step} of lane {lane} of rank {rank}, which does not exist")
         })
@@ -180,6 +205,8 @@ impl RankChecker<'_> {
         require(one.piece < self.schedule.pieces, || {
             format!("moves piece {} of only {}", one.piece, self.schedule.pieces)
         })?;
+        let digits = self.schedule.symmetry.highest_digits(one.keeps_order, one.from.len() as u32);
+        require(digits.is_some(), || "keeps an order along axes that its sources lack".into())?;
         let places = || one.from.iter().chain(&one.to);
         let uses = |area| places().any(|place| place.area == area);
         require(!(uses(Area::Packets) && uses(Area::Lines)), || {
@@ -244,12 +271,7 @@ impl RankChecker<'_> {
         require(u64::from(place.chunk) < schedule.chunks(area), || {
             format!("uses {place}, though {area} has {} chunks,", schedule.chunks(area))
         })?;
-        let supplied = match area {
-            Area::Input => schedule.collective.uses_input(place.rank),
-            Area::Output => schedule.collective.uses_output(place.rank),
-            _ => true,
-        };
-        require(supplied, || {
+        require(schedule.supplies(place.rank, area), || {
             format!(
                 "uses {place}, though only the root of a {} has one,",
                 schedule.collective.name()

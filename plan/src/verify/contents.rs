@@ -13,15 +13,15 @@ use smallvec::SmallVec;
 use super::events::Events;
 use super::finding::{Findings, Proof};
 use super::order::Order;
-use crate::{Area, Kind, Move, Origin, Place, Rank, Sum, Term};
+use crate::{Area, Image, Kind, Move, Origin, Place, Shift, Sum, Term};
 
 /// The contents of a cell. All fields are zero if the cell has not been written.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Value {
-    /// The number of the cell's sum, counted from 1. The input chunks of all ranks come first, and
-    /// then the sums in [`Memory::reductions`].
+    /// The position in [`Memory::sums`] of the sum of which the cell holds an image.
     sum: u32,
+    shift: Shift,
     /// The piece of the move that wrote the cell.
     piece: u32,
     /// The origin of the move that wrote the cell.
@@ -31,17 +31,15 @@ struct Value {
 struct Memory<'a> {
     events: &'a Events<'a>,
     cells: Vec<Value>,
-    input_chunks: u32,
-    reductions: Vec<Sum>,
+    /// Each sum, with the number of cells that hold it. The first is the empty sum.
+    sums: Vec<(Sum, u32)>,
+    /// The positions of the sums that no cell holds any more.
+    unused: Vec<u32>,
 }
 
 pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
-    let mut memory = Memory {
-        events,
-        cells: bytemuck::zeroed_vec(events.cells()),
-        input_chunks: events.schedule.chunks(Area::Input) as u32,
-        reductions: Vec::new(),
-    };
+    let cells = bytemuck::zeroed_vec(events.cells());
+    let mut memory = Memory { events, cells, sums: vec![Default::default()], unused: Vec::new() };
     // A wrong piece or a wrong `completes` is reported only if the outputs are right. Otherwise the
     // wrong output is the more useful message for an author.
     let mut secondary = Vec::new();
@@ -67,23 +65,43 @@ pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
 }
 
 impl<'a> Memory<'a> {
+    /// Returns the contents of any place outside the input, if it has been written.
     fn value(&self, place: Place) -> Option<Value> {
-        let Place { area, rank, chunk } = place;
-        if area == Area::Input {
-            return Some(Value { sum: 1 + rank.0 * self.input_chunks + chunk, ..Value::zeroed() });
-        }
-        Some(self.cells[self.events.cell(place)]).filter(|value| value.sum != 0)
+        let Image { of: cell, shift } = self.events.locate(place);
+        Some(self.cells[cell]).filter(|value| value.sum != 0).map(|it| self.shifted(it, shift))
     }
 
-    fn inputs(&self) -> u32 {
-        self.events.schedule.collective.ranks * self.input_chunks
+    fn shifted(&self, value: Value, by: Shift) -> Value {
+        let action = &self.events.action;
+        Value { shift: action.add(value.shift, by), piece: action.piece(value.piece, by), ..value }
     }
 
     fn sum(&self, value: Value) -> Cow<'_, Sum> {
-        let (index, chunks) = (value.sum - 1, self.input_chunks);
-        match index.checked_sub(self.inputs()) {
-            Some(reduction) => Cow::Borrowed(&self.reductions[reduction as usize]),
-            None => Cow::Owned(Sum::single(Rank(index / chunks), index % chunks)),
+        let (sum, _) = &self.sums[value.sum as usize];
+        match value.shift {
+            Shift::NONE => Cow::Borrowed(sum),
+            shift => Cow::Owned(sum.shifted(&self.events.action, shift)),
+        }
+    }
+
+    fn add_sum(&mut self, sum: Sum) -> u32 {
+        let position = self.unused.pop().unwrap_or(self.sums.len() as u32);
+        match self.sums.get_mut(position as usize) {
+            Some(unused) => *unused = (sum, 0),
+            None => self.sums.push((sum, 0)),
+        }
+        position
+    }
+
+    fn write(&mut self, place: Place, value: Value) {
+        let Image { of: cell, shift } = self.events.locate(place);
+        let value = self.shifted(value, self.events.action.inverse(shift));
+        self.sums[value.sum as usize].1 += 1;
+        let old = std::mem::replace(&mut self.cells[cell], value).sum;
+        if old != 0 {
+            let (_, holders) = &mut self.sums[old as usize];
+            *holders -= 1;
+            self.unused.extend((*holders == 0).then_some(old));
         }
     }
 
@@ -94,22 +112,24 @@ impl<'a> Memory<'a> {
         let read = |&place: &Place| {
             self.value(place).ok_or_else(|| format!("reads {place}, which nothing has written"))
         };
-        let (sum, completes) = match &one.from[..] {
-            [only] => (read(only)?.sum, false),
+        let sum_at = |place: &Place| match place.area {
+            Area::Input => Ok(Cow::Owned(Sum::single(place.rank, place.chunk))),
+            _ => read(place).map(|value| self.sum(value)),
+        };
+        let (sum, shift, completes) = match &one.from[..] {
+            [only] if only.area != Area::Input => read(only).map(|it| (it.sum, it.shift, false))?,
             all => {
-                let operands: SmallVec<[_; 10]> =
-                    all.iter().map(|place| read(place).map(|it| self.sum(it))).try_collect()?;
+                let operands: SmallVec<[_; 10]> = all.iter().map(sum_at).try_collect()?;
                 let sum = Sum::total(operands.iter().map(|operand| &**operand));
                 let sum = sum.map_err(|fault| fault.to_string())?;
                 drop(operands);
                 let whole = 0..schedule.collective.ranks;
-                let completes = schedule.collective.kind().is_some_and(Kind::reduces)
+                let completes = all.len() > 1
+                    && schedule.collective.kind().is_some_and(Kind::reduces)
                     && matches!(sum.terms(), [Term { ranks, times: 1, .. }] if *ranks == whole);
-                self.reductions.push(sum);
-                (self.inputs() + self.reductions.len() as u32, completes)
+                (self.add_sum(sum), Shift::NONE, completes)
             }
         };
-
         let piece = |place: &Place| match place.area.is_callers() {
             true => Some(place.chunk % schedule.pieces),
             false => self.value(*place).map(|value| value.piece),
@@ -127,16 +147,15 @@ impl<'a> Memory<'a> {
             None
         };
 
-        for &place in &one.to {
-            self.cells[self.events.cell(place)] =
-                Value { sum, piece: one.piece, origin: one.origin.0 };
-        }
+        let value = Value { sum, shift, piece: one.piece, origin: one.origin.0 };
+        one.to.iter().for_each(|&place| self.write(place, value));
         Ok(fault)
     }
 
     fn check_outputs(&self, findings: &mut Findings) {
         let (collective, pieces) = (&self.events.schedule.collective, self.events.schedule.pieces);
-        for rank in (0..collective.ranks).map(Rank) {
+        let representatives = self.events.action.representatives(collective.ranks);
+        for rank in representatives.filter(|&rank| collective.uses_output(rank)) {
             for part in 0..collective.output_parts() {
                 let parts = collective.required(rank, part);
                 for piece in 0..pieces {

@@ -1,15 +1,18 @@
 //! Numbers a schedule's steps and chunks densely, so that the proofs can keep their state in
-//! arrays. A numbered step is an *event*, and a numbered chunk is a *cell*.
+//! arrays. A numbered step is an *event*, and a numbered chunk is a *cell*. Only those of
+//! the representatives are numbered.
 
 use std::ops::Range;
 
 use itertools::Itertools;
 use rayon::prelude::*;
-use strum::VariantArray;
 
-use crate::{Area, Lane, LaneId, Move, Origin, Place, Rank, Schedule, SignalKind, Step, Wait};
+use crate::{
+    Action, Area, Image, Lane, LaneId, Move, Origin, Place, Rank, Schedule, SignalKind, Step, Wait,
+};
 
-/// The number of a step among the steps of all ranks. The steps of one lane are consecutive.
+/// The number of a step among the steps of all representatives. The steps of one lane are
+/// consecutive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Event(pub u32);
 
@@ -22,7 +25,7 @@ impl Event {
 /// A wait, with the step that it waits for and that step's signal looked up.
 #[derive(Clone, Copy)]
 pub(super) struct ResolvedWait {
-    pub target: Event,
+    pub target: Image<Event>,
     pub credit: bool,
     /// The kind of signal that the wait receives, or `None` if the target sends no suitable signal.
     pub signal: Option<SignalKind>,
@@ -40,14 +43,16 @@ pub(super) struct LaneInfo<'a> {
 
 pub(super) struct Events<'a> {
     pub schedule: &'a Schedule,
-    /// The lanes of all ranks, in order of rank.
+    pub action: Action,
+    /// The lanes of all representatives, in order of rank.
     pub lanes: Vec<LaneInfo<'a>>,
     first_lane_of_rank: Vec<usize>,
     lane_of_event: Vec<u32>,
-    /// The position at which each area starts among one rank's cells. A last item holds the number
-    /// of cells on a rank.
-    area_starts: Vec<usize>,
+    /// For each representative, the cell at which each area starts. A last item holds the end.
+    area_starts: Vec<[u32; AREAS + 1]>,
 }
+
+const AREAS: usize = <Area as strum::VariantArray>::VARIANTS.len();
 
 impl<'a> LaneInfo<'a> {
     fn new(
@@ -58,12 +63,14 @@ impl<'a> LaneInfo<'a> {
         lane: &'a Lane,
     ) -> Self {
         let resolve = |wait: &Wait| {
-            let (other, other_lane) = (wait.rank.index(), wait.lane.index());
+            let (symmetry, other_lane) = (&schedule.symmetry, wait.lane.index());
+            let (other, shift) = (symmetry.position(wait.rank), symmetry.split(wait.rank).shift);
             let signals = &schedule.ranks[other][other_lane].steps[wait.step.index()].signals;
-            let own = signals.binary_search_by_key(&rank, |signal| signal.to).ok();
+            let waiter = symmetry.rank(rank, symmetry.inverse(shift));
+            let own = signals.binary_search_by_key(&waiter, |signal| signal.to).ok();
             let kind = own.map(|at| signals[at].kind);
             ResolvedWait {
-                target: Event(firsts[other][other_lane] + wait.step.0),
+                target: Image { of: Event(firsts[other][other_lane] + wait.step.0), shift },
                 credit: wait.credit,
                 signal: kind.filter(|&kind| wait.credit || kind != SignalKind::Credit),
             }
@@ -75,7 +82,7 @@ impl<'a> LaneInfo<'a> {
         }
         waits.extend(lane.closing.iter().map(resolve));
         waits.shrink_to_fit();
-        let first = firsts[rank.index()][id.index()];
+        let first = firsts[schedule.symmetry.position(rank)][id.index()];
         let events = first..first + lane.steps.len() as u32;
         Self { rank, id, lane, events, waits, wait_starts }
     }
@@ -99,17 +106,24 @@ impl<'a> Events<'a> {
             if id == LaneId(0) {
                 first_lane_of_rank.push(index);
             }
-            firsts[rank.index()].push(lane_of_event.len() as u32);
+            firsts[schedule.symmetry.position(rank)].push(lane_of_event.len() as u32);
             lane_of_event.resize(lane_of_event.len() + lane.steps.len(), index as u32);
         }
         first_lane_of_rank.push(lanes.len());
         let info = |(rank, id, lane)| LaneInfo::new(schedule, &firsts, rank, id, lane);
         let lanes = lanes.into_par_iter().map(info).collect();
-        let mut area_starts = vec![0];
-        for &area in Area::VARIANTS {
-            area_starts.push(area_starts[area as usize] + schedule.chunks(area) as usize);
-        }
-        Self { schedule, lanes, first_lane_of_rank, lane_of_event, area_starts }
+        let mut end = 0;
+        let starts = |rank| {
+            let mut starts = [end; AREAS + 1];
+            for &area in <Area as strum::VariantArray>::VARIANTS {
+                end += if schedule.supplies(rank, area) { schedule.chunks(area) as u32 } else { 0 };
+                starts[area as usize + 1] = end;
+            }
+            starts
+        };
+        let action = schedule.action();
+        let area_starts = action.representatives(schedule.collective.ranks).map(starts).collect();
+        Self { schedule, action, lanes, first_lane_of_rank, lane_of_event, area_starts }
     }
 
     pub fn all(&self) -> impl ExactSizeIterator<Item = Event> + use<> {
@@ -151,24 +165,47 @@ impl<'a> Events<'a> {
         &self.lanes[self.lane_index(event)]
     }
 
+    /// The rank on which an event runs.
+    pub fn rank(&self, event: Image<Event>) -> Rank {
+        self.action.rank(self.lane(event.of).rank, event.shift)
+    }
+
+    /// Returns the positions in `lanes` of the lanes of the representative of `rank`.
     pub fn lanes_of(&self, rank: Rank) -> Range<usize> {
-        self.first_lane_of_rank[rank.index()]..self.first_lane_of_rank[rank.index() + 1]
+        let position = self.action.position(rank);
+        self.first_lane_of_rank[position]..self.first_lane_of_rank[position + 1]
     }
 
     pub fn cells(&self) -> usize {
-        self.schedule.ranks.len() * self.area_starts[Area::VARIANTS.len()]
+        self.cells_of(&(0..self.area_starts.len() as u32)).end
     }
 
-    /// Returns the numbers of all cells on `ranks`.
-    pub fn cells_of(&self, ranks: &Range<u32>) -> Range<usize> {
-        let each = self.area_starts[Area::VARIANTS.len()];
-        ranks.start as usize * each..ranks.end as usize * each
+    /// Returns the numbers of all cells of the representatives at `positions`.
+    pub fn cells_of(&self, positions: &Range<u32>) -> Range<usize> {
+        let end_of = |count: u32| match count.checked_sub(1) {
+            Some(last) => self.area_starts[last as usize][AREAS] as usize,
+            None => 0,
+        };
+        end_of(positions.start)..end_of(positions.end)
     }
 
+    /// Returns the cell of a place on a representative.
     pub fn cell(&self, place: Place) -> usize {
-        place.rank.index() * self.area_starts[Area::VARIANTS.len()]
-            + self.area_starts[place.area as usize]
-            + place.chunk as usize
+        let start = self.area_starts[self.action.position(place.rank)][place.area as usize];
+        (start + place.chunk) as usize
+    }
+
+    /// Returns the place of a cell that is part of an input.
+    pub fn input_place(&self, cell: usize) -> Place {
+        let position = self.area_starts.partition_point(|starts| starts[AREAS] as usize <= cell);
+        let chunk = cell as u32 - self.area_starts[position][Area::Input as usize];
+        Place { area: Area::Input, rank: self.action.representative(position), chunk }
+    }
+
+    /// Returns the cell of which any place is an image.
+    pub fn locate(&self, place: Place) -> Image<usize> {
+        let Image { of, shift } = self.action.split_place(place);
+        Image { of: self.cell(of), shift }
     }
 
     /// The input chunk that an in-place call would overwrite by writing `place`.
@@ -184,10 +221,11 @@ impl<'a> Events<'a> {
     }
 
     /// Names a step for a message, as in "rank 2 (lane 0, step 3, ring.coll:9)".
-    pub fn describe(&self, event: Event, one: Option<&Move>) -> String {
-        let LaneInfo { rank, id, events, .. } = self.lane(event);
-        let one = one.or(self.step(event).moves.first());
+    pub fn describe(&self, event: impl Into<Image<Event>>, one: Option<&Move>) -> String {
+        let image = event.into();
+        let (rank, LaneInfo { id, events, .. }) = (self.rank(image), self.lane(image.of));
+        let one = one.or(self.step(image.of).moves.first());
         let line = one.map(|one| format!(", {}", self.origin(one))).unwrap_or_default();
-        format!("rank {rank} (lane {id}, step {}{line})", event.0 - events.start)
+        format!("rank {rank} (lane {id}, step {}{line})", image.of.0 - events.start)
     }
 }

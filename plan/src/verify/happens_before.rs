@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::events::{Event, Events, ResolvedWait};
 use super::order::Order;
-use crate::{Rank, SignalKind};
+use crate::{Image, Rank, Shift, SignalKind};
 
 /// An event as it runs in one tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -19,6 +19,9 @@ pub(super) struct EventInTile {
     pub tile: u32,
     pub event: Event,
 }
+
+/// An event of any rank as it runs in one tile.
+pub(super) type Moment = Image<EventInTile>;
 
 /// What has to be guaranteed about an earlier event.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -39,11 +42,11 @@ type Known = [Option<EventInTile>; 3];
 pub(super) struct HappensBefore<'a> {
     events: &'a Events<'a>,
     order: &'a Order,
-    /// For each lane, what it knows about each other lane.
-    known: Vec<FxHashMap<u32, Known>>,
+    /// For each lane of a representative, what it knows about each other lane.
+    known: Vec<FxHashMap<Image<u32>, Known>>,
     /// The buffers of the search, which are reused from one search to the next.
-    queue: VecDeque<EventInTile>,
-    seen: FxHashSet<EventInTile>,
+    queue: VecDeque<Moment>,
+    seen: FxHashSet<Moment>,
 }
 
 impl<'a> HappensBefore<'a> {
@@ -56,10 +59,10 @@ impl<'a> HappensBefore<'a> {
     /// order.
     pub fn pass(&mut self, lane: usize, tile: u32, waits: &[ResolvedWait]) {
         for wait in waits {
-            if let Some(moment) = self.awaited(tile, wait) {
+            if let Some(moment) = self.awaited(tile, wait, Shift::NONE) {
                 let needs_met = if wait.signal == Some(SignalKind::Data) { 3 } else { 1 };
                 for latest in &mut self.about(lane, moment)[..needs_met] {
-                    *latest = Some(moment).max(*latest);
+                    *latest = Some(moment.of).max(*latest);
                 }
             }
         }
@@ -74,40 +77,52 @@ impl<'a> HappensBefore<'a> {
 
     /// Whether `need` holds for `earlier` before the moves of `now` start. The waits of `now` must
     /// have been recorded.
-    pub fn precedes(&mut self, earlier: EventInTile, now: EventInTile, need: Need) -> bool {
-        let lane = self.events.lane_index(now.event);
-        if lane == self.events.lane_index(earlier.event) {
+    pub fn precedes(&mut self, earlier: Moment, now: Moment, need: Need) -> bool {
+        // The question is shifted so that it is about a representative's lane.
+        let (action, back) = (&self.events.action, self.events.action.inverse(now.shift));
+        let (earlier, now) = (action.shifted(earlier, back), Image::from(now.of));
+        let need = match need {
+            Need::Delivered(to) => Need::Delivered(action.rank(to, back)),
+            other => other,
+        };
+        let lane = self.events.lane_index(now.of.event);
+        if self.lane_of(now) == self.lane_of(earlier) {
             return earlier < now;
         }
         let column = self.column(lane, need);
-        if column.is_some_and(|column| self.about(lane, earlier)[column] >= Some(earlier)) {
+        if column.is_some_and(|column| self.about(lane, earlier)[column] >= Some(earlier.of)) {
             return true;
         }
         let found = self.search(earlier, need, [now]);
         if let Some(column) = column.filter(|_| found) {
-            self.about(lane, earlier)[column] = Some(earlier);
+            self.about(lane, earlier)[column] = Some(earlier.of);
         }
         found
     }
 
     /// Whether `need` holds for `earlier` before `lane` ends a call of one tile. All waits of the
     /// lane must have been recorded.
-    pub fn precedes_end(&mut self, earlier: EventInTile, lane: usize, need: Need) -> bool {
+    pub fn precedes_end(&mut self, earlier: Moment, lane: usize, need: Need) -> bool {
         let column = self.column(lane, need);
-        if column.is_some_and(|column| self.about(lane, earlier)[column] >= Some(earlier)) {
+        if column.is_some_and(|column| self.about(lane, earlier)[column] >= Some(earlier.of)) {
             return true;
         }
         let info = &self.events.lanes[lane];
-        let last =
-            info.events.clone().last().map(|event| EventInTile { tile: 0, event: Event(event) });
-        let closing = info.closing().iter();
-        let closing = closing.filter_map(|wait| self.follow(lane, 0, wait, need, earlier));
+        let last = info.events.clone().last();
+        let last = last.map(|event| EventInTile { tile: 0, event: Event(event) }.into());
+        let (closing, waiter) = (info.closing().iter(), Image::from(lane as u32));
+        let closing = closing.filter_map(|wait| self.follow(waiter, 0, wait, need, earlier));
         self.search(earlier, need, closing.chain(last).collect::<Vec<_>>())
     }
 
     /// Returns what `lane` knows about the lane that `moment` belongs to.
-    fn about(&mut self, lane: usize, moment: EventInTile) -> &mut Known {
-        self.known[lane].entry(self.events.lane_index(moment.event) as u32).or_default()
+    fn about(&mut self, lane: usize, moment: Moment) -> &mut Known {
+        let other = self.lane_of(moment);
+        self.known[lane].entry(other).or_default()
+    }
+
+    fn lane_of(&self, moment: Moment) -> Image<u32> {
+        Image { of: self.events.lane_index(moment.of.event) as u32, shift: moment.shift }
     }
 
     /// Returns the position in a [`Known`] of `lane` that answers `need`, if any position does.
@@ -119,44 +134,46 @@ impl<'a> HappensBefore<'a> {
         }
     }
 
-    fn awaited(&self, tile: u32, wait: &ResolvedWait) -> Option<EventInTile> {
+    /// Returns the event that the image of `wait` under `shift` waits for in `tile`.
+    fn awaited(&self, tile: u32, wait: &ResolvedWait, shift: Shift) -> Option<Moment> {
         let lag = if wait.credit { self.events.schedule.scratch.depth } else { 0 };
-        Some(EventInTile { tile: tile.checked_sub(lag)?, event: wait.target })
+        let Image { of: event, shift } = self.events.action.shifted(wait.target, shift);
+        Some(Image { of: EventInTile { tile: tile.checked_sub(lag)?, event }, shift })
     }
 
     /// Returns the event that a wait of `lane` in `tile` waits for, if the wait's signal is strong
     /// enough for `need`.
     fn follow(
         &self,
-        lane: usize,
+        lane: Image<u32>,
         tile: u32,
         wait: &ResolvedWait,
         need: Need,
-        goal: EventInTile,
-    ) -> Option<EventInTile> {
-        let suffices = match need {
+        goal: Moment,
+    ) -> Option<Moment> {
+        self.awaited(tile, wait, lane.shift).filter(|&awaited| match need {
             Need::Finished => true,
             _ if wait.signal != Some(SignalKind::Data) => false,
             Need::Published => true,
             Need::Delivered(to) => {
-                let lane_of = |event| self.events.lane_index(event);
-                lane_of(goal.event) != lane_of(wait.target) || to == self.events.lanes[lane].rank
+                let representative = self.events.lanes[lane.of as usize].rank;
+                self.lane_of(goal) != self.lane_of(awaited)
+                    || to == self.events.action.rank(representative, lane.shift)
             }
-        };
-        self.awaited(tile, wait).filter(|_| suffices)
+        })
     }
 
     /// Whether a chain of waits and program order leads from `earlier`, or from a later event of
     /// the same lane, to one of `starts`.
     fn search(
         &mut self,
-        earlier: EventInTile,
+        earlier: Moment,
         need: Need,
-        starts: impl IntoIterator<Item = EventInTile>,
+        starts: impl IntoIterator<Item = Moment>,
     ) -> bool {
         let (events, order) = (self.events, self.order);
-        let time = |moment: EventInTile| (moment.tile, order.depth[moment.event.index()]);
-        let goal = events.lane_index(earlier.event);
+        let time = |moment: Moment| (moment.of.tile, order.depth[moment.of.event.index()]);
+        let goal = self.lane_of(earlier);
         // Clearing a set takes time in proportion to its capacity. The set is shrunk so that one
         // long search does not slow down all later searches.
         self.seen.clear();
@@ -167,8 +184,7 @@ impl<'a> HappensBefore<'a> {
             if time(moment) < time(earlier) || !self.seen.insert(moment) {
                 continue;
             }
-            let EventInTile { tile, event } = moment;
-            let lane = events.lane_index(event);
+            let (EventInTile { tile, event }, lane) = (moment.of, self.lane_of(moment));
             if lane == goal {
                 return true;
             }
@@ -177,12 +193,13 @@ impl<'a> HappensBefore<'a> {
                     self.queue.push_back(before);
                 }
             }
-            let steps = &events.lanes[lane].events;
-            if event.0 > steps.start {
-                self.queue.push_back(EventInTile { tile, event: Event(event.0 - 1) });
-            } else if tile > 0 {
-                self.queue.push_back(EventInTile { tile: tile - 1, event: Event(steps.end - 1) });
-            }
+            let steps = &events.lanes[lane.of as usize].events;
+            let previous = match event.0 > steps.start {
+                true => Some((tile, event.0 - 1)),
+                false => tile.checked_sub(1).map(|tile| (tile, steps.end - 1)),
+            };
+            let previous = previous.map(|(tile, event)| EventInTile { tile, event: Event(event) });
+            self.queue.extend(previous.map(|of| Image { of, ..moment }));
         }
         false
     }

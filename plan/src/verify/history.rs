@@ -6,11 +6,12 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::events::Event;
-use super::happens_before::EventInTile;
+use super::happens_before::{EventInTile, Moment};
+use crate::{Image, Shift};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Access {
-    pub event: Event,
+    pub event: Image<Event>,
     /// The move's position in its step.
     pub one: u32,
     pub tile: u32,
@@ -18,8 +19,9 @@ pub(super) struct Access {
 }
 
 impl Access {
-    pub fn moment(self) -> EventInTile {
-        EventInTile { tile: self.tile, event: self.event }
+    pub fn moment(self) -> Moment {
+        let Image { of: event, shift } = self.event;
+        Image { of: EventInTile { tile: self.tile, event }, shift }
     }
 
     pub fn is_same_move(self, other: Access) -> bool {
@@ -27,11 +29,12 @@ impl Access {
     }
 }
 
-/// An [`Access`] packed into two words. Both words are zero if there is no access.
+/// An [`Access`] packed into three words. All of them are zero if there is no access.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 struct Packed {
     event_from_one: u32,
+    shift: Shift,
     move_and_tile: u32,
 }
 
@@ -42,11 +45,11 @@ const TILE_BITS: u32 = 3;
 impl Packed {
     fn new(Access { event, one, tile, .. }: Access) -> Self {
         let shifted = one.checked_mul(1 << TILE_BITS).expect("no memory holds so many moves");
-        Self { event_from_one: event.0 + 1, move_and_tile: shifted | tile }
+        Self { event_from_one: event.of.0 + 1, shift: event.shift, move_and_tile: shifted | tile }
     }
 
     fn unpack(self, writes: bool) -> Option<Access> {
-        let event = Event(self.event_from_one.checked_sub(1)?);
+        let event = Image { of: Event(self.event_from_one.checked_sub(1)?), shift: self.shift };
         let (one, tile) = (self.move_and_tile >> TILE_BITS, self.move_and_tile % (1 << TILE_BITS));
         Some(Access { event, one, tile, writes })
     }

@@ -18,6 +18,13 @@
 //!   after an output has replaced it. No rank's memory is accessed before the rank starts or after
 //!   it finishes, which makes consecutive calls safe.
 //! - **Result** ([`contents`]): Each output chunk holds the required multiset of input chunks.
+//!
+//! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs visit
+//! only the representatives. The first proof shows that every shift maps the domains, the links and
+//! the collective's definition onto themselves. A shift maps the schedule onto itself by
+//! construction, so it maps any fault to a fault. Every fault therefore has an image in the memory
+//! or the lanes of a representative. Chains of waits are still followed through the other ranks,
+//! whose events are named as [images](crate::Image).
 
 mod agreement;
 mod bounds;
@@ -29,12 +36,14 @@ mod history;
 mod order;
 mod races;
 mod reduction_order;
-mod terms;
+mod reductions;
 
 pub use finding::{Finding, Proof, Rejection};
 pub use reduction_order::{NotInvariant, ReductionOrder};
 
 use std::sync::OnceLock;
+
+use itertools::Itertools;
 
 use crate::digest::digest;
 use crate::effort::{pass, with_threads};
@@ -42,17 +51,19 @@ use crate::{Rank, Schedule};
 use events::Events;
 use finding::Findings;
 use order::Rounds;
+use reductions::Reductions;
 
 /// A schedule that the verifier has accepted. Kernels can only be made from such a schedule.
 #[derive(Clone, Debug)]
 pub struct Verified {
     schedule: Schedule,
+    /// The peers of each representative. The rounds and the terms are also listed for each.
     peers: Vec<Vec<Rank>>,
     depth: u32,
     rounds: Option<Rounds>,
     terms: Vec<Vec<u32>>,
     digest: OnceLock<u64>,
-    reduction_order: OnceLock<Result<ReductionOrder, NotInvariant>>,
+    reduction_order: Result<ReductionOrder, NotInvariant>,
 }
 
 impl Verified {
@@ -62,15 +73,16 @@ impl Verified {
     }
 
     /// Returns the other ranks that `rank` communicates with in any way. The relation is symmetric.
-    pub fn peers(&self, rank: Rank) -> &[Rank] {
-        &self.peers[rank.index()]
+    pub fn peers(&self, rank: Rank) -> Vec<Rank> {
+        let symmetry = &self.schedule.symmetry;
+        let (own, shift) = (&self.peers[symmetry.position(rank)], symmetry.split(rank).shift);
+        own.iter().map(|&peer| symmetry.rank(peer, shift)).sorted_unstable().collect()
     }
 
     /// Returns the order in which the schedule reduces, if it is the same for every chunk of every
-    /// rank. The order is computed on the first call.
+    /// rank.
     pub fn reduction_order(&self) -> Result<ReductionOrder, NotInvariant> {
-        let find = || with_threads(0, || reduction_order::find(&self.schedule));
-        self.reduction_order.get_or_init(find).clone()
+        self.reduction_order.clone()
     }
 
     pub(crate) fn digest(&self) -> u64 {
@@ -82,22 +94,23 @@ impl Verified {
         self.depth
     }
 
-    /// Returns, for each source of each reduction on `rank`, the number of inputs reduced into it.
-    pub(crate) fn terms(&self, rank: Rank) -> &[u32] {
-        &self.terms[rank.index()]
+    /// Returns, for each source of each reduction of the representative at `position`, the number
+    /// of inputs reduced into it.
+    pub(crate) fn terms(&self, position: usize) -> &[u32] {
+        &self.terms[position]
     }
 
     /// If the copy engines can run the schedule, returns the number of rounds and the round of each
-    /// step of `rank`.
-    pub(crate) fn rounds(&self, rank: Rank) -> Option<(u32, &[u32])> {
-        self.rounds.as_ref().map(|rounds| (self.depth, &rounds[rank.index()][..]))
+    /// step of the representative at `position`.
+    pub(crate) fn rounds(&self, position: usize) -> Option<(u32, &[u32])> {
+        self.rounds.as_ref().map(|rounds| (self.depth, &rounds[position][..]))
     }
 }
 
 /// Proves a schedule correct, or says what is wrong with it.
 pub fn verify(mut schedule: Schedule) -> Result<Verified, Rejection> {
-    let steps = || schedule.lanes().flat_map(|(.., lane)| &lane.steps);
-    let moves = steps().map(|step| step.moves.len()).sum();
+    let steps = schedule.ranks.iter().flatten().flat_map(|lane| &lane.steps);
+    let moves = steps.map(|step| step.moves.len()).sum();
     // Once the signals are sorted, the signal for a wait can be found by binary search.
     for step in schedule.ranks.iter_mut().flatten().flat_map(|lane| &mut lane.steps) {
         step.signals.sort_unstable_by_key(|signal| signal.to);
@@ -116,12 +129,13 @@ fn prove(schedule: Schedule) -> Result<Verified, Rejection> {
     let races = || Findings::collect(|findings| races::check(&events, &order, &peers, findings));
     let others = || {
         Findings::collect(|findings| agreement::check(&events, &order, findings))?;
-        Findings::collect(|findings| contents::check(&events, &order, findings))
+        Findings::collect(|findings| contents::check(&events, &order, findings))?;
+        let reductions = Reductions::of(&events, &order);
+        Ok((reductions.terms(), reduction_order::find(&reductions)))
     };
     let (races, others) = pass("checking races and the result", || rayon::join(races, others));
-    races.and(others)?;
+    let (terms, reduction_order) = races.and(others)?;
     let depth = order.depth.iter().max().map_or(0, |last| last + 1);
-    let (rounds, terms) = (order.rounds(&events), terms::count(&events, &order));
-    let (digest, reduction_order) = Default::default();
+    let (rounds, digest) = (order.rounds(&events), OnceLock::new());
     Ok(Verified { schedule, peers, depth, rounds, terms, digest, reduction_order })
 }

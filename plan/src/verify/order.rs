@@ -4,25 +4,32 @@
 //! Credits are ignored, because a credit comes from an earlier tile and so cannot close a cycle. A
 //! step is assumed to do nothing until all its packets have arrived, which is the worst that a
 //! kernel can do.
+//!
+//! All images of a step are run together. If a step depends on an image of itself, then following
+//! that dependency again and again comes back to the step, so the ranks really do deadlock.
+
+use std::iter::successors;
 
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::events::{Event, Events};
 use super::finding::{Findings, Proof};
-use crate::{Area, Place};
+use crate::{Area, Image, Place};
 
 pub(super) struct Order {
     /// All events, each after the events that it depends on.
     pub events: Vec<Event>,
     /// For each event, the number of events in the longest chain that leads up to it.
     pub depth: Vec<u32>,
-    /// The only step that writes each place of packets or lines.
-    pub sender: FxHashMap<Place, Event>,
+    /// The only step that writes each place of packets or lines on a representative.
+    pub sender: Senders,
 }
 
-/// For each rank, the [depth](Order::depth) of each step, in the order of the lanes.
+type Senders = FxHashMap<Place, Image<Event>>;
+
+/// For each representative, the [depth](Order::depth) of each step, in the order of the lanes.
 pub(super) type Rounds = Vec<Vec<u32>>;
 
 pub(super) fn find(events: &Events, findings: &mut Findings) -> Order {
@@ -40,11 +47,13 @@ pub(super) fn find(events: &Events, findings: &mut Findings) -> Order {
     order
 }
 
-fn senders(events: &Events, findings: &mut Findings) -> FxHashMap<Place, Event> {
+fn senders(events: &Events, findings: &mut Findings) -> Senders {
     let mut sender = FxHashMap::default();
     for event in events.all() {
         for one in &events.step(event).moves {
             for &place in one.to.iter().filter(|place| place.area.is_flagged()) {
+                let Image { of: place, shift } = events.action.split_place(place);
+                let event = events.action.unshifted(event.into(), shift);
                 if let Some(other) = sender.insert(place, event) {
                     let message = format!(
                         "{} and {} both write {place}, whose flags cannot tell them apart",
@@ -70,7 +79,7 @@ fn check_signals(events: &Events, findings: &mut Findings) {
     }
 }
 
-fn check_packets(events: &Events, sender: &FxHashMap<Place, Event>, findings: &mut Findings) {
+fn check_packets(events: &Events, sender: &Senders, findings: &mut Findings) {
     for lane in &events.lanes {
         for one in lane.lane.steps.iter().flat_map(|step| &step.moves) {
             let unsent = |place: &&Place| place.area.is_flagged() && !sender.contains_key(place);
@@ -95,23 +104,28 @@ impl Order {
         (is_bare && moves.all(|one| one.from.len() == 1)).then_some(())?;
         let mut of_step = vec![Vec::new(); events.schedule.ranks.len()];
         events.all().for_each(|event| {
-            of_step[events.lane(event).rank.index()].push(self.depth[event.index()])
+            let position = events.action.position(events.lane(event).rank);
+            of_step[position].push(self.depth[event.index()])
         });
         Some(of_step)
     }
 
     /// Returns the events that `event` waits for, by a signal or by polling flags.
-    fn needs(&self, events: &Events, event: Event) -> impl DoubleEndedIterator<Item = Event> {
+    fn needs(
+        &self,
+        events: &Events,
+        event: Event,
+    ) -> impl DoubleEndedIterator<Item = Image<Event>> {
         let waits = events.waits(event).iter().filter(|wait| !wait.credit).map(|wait| wait.target);
         let moves = if self.sender.is_empty() { &[] } else { &events.step(event).moves[..] };
         let packets = moves.iter().flat_map(|one| &one.from).filter(|at| at.area.is_flagged());
         waits.chain(packets.map(|place| self.sender[place]))
     }
 
-    fn unmet_dependency(&self, events: &Events, event: Event) -> Option<Event> {
+    fn unmet_dependency(&self, events: &Events, event: Event) -> Option<Image<Event>> {
         // The last dependency is the likeliest to run last. Blocking on that one saves checking
         // this step again after each of the others.
-        self.needs(events, event).rfind(|&other| !self.has_run(other))
+        self.needs(events, event).rfind(|other| !self.has_run(other.of))
     }
 
     fn has_run(&self, event: Event) -> bool {
@@ -126,12 +140,12 @@ impl Order {
         let mut blocked: FxHashMap<Event, SmallVec<[Event; 8]>> = FxHashMap::default();
         while let Some(event) = ready.pop() {
             if let Some(unmet_dependency) = self.unmet_dependency(events, event) {
-                blocked.entry(unmet_dependency).or_default().push(event);
+                blocked.entry(unmet_dependency.of).or_default().push(event);
                 continue;
             }
             let lane = &events.lane(event).events;
             let previous = (lane.start..event.0).next_back().map(Event);
-            let before = self.needs(events, event).chain(previous);
+            let before = self.needs(events, event).map(|other| other.of).chain(previous);
             let depth = before.map(|other| self.depth[other.index()] + 1).fold(0, u32::max);
             self.depth[event.index()] = depth;
             self.events.push(event);
@@ -147,14 +161,17 @@ impl Order {
             let mut lane = events.lane(event).events.clone().map(Event);
             lane.find(|&step| !self.has_run(step)).expect("the lane is stuck")
         };
-        let Some(mut stuck) = events.all().find(|&event| !self.has_run(event)) else { return };
-        let mut chain = Vec::new();
-        while !chain.contains(&stuck) {
-            chain.push(stuck);
-            stuck = head_of_lane(self.unmet_dependency(events, stuck).expect("it would have run"));
-        }
-        let cycle = chain.iter().skip_while(|&&event| event != stuck).chain([&stuck]);
-        let mut names = cycle.map(|&event| events.describe(event, None));
+        let awaited = |&Image { of, shift }: &Image<Event>| {
+            let next = self.unmet_dependency(events, of).expect("it would have run");
+            Some(events.action.shifted(Image { of: head_of_lane(next.of), ..next }, shift))
+        };
+        let Some(first) = events.all().find(|&event| !self.has_run(event)) else { return };
+        let mut seen = FxHashSet::default();
+        let mut chain = successors(Some(first.into()), awaited).map(|image| image.of);
+        let stuck = chain.find(|&event| !seen.insert(event)).expect("the chain has no end");
+        let start = Image::from(stuck);
+        let rest = successors(awaited(&start), awaited).take_while_inclusive(|&it| it != start);
+        let mut names = std::iter::once(start).chain(rest).map(|it| events.describe(it, None));
         let origin = events.step(stuck).moves.first().map(|one| events.origin(one));
         let mut message = format!("deadlock: {}", names.by_ref().take(6).join(" waits for "));
         if names.next().is_some() {

@@ -4,10 +4,14 @@
 //! All tiles run the same steps, and only tiles that are a multiple of the scratch's `depth` apart
 //! share memory. It is therefore enough to check tile 0 by itself, and then to check tile `depth`
 //! against the accesses that tile 0 made to the scratch.
+//!
+//! Only the representatives' memory is checked. An access to any other rank's memory is replaced by
+//! its image on the representative, which an image of the same step makes. The images of a step are
+//! never ordered among themselves, so it does not matter in which order they are recorded.
 
 use std::ops::Range;
 
-use itertools::chain;
+use itertools::{Itertools, chain};
 use rayon::prelude::*;
 
 use super::events::{Event, Events};
@@ -15,7 +19,7 @@ use super::finding::{Findings, Proof};
 use super::happens_before::{HappensBefore, Need};
 use super::history::{Access, History};
 use super::order::Order;
-use crate::{Area, Kind, Move, Place, Rank};
+use crate::{Area, Image, Kind, Move, Place, Rank};
 
 /// A range of at most this many ranks is not divided further. It is checked quickly enough that the
 /// other cores do not wait long for it at the end.
@@ -23,7 +27,7 @@ const SMALL_RANGE: usize = 512;
 
 struct Checker<'a> {
     events: &'a Events<'a>,
-    /// The ranks whose memory this checker is responsible for.
+    /// The positions of the representatives whose memory this checker is responsible for.
     owners: Range<u32>,
     /// For each lane, whether it may access the memory of `owners`.
     accessing_lanes: &'a [bool],
@@ -31,12 +35,16 @@ struct Checker<'a> {
     findings: Findings,
     /// The pairs of steps whose race has been reported. A race on another of their chunks is not
     /// reported again.
-    racing: Vec<(Event, Event)>,
+    racing: Vec<[Image<Event>; 2]>,
 }
 
 /// Two accesses can only conflict within one rank's memory, so the ranks are divided into ranges
 /// that are checked in parallel.
 pub(super) fn check(events: &Events, order: &Order, peers: &[Vec<Rank>], findings: &mut Findings) {
+    let positions = |own: &Vec<Rank>| {
+        own.iter().map(|&peer| events.action.position(peer) as u32).dedup().collect()
+    };
+    let peers = &peers.iter().map(positions).collect_vec();
     let halves = halves(&(0..peers.len() as u32));
     let ranges: Vec<_> = halves.into_iter().flat_map(|half| divide(half, peers)).collect();
     let check = |owners| check_memory_of(owners, events, order, peers);
@@ -51,28 +59,28 @@ fn halves(ranks: &Range<u32>) -> [Range<u32>; 2] {
 
 /// Halves a range of ranks for as long as that saves time. A rank's steps are checked once for each
 /// range whose memory the rank may access, so halving only pays if few ranks access both halves.
-fn divide(owners: Range<u32>, peers: &[Vec<Rank>]) -> Vec<Range<u32>> {
+fn divide(owners: Range<u32>, peers: &[Vec<u32>]) -> Vec<Range<u32>> {
     let halves = halves(&owners);
-    let accesses_both = |&rank: &Rank| halves.iter().all(|half| may_access(rank, half, peers));
-    let ranks = (0..peers.len()).map(Rank::at);
+    let accesses_both = |&rank: &usize| halves.iter().all(|half| may_access(rank, half, peers));
+    let ranks = 0..peers.len();
     if owners.len() <= SMALL_RANGE || ranks.filter(accesses_both).count() > owners.len() / 8 {
         return vec![owners];
     }
     halves.into_iter().flat_map(|half| divide(half, peers)).collect()
 }
 
-fn may_access(rank: Rank, owners: &Range<u32>, peers: &[Vec<Rank>]) -> bool {
-    chain([&rank], &peers[rank.index()]).any(|rank| owners.contains(&rank.0))
+fn may_access(position: usize, owners: &Range<u32>, peers: &[Vec<u32>]) -> bool {
+    chain([&(position as u32)], &peers[position]).any(|other| owners.contains(other))
 }
 
 fn check_memory_of(
     owners: Range<u32>,
     events: &Events,
     order: &Order,
-    peers: &[Vec<Rank>],
+    peers: &[Vec<u32>],
 ) -> Findings {
-    let accessing_lanes: Vec<bool> =
-        events.lanes.iter().map(|lane| may_access(lane.rank, &owners, peers)).collect();
+    let positions = events.lanes.iter().map(|lane| events.action.position(lane.rank));
+    let accessing_lanes = positions.map(|it| may_access(it, &owners, peers)).collect_vec();
     let mut history = History::new(events.cells_of(&owners));
     let mut checker = Checker {
         events,
@@ -102,19 +110,27 @@ impl Checker<'_> {
             }
             self.happens_before.pass(events.lane_index(event), tile, waits);
             for (one, index) in moves.iter().zip(0..) {
-                self.one_move(history, Access { event, one: index, tile, writes: false }, one);
+                let read = Access { event: event.into(), one: index, tile, writes: false };
+                self.one_move(history, read, one);
             }
         }
     }
 
-    fn one_move(&mut self, history: &mut History, read: Access, one: &Move) {
+    /// Returns the image of an access that is to a representative's memory, with its place there.
+    /// Returns `None` if that access does not matter to this checker.
+    fn on_owner(&self, access: Access, place: Place) -> Option<(Access, Place)> {
+        let action = &self.events.action;
         // Different tiles use different elements of the caller's buffers, so they cannot conflict
         // there.
-        let owners = self.owners.clone();
-        let matters = |place: &&Place| {
-            owners.contains(&place.rank.0) && (read.tile == 0 || !place.area.is_callers())
-        };
-        for &place in one.from.iter().filter(matters) {
+        (access.tile == 0 || !place.area.is_callers()).then_some(())?;
+        self.owners.contains(&(action.position(place.rank) as u32)).then_some(())?;
+        let Image { of: place, shift } = action.split_place(place);
+        Some((Access { event: action.unshifted(access.event, shift), ..access }, place))
+    }
+
+    fn one_move(&mut self, history: &mut History, read: Access, one: &Move) {
+        for &place in &one.from {
+            let Some((read, place)) = self.on_owner(read, place) else { continue };
             let cell = self.events.cell(place);
             match history.write(cell).filter(|_| !place.area.is_flagged()) {
                 // Reading the input must give the value from the start of the call, so this read is
@@ -130,8 +146,9 @@ impl Checker<'_> {
             }
             history.record(cell, read);
         }
-        let write = Access { writes: true, ..read };
-        for &place in one.to.iter().filter(matters) {
+        for &place in &one.to {
+            let write = Access { writes: true, ..read };
+            let Some((write, place)) = self.on_owner(write, place) else { continue };
             self.overwrite(history, write, place);
             if let Some(input) = self.events.input_under(place) {
                 // Copying an input chunk onto itself changes nothing that a reader could see. The
@@ -140,7 +157,8 @@ impl Checker<'_> {
                 let collective = &self.events.schedule.collective;
                 let may_scale =
                     collective.kind().is_some_and(Kind::reduces) && collective.ranks > 1;
-                if one.from[..] != [input] || may_scale {
+                let source = self.events.action.place(one.from[0], write.event.shift);
+                if one.from.len() > 1 || source != input || may_scale {
                     self.overwrite(history, write, input);
                 }
             }
@@ -171,11 +189,11 @@ impl Checker<'_> {
                 later.moment(),
                 self.need(earlier, place),
             )
-            || self.racing.contains(&(earlier.event, later.event))
+            || self.racing.contains(&[earlier.event, later.event])
         {
             return;
         }
-        self.racing.push((earlier.event, later.event));
+        self.racing.push([earlier.event, later.event]);
         let when = match (earlier.tile == later.tile, place.area) {
             (false, _) => " for a later tile",
             (true, Area::Input) => " in an in-place call",
@@ -202,12 +220,11 @@ impl Checker<'_> {
             for (index, one) in events.step(event).moves.iter().enumerate() {
                 let reads = one.from.iter().map(|&place| (place, false));
                 for (place, writes) in reads.chain(one.to.iter().map(|&place| (place, true))) {
-                    let is_remote_access =
-                        place.rank != rank && self.owners.contains(&place.rank.0);
-                    if !is_remote_access || self.findings.is_full() {
+                    if place.rank == rank || self.findings.is_full() {
                         continue;
                     }
-                    let access = Access { event, one: index as u32, tile: 0, writes };
+                    let access = Access { event: event.into(), one: index as u32, tile: 0, writes };
+                    let Some((access, place)) = self.on_owner(access, place) else { continue };
                     let cell = events.cell(place);
                     // If the scratch is read or overwritten later, that later access has already
                     // been checked to come after this write.
@@ -240,7 +257,7 @@ impl Checker<'_> {
         let domains = &self.events.schedule.domains;
         match access.writes {
             false => Need::Finished,
-            true if domains.separates(self.events.lane(access.event).rank, place.rank) => {
+            true if domains.separates(self.events.rank(access.event), place.rank) => {
                 Need::Delivered(place.rank)
             }
             true => Need::Published,
@@ -248,7 +265,7 @@ impl Checker<'_> {
     }
 
     fn move_of(&self, access: Access) -> &Move {
-        &self.events.step(access.event).moves[access.one as usize]
+        &self.events.step(access.event.of).moves[access.one as usize]
     }
 
     fn describe(&self, access: Access) -> String {
@@ -268,9 +285,9 @@ mod tests {
 
     #[test]
     fn only_ranks_with_few_peers_are_divided() {
-        let chain: Vec<_> = (0..2001).map(|rank| vec![Rank(rank + 1)]).collect();
+        let chain: Vec<_> = (0..2001).map(|rank| vec![rank + 1]).collect();
         assert_eq!(divide(0..2001, &chain), [0..500, 500..1000, 1000..1500, 1500..2001]);
-        let dense = vec![(0..2001).map(Rank).collect(); 2001];
+        let dense = vec![(0..2001).collect(); 2001];
         assert_eq!(divide(0..2001, &dense).len(), 1);
     }
 }

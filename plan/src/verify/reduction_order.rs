@@ -19,10 +19,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use thiserror::Error;
 
-use super::events::Events;
-use super::finding::Findings;
-use super::order;
-use crate::{Area, Partition, Place, Rank, Renumbering, Schedule};
+use super::reductions::{Held, Reductions};
+use crate::{Area, AxisSet, Image, Partition, Place, Rank, Renumbering, Shift};
 
 /// A printed tree is cut short after about this many characters.
 const SHOWN: usize = 60;
@@ -69,8 +67,8 @@ impl ReductionOrder {
         for rank in (0..ranks).map(Rank) {
             members[nodes.set_of(rank) as usize].push(Operand::Input { rank, part: 0 });
         }
-        let sums = members.into_iter().map(|inputs| forest.reduce(inputs)).collect();
-        let root = forest.reduce(sums);
+        let sums = members.into_iter().map(|it| forest.reduce(it, AxisSet::default())).collect();
+        let root = forest.reduce(sums, AxisSet::default());
         forest.tree(root)
     }
 
@@ -131,16 +129,17 @@ impl From<ReductionOrder> for Vec<Node> {
     }
 }
 
-/// Trees that share their equal nodes.
+/// Trees that share their equal nodes. A node also has the axes along which it keeps its order, so
+/// that the images of equal trees are equal too.
 #[derive(Default)]
-struct Forest(FxHashMap<Node, NodeId>);
+struct Forest(FxHashMap<(Node, AxisSet), NodeId>);
 
 impl Forest {
-    fn reduce(&mut self, operands: Node) -> Operand {
+    fn reduce(&mut self, operands: Node, keeps_order: AxisSet) -> Operand {
         let next = NodeId(self.0.len() as u32);
         match operands[..] {
             [only] => only,
-            _ => Operand::Result(*self.0.entry(operands).or_insert(next)),
+            _ => Operand::Result(*self.0.entry((operands, keeps_order)).or_insert(next)),
         }
     }
 
@@ -149,7 +148,7 @@ impl Forest {
     fn tree(&self, root: Operand) -> ReductionOrder {
         let Operand::Result(root) = root else { return ReductionOrder::default() };
         let mut children = vec![&[][..]; self.0.len()];
-        self.0.iter().for_each(|(node, id)| children[id.0 as usize] = &node[..]);
+        self.0.iter().for_each(|((node, _), id)| children[id.0 as usize] = &node[..]);
         let (mut nodes, mut renumbered) = (Vec::new(), FxHashMap::default());
         let mut path = vec![(root, children[root.0 as usize].iter())];
         while let Some((id, unseen)) = path.last_mut() {
@@ -173,51 +172,78 @@ impl Forest {
     }
 }
 
-/// Runs one tile of a verified schedule with trees as values, and checks that all reduced outputs
-/// have the same tree.
-pub(super) fn find(schedule: &Schedule) -> Result<ReductionOrder, NotInvariant> {
-    let moves = || schedule.lanes().flat_map(|(.., lane)| &lane.steps).flat_map(|step| &step.moves);
-    if moves().all(|one| one.from.len() == 1) {
+/// Builds the trees of a schedule's reductions and of their images.
+struct Trees<'a> {
+    reductions: &'a Reductions<'a>,
+    forest: Forest,
+    known: FxHashMap<Image<u32>, Operand>,
+}
+
+impl Trees<'_> {
+    fn of(&mut self, root: Image<u32>) -> Operand {
+        let events = self.reductions.events;
+        let mut pending = vec![root];
+        while let Some(&next) = pending.last().filter(|_| !self.known.contains_key(&root)) {
+            let ((sources, keeps_order), waiting) = (self.reductions.sources(next), pending.len());
+            let operand = |Image { of, shift }| match of {
+                Held::Input(place) => {
+                    let Place { rank, chunk, .. } = events.action.place(place, shift);
+                    let is_standard = events.schedule.collective.kind().is_some();
+                    let part = if is_standard { 0 } else { chunk / events.schedule.pieces };
+                    Some(Operand::Input { rank, part })
+                }
+                Held::Result(of) => {
+                    let known = self.known.get(&Image { of, shift }).copied();
+                    pending.extend(known.is_none().then_some(Image { of, shift }));
+                    known
+                }
+            };
+            let operands = sources.into_iter().filter_map(operand).collect();
+            if pending.len() == waiting {
+                self.known.insert(next, self.forest.reduce(operands, keeps_order));
+                pending.pop();
+            }
+        }
+        self.known[&root]
+    }
+}
+
+/// Checks that all reduced outputs of a correct schedule have the same tree.
+///
+/// It is enough that the representatives' outputs have one tree, and that a step along any axis maps
+/// that tree onto itself.
+pub(super) fn find(reductions: &Reductions) -> Result<ReductionOrder, NotInvariant> {
+    let (schedule, action) = (reductions.events.schedule, &reductions.events.action);
+    if reductions.is_empty() {
         return Ok(ReductionOrder::default());
     }
-    if let Some(one) = moves().find(|one| one.multicast.from && one.from.len() > 1) {
+    let mut moves = schedule.lanes().flat_map(|(.., lane)| &lane.steps).flat_map(|it| &it.moves);
+    if let Some(one) = moves.find(|one| one.multicast.from && one.from.len() > 1) {
         let (from, to, origin) = (one.from[0], one.to[0], &schedule.origins[one.origin.index()]);
         return Err(NotInvariant(format!(
             "at {origin}, a switch may reduce {from} into {to} in an order of its own"
         )));
     }
-    let events = Events::new(schedule);
-    let Ok(order) = Findings::collect(|findings| order::find(&events, findings)) else {
-        unreachable!("a verified schedule has no deadlock")
-    };
-
-    let is_standard = schedule.collective.kind().is_some();
-    let (mut forest, mut cells) = (Forest::default(), vec![None; events.cells()]);
-    for one in order.events.iter().flat_map(|&event| &events.step(event).moves) {
-        let read = |&place: &Place| match place.area {
-            Area::Input => {
-                let part = if is_standard { 0 } else { place.chunk / schedule.pieces };
-                Operand::Input { rank: place.rank, part }
-            }
-            _ => cells[events.cell(place)].expect("a verified schedule reads what it wrote"),
-        };
-        let result = forest.reduce(one.from.iter().map(read).collect());
-        one.to.iter().for_each(|&place| cells[events.cell(place)] = Some(result));
-    }
-
-    let chunks = 0..schedule.chunks(Area::Output) as u32;
-    let mut reduced = (0..schedule.collective.ranks)
-        .cartesian_product(chunks)
-        .map(|(rank, chunk)| Place { area: Area::Output, rank: Rank(rank), chunk })
-        .filter_map(|place| Some((place, cells[events.cell(place)]?)))
-        .filter(|(_, held)| matches!(held, Operand::Result(_)));
-    let Some((first, root)) = reduced.next() else { return Ok(ReductionOrder::default()) };
-    match reduced.find(|&(_, other)| other != root) {
-        None => Ok(forest.tree(root)),
+    let ranks = action.representatives(schedule.collective.ranks);
+    let mut reduced = (ranks.filter(|&rank| schedule.supplies(rank, Area::Output)))
+        .cartesian_product(0..schedule.chunks(Area::Output) as u32)
+        .map(|(rank, chunk)| Place { area: Area::Output, rank, chunk })
+        .filter_map(|place| Some((place, reductions.result_at(place)?)));
+    let Some((first, result)) = reduced.next() else { return Ok(ReductionOrder::default()) };
+    let mut trees = Trees { reductions, forest: Forest::default(), known: FxHashMap::default() };
+    let root = trees.of(result);
+    let image = |shift: Shift| (action.place(first, shift), action.shifted(result, shift));
+    let mut differs = |(place, result)| Some((place, trees.of(result))).filter(|it| it.1 != root);
+    // Once every shift is known to keep the tree, an image of a reduction need not be looked at.
+    let originals = reduced.map(|(place, result)| {
+        (action.place(place, action.inverse(result.shift)), Image::from(result.of))
+    });
+    match action.generators().map(image).chain(originals).find_map(&mut differs) {
+        None => Ok(trees.forest.tree(root)),
         Some((second, other)) => Err(NotInvariant(format!(
             "{first} is reduced as {}, but {second} as {}",
-            forest.tree(root),
-            forest.tree(other)
+            trees.forest.tree(root),
+            trees.forest.tree(other)
         ))),
     }
 }

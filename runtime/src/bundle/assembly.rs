@@ -137,8 +137,9 @@ fn split(verified: &Verified, shape: &Shape) -> Result<Packed> {
         _ => None,
     };
     let (mut parts, mut shapes, mut widest) = (Vec::new(), HashSet::new(), 0);
-    for rank in (0..schedule.collective.ranks).map(Rank) {
-        let part = Part::new(verified, rank);
+    // A shift changes the ranks and the chunks in a part, but not the shape of its kernel.
+    for rank in schedule.symmetry.representatives(schedule.collective.ranks) {
+        let part = Part::of_representative(verified, rank);
         let program =
             RankProgram::encode(&preamble, &part).map_err(|it| Error::Usage(it.to_string()))?;
         parts.push(pack(&part));

@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result, usage};
 
 /// The version of the format that this release writes.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 const MAGIC: &[u8; 8] = b"HOCKETBN";
 const HEADER_BYTES: usize = 20 + Span::BYTES;

@@ -129,8 +129,8 @@ impl Bundle {
         let summarise = |schedule: &StoredSchedule| {
             self.preamble(schedule)?;
             let directory = self.directory(schedule)?;
-            for (&span, rank) in directory.iter().zip((0..).map(Rank)) {
-                self.file.raw(span, &part_name(schedule, rank))?;
+            for (position, &span) in directory.iter().enumerate() {
+                self.file.raw(span, &part_name(schedule, position))?;
             }
             Ok(ScheduleSummary {
                 algorithm: schedule.variant.algorithm.clone(),

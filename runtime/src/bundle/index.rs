@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! manifest ─▶ a section for each shape ─▶ a preamble for each schedule
-//!                                      ─▶ a directory for each schedule ─▶ a part for each rank
+//!                                      ─▶ a directory for each schedule ─▶ its parts
 //!          ─▶ the table
 //!          ─▶ an index for each platform ─▶ kernels
 //! ```
@@ -181,7 +181,7 @@ pub struct StoredSchedule {
     /// Whether the schedule either reduces in the order of the invariant mode, or does not reduce.
     pub is_invariant: bool,
     pub preamble: Span,
-    /// The span of a blob that lists the span of each rank's part, encoded by [`Span::to_bytes`].
+    /// The span of a blob that lists the span of each part, encoded by [`Span::to_bytes`].
     pub directory: Span,
 }
 

@@ -3,9 +3,9 @@
 //! [`Bundle`] implements [`Programs`](crate::Programs) without compiling anything. It reads each
 //! piece of the file when a call first needs that piece.
 //!
-//! A schedule is stored as a *preamble*, which every rank needs, and one *part* for each rank,
-//! which holds that rank's lanes. The schedule's *directory* says where the parts are in the file.
-//! A rank reads only its own part.
+//! A schedule is stored as a *preamble*, which every rank needs, and one *part* for each
+//! representative of its symmetry, which holds that rank's lanes. The schedule's *directory* says
+//! where the parts are in the file. A rank reads only its representative's part.
 
 mod assembly;
 mod choices;
@@ -105,22 +105,21 @@ impl Bundle {
         self.file.unpack(schedule.preamble, &what)
     }
 
-    /// Reads a schedule's directory, which gives the position of each rank's part in the file.
+    /// Reads a schedule's directory, which gives the position of each part in the file.
     fn directory(&self, schedule: &StoredSchedule) -> Result<Vec<Span>> {
         let what = format_args!("the directory of {}", schedule.variant.algorithm);
         let bytes = self.file.raw(schedule.directory, &what)?;
         Ok(bytes.as_chunks().0.iter().map(Span::from_bytes).collect())
     }
 
-    fn part(&self, schedule: &StoredSchedule, directory: &[Span], rank: Rank) -> Result<Part> {
-        let what = part_name(schedule, rank);
-        let span = directory.get(rank.index());
+    fn part(&self, schedule: &StoredSchedule, directory: &[Span], position: usize) -> Result<Part> {
+        let (what, span) = (part_name(schedule, position), directory.get(position));
         self.file.unpack(*span.ok_or_else(|| self.file.corrupt(&what, "is missing"))?, &what)
     }
 
     fn verified(&self, stored: &StoredSchedule) -> Result<Verified> {
         let (directory, name) = (self.directory(stored)?, &stored.variant.algorithm);
-        let parts = (0..directory.len()).map(|rank| self.part(stored, &directory, Rank::at(rank)));
+        let parts = (0..directory.len()).map(|position| self.part(stored, &directory, position));
         let schedule = self.preamble(stored)?.join(parts.collect::<Result<_>>()?);
         verify(schedule).map_err(|why| self.file.corrupt(name, format!("is wrong: {why}")))
     }
@@ -131,14 +130,15 @@ impl Bundle {
     /// verifies the whole schedule in order to compute the missing facts.
     fn complete_part(&self, schedule: &StoredSchedule, rank: Rank) -> Result<(Preamble, Part)> {
         let (preamble, directory) = (self.preamble(schedule)?, self.directory(schedule)?);
-        let part = self.part(schedule, &directory, rank)?;
+        let part = self.part(schedule, &directory, preamble.symmetry().position(rank))?;
         if part.is_complete() {
+            let part = preamble.instantiate(part, rank);
             return Ok((preamble, part));
         }
         Ok((preamble, Part::new(&self.verified(schedule)?, rank)))
     }
 }
 
-fn part_name(schedule: &StoredSchedule, rank: Rank) -> String {
-    format!("part {rank} of {}", schedule.variant.algorithm)
+fn part_name(schedule: &StoredSchedule, position: usize) -> String {
+    format!("part {position} of {}", schedule.variant.algorithm)
 }

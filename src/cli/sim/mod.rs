@@ -141,7 +141,7 @@ impl Sim {
             let (time_us, slicing) = (estimate.time_us, estimate.slicing);
             // An ideal machine needs no time for a collective of one rank.
             let over_time = |amount: f64| if time_us > 0.0 { amount / time_us } else { 0.0 };
-            let describe = |usage: Usage| machine.name(usage.resource);
+            let describe = |usage: Usage| model.machine().name(usage.resource);
             Ok(Row {
                 algorithm: algorithm.name().into(),
                 ranks: collective.ranks,
@@ -154,8 +154,9 @@ impl Sim {
                 slice_bytes: slicing.slice_bytes,
                 tiles: slicing.tiles,
                 is_pipelined: self.pipeline.unwrap_or(!std::ptr::eq(model, &first)),
-                bottleneck: bottleneck.name(&machine),
+                bottleneck: bottleneck.name(model.machine()),
                 bottleneck_busy: over_time(bottleneck_us),
+                ignores_failures: model.ignores_failures(),
                 busiest_link: estimate.busiest_link.map(describe),
                 busiest_link_busy: estimate.busiest_link.map(|link| over_time(link.busy_us)),
             })

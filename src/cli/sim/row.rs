@@ -1,9 +1,12 @@
 //! The result of one simulation, and its forms as text.
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::cli::output;
+
+const IGNORES_FAILURES: &str = "note: a machine this large is simulated without its failed parts";
 
 #[derive(Serialize)]
 pub struct Row {
@@ -22,6 +25,7 @@ pub struct Row {
     pub bottleneck_busy: f64,
     pub busiest_link: Option<String>,
     pub busiest_link_busy: Option<f64>,
+    pub ignores_failures: bool,
 }
 
 fn percent(part: f64) -> String {
@@ -53,6 +57,7 @@ impl Row {
                 .zip(self.of_bound())
                 .map(|(bound, part)| format!("lower bound: {bound:.2} us, {part} of this time")),
         );
+        lines.extend(self.ignores_failures.then(|| IGNORES_FAILURES.into()));
         lines.join("\n")
     }
 }
@@ -68,5 +73,6 @@ pub fn table(rows: &[Row]) -> String {
         let what = [row.algorithm.clone(), ByteSize(row.bytes).to_string()];
         table.add_row([&what[..], &figures, &rest].concat());
     }
-    table.trim_fmt()
+    let note = rows.iter().any(|row| row.ignores_failures).then_some(IGNORES_FAILURES);
+    [table.trim_fmt()].into_iter().chain(note.map(String::from)).join("\n")
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hocket_plan::Rank;
 
-use crate::machine::ResourceId;
+use crate::orbits::ResourceId;
 
 /// The index of a step among all steps of the schedule. The steps of one lane are consecutive.
 #[derive(Clone, Copy, Debug)]

@@ -7,14 +7,16 @@
 use std::ops::Range;
 
 use hocket_plan::abi::{Format, MoveShape, posts};
-use hocket_plan::{Area, Move, Place, Rank, Schedule, Sides, SignalKind, Step};
+use hocket_plan::{Action, Area, Move, Place, Rank, Schedule, Sides, SignalKind, Step};
 use hocket_topology::{DeviceId, DeviceKind, LinkId, NetworkKind};
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::costs::{Accesses, Load, StepCost};
 use super::dependencies::path_latency;
 use crate::constants::per_byte;
 use crate::machine::Routes;
+use crate::orbits::Orbits;
 use crate::{Error, Processor, Resource, SimulatedMachine, Switching};
 
 /// Link times are multiplied by this factor, so that rounding errors cannot make an optimal
@@ -30,9 +32,11 @@ const SWITCHED_ACCESS: f64 = 4.0;
 pub struct Demands<'a> {
     schedule: &'a Schedule,
     machine: &'a SimulatedMachine,
+    orbits: &'a Orbits,
+    action: Action,
     switching: Switching,
-    /// Whether each chunk of each rank's input has been read, and so may be in the cache.
-    is_read: Vec<bool>,
+    /// The chunks of the representatives' inputs that have been read, and so may be in the cache.
+    read: FxHashSet<Place>,
     /// For each resource, the index in `loads` of its latest load.
     latest: Vec<Option<u32>>,
     pub loads: Vec<Load>,
@@ -51,13 +55,25 @@ impl<'a> Demands<'a> {
     pub fn new(
         schedule: &'a Schedule,
         machine: &'a SimulatedMachine,
+        orbits: &'a Orbits,
         switching: Switching,
     ) -> Self {
-        let is_read = vec![false; schedule.ranks.len() * schedule.chunks(Area::Input) as usize];
+        let (action, read) = (schedule.action(), FxHashSet::default());
         let switching = if machine.hardware.has_multicast { switching } else { Switching::None };
-        let latest = vec![None; machine.resources()];
+        let latest = vec![None; orbits.all.len()];
         let (loads, multicasts) = (Vec::new(), false);
-        Self { schedule, machine, switching, is_read, latest, loads, multicasts, first: 0 }
+        Self {
+            schedule,
+            machine,
+            orbits,
+            action,
+            switching,
+            read,
+            latest,
+            loads,
+            multicasts,
+            first: 0,
+        }
     }
 
     pub fn of_step(
@@ -133,7 +149,8 @@ impl<'a> Demands<'a> {
         let rates = [processor.cache_read, processor.memory_read, processor.polled_read];
         let mut farthest = 0.0_f64;
         for (index, place) in one.from.iter().enumerate() {
-            let is_cold = place.area == Area::Input && self.is_first_read(place);
+            let is_cold =
+                place.area == Area::Input && self.read.insert(self.action.split_place(*place).of);
             cost.accesses.add(place.area, rates, processor, is_cold);
             if !is_switched || index == 0 {
                 cost.per_byte += self.work(place, processor.block_read);
@@ -206,11 +223,6 @@ impl<'a> Demands<'a> {
         (per_byte(rate) * storage_ratio(place.area) * work) as f32
     }
 
-    fn is_first_read(&mut self, place: &Place) -> bool {
-        let first = place.rank.index() * self.schedule.chunks(Area::Input) as usize;
-        !std::mem::replace(&mut self.is_read[first + place.chunk as usize], true)
-    }
-
     /// Charges the links between two ranks with `bytes` bytes for each byte of a slice. Returns the
     /// latency of the route.
     fn send(
@@ -260,7 +272,7 @@ impl<'a> Demands<'a> {
     }
 
     fn add(&mut self, resource: Resource, fixed: f64, per_byte: f64) {
-        let resource = self.machine.id(resource);
+        let resource = self.orbits.id(resource);
         let latest = &mut self.latest[resource.index()];
         let index = latest.filter(|&index| index >= self.first).unwrap_or_else(|| {
             self.loads.push(Load { resource, fixed: 0.0, per_byte: 0.0 });
@@ -268,7 +280,7 @@ impl<'a> Demands<'a> {
         });
         *latest = Some(index);
         self.loads[index as usize].fixed += fixed as f32;
-        self.loads[index as usize].per_byte += per_byte;
+        self.loads[index as usize].per_byte += per_byte * self.orbits.weight(resource);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hocket_plan::{Lane, Place, Rank, Schedule, Step, Wait};
+use hocket_plan::{Action, Image, Lane, Place, Rank, Schedule, Step, Wait};
 use rustc_hash::FxHashMap;
 
 use super::costs::{Dependency, StepIndex};
@@ -12,9 +12,10 @@ use crate::{Error, SimulatedMachine};
 /// Collects the dependencies of all steps of a schedule in one list.
 pub struct Dependencies<'a> {
     machine: &'a SimulatedMachine,
-    /// For each rank, the index of the first step of each of its lanes.
+    action: Action,
+    /// For each representative, the index of the first step of each of its lanes.
     first_steps: Vec<Vec<u32>>,
-    /// For each place that holds packets or lines, the step that writes it.
+    /// For each place of a representative that holds packets or lines, the step that writes it.
     senders: FxHashMap<Place, (Rank, StepIndex)>,
     pub all: Vec<Dependency>,
 }
@@ -23,16 +24,19 @@ impl<'a> Dependencies<'a> {
     pub fn new(schedule: &Schedule, machine: &'a SimulatedMachine) -> Self {
         let mut first_steps = vec![Vec::new(); schedule.ranks.len()];
         let (mut senders, mut next) = (FxHashMap::default(), 0);
+        let action = schedule.action();
         for (rank, _, lane) in schedule.lanes() {
-            first_steps[rank.index()].push(next);
+            first_steps[action.position(rank)].push(next);
             for step in &lane.steps {
                 let written = step.moves.iter().flat_map(|one| &one.to);
                 let flagged = written.filter(|place| place.area.is_flagged());
-                senders.extend(flagged.map(|&place| (place, (rank, StepIndex(next)))));
+                for Image { of, shift } in flagged.map(|&place| action.split_place(place)) {
+                    senders.insert(of, (action.rank(rank, action.inverse(shift)), StepIndex(next)));
+                }
                 next += 1;
             }
         }
-        Self { machine, first_steps, senders, all: Vec::new() }
+        Self { machine, action, first_steps, senders, all: Vec::new() }
     }
 
     pub fn of_step(
@@ -74,7 +78,8 @@ impl<'a> Dependencies<'a> {
     ) -> Result<Range<u32>, Error> {
         let first = self.all.len() as u32;
         for wait in waits {
-            let step = self.first_steps[wait.rank.index()][wait.lane.index()] + wait.step.0;
+            let lanes = &self.first_steps[self.action.position(wait.rank)];
+            let step = lanes[wait.lane.index()] + wait.step.0;
             let latency = self.signal(routes, wait.rank, rank)?;
             self.all.push(Dependency { step: StepIndex(step), is_credit: wait.credit, latency });
         }

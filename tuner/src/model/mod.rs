@@ -7,18 +7,29 @@ mod demands;
 mod dependencies;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use hocket_plan::abi::RankProgram;
 use hocket_plan::{Definition, Rank, Sides, Verified};
 
+use crate::orbits::Orbits;
 use crate::{Error, SimulatedMachine, Switching};
 use costs::{Dependency, LaneCost, Load, StepCost};
 use demands::Demands;
 use dependencies::Dependencies;
 
+/// A machine with failed parts has less symmetry than its schedules. If simulating it would take more
+/// steps and moves than this, it is simulated as if nothing had failed.
+const MOST_WITH_FAILURES: u64 = 1 << 20;
+
+/// The most steps and moves that are written out for a machine that lacks a schedule's symmetry.
+const MOST_WRITTEN_OUT: u64 = 1 << 25;
+
 /// A schedule on a particular machine, ready to be simulated at any size.
 pub struct Model {
     pub(crate) machine: SimulatedMachine,
+    pub(crate) orbits: Arc<Orbits>,
+    ignores_failures: bool,
     /// The root's program. It supplies the properties that all ranks' programs have in common.
     pub(crate) program: RankProgram,
     pub(crate) lanes: Vec<LaneCost>,
@@ -56,9 +67,26 @@ impl Model {
         };
         let program = RankProgram::new(verified, root).map_err(|error| Error(error.to_string()))?;
 
+        let (stored, own) = (schedule.size(), &schedule.symmetry);
+        let size_on = |machine: &SimulatedMachine| {
+            stored * u64::from(own.order() / machine.orbits(own).restrict(own).order())
+        };
+        let is_too_large = size_on(machine) > MOST_WITH_FAILURES.max(stored);
+        let intact = is_too_large.then(|| machine.intact()).flatten();
+        let (machine, ignores_failures) = (intact.unwrap_or(machine), intact.is_some());
+        if size_on(machine) > MOST_WRITTEN_OUT.max(stored) {
+            return Err(Error(format!(
+                "the links lack the symmetry of {}, which is too large to simulate without it",
+                schedule.name
+            )));
+        }
+        let orbits = machine.orbits(own);
+        let written_out = Some(orbits.restrict(own)).filter(|symmetry| symmetry != own);
+        let written_out = written_out.map(|symmetry| schedule.restricted_to(symmetry));
+        let schedule = written_out.as_ref().unwrap_or(schedule);
         let routes = &mut machine.routes.lock().expect("nothing panics under it");
         let mut dependencies = Dependencies::new(schedule, machine);
-        let mut demands = Demands::new(schedule, machine, switching);
+        let mut demands = Demands::new(schedule, machine, &orbits, switching);
         let (mut lanes, mut steps) = (Vec::new(), Vec::new());
         for (rank, _, lane) in schedule.lanes() {
             let first = steps.len() as u32;
@@ -80,6 +108,8 @@ impl Model {
         let (machine, statements) = (machine.clone(), schedule.origins.len());
         Ok(Self {
             machine,
+            orbits,
+            ignores_failures,
             program,
             lanes,
             steps,
@@ -94,6 +124,16 @@ impl Model {
     /// The program of the root rank, or of rank 0 for a collective that the user defined.
     pub fn program(&self) -> &RankProgram {
         &self.program
+    }
+
+    /// The machine that is simulated.
+    pub fn machine(&self) -> &SimulatedMachine {
+        &self.machine
+    }
+
+    /// Whether the machine has failed parts, but is so large that it is simulated without them.
+    pub fn ignores_failures(&self) -> bool {
+        self.ignores_failures
     }
 
     /// Whether the schedule would use a multicast switch if the machine had one.

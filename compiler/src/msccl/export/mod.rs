@@ -60,6 +60,9 @@ pub fn export(verified: &Verified, options: Options) -> Result<Export, Error> {
     let collective = runtime.word_for(schedule.collective.kind()).ok_or_else(|| {
         refused(format!("{} has no {}", runtime.title(), schedule.collective.name()))
     })?;
+    if !schedule.symmetry.is_trivial() {
+        return Err(refused("a file lists every rank, so compile it without symmetry".into()));
+    }
     if options.in_place && !schedule.in_place {
         return Err(refused("this schedule cannot be called in place".into()));
     }

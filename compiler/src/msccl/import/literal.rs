@@ -67,6 +67,7 @@ pub fn lower(program: &Program, matching: &Matching, replay: &Replay) -> Schedul
         in_place: false,
         scratch: Scratch { slots: [slots, 0, 0, 0], depth: 1 },
         origins: lowering.origins,
+        symmetry: Default::default(),
         ranks: lowering.ranks,
     }
 }
@@ -100,6 +101,7 @@ impl Lowering<'_> {
             piece: 0,
             completes: false,
             multicast: Default::default(),
+            keeps_order: Default::default(),
             origin,
         });
     }

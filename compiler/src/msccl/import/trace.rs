@@ -5,40 +5,44 @@
 //! channel. So each channel becomes a lane, and the work of that channel's blocks becomes the moves
 //! of the lane's steps.
 
-use hocket_plan::{Cell, Hints, LaneId, Origin, OriginId, Place, Rank, Trace, TraceError};
+use hocket_plan::{
+    BufferId, Cell, Hints, LaneId, Operation, Origin, OriginId, Place, Rank, Read, TooLarge, Trace,
+    WriteId,
+};
 use itertools::{Itertools, iproduct};
 use rustc_hash::FxHashMap;
 
 use super::replay::Replay;
 use crate::msccl::program::{Position, Program};
 
-pub fn build(program: &Program, replay: &Replay) -> Result<Trace, TraceError> {
+pub fn build(program: &Program, replay: &Replay) -> Result<Trace, TooLarge> {
     let (collective, pieces) = replay.collective();
-    let mut trace = Trace::new(program.name.clone(), collective, pieces.into())?;
-    let ranks = || (0..program.ranks()).map(Rank);
-    let buffers: Vec<_> = (ranks().zip(&replay.memory))
-        .map(|(rank, slots)| trace.add_buffer(vec![rank], slots.len() as u64))
-        .try_collect()?;
-    let slot_cell =
-        |trace: &Trace, slot: Place| trace.cell(buffers[slot.rank.index()], 0, slot.chunk);
-    // A slot that no step has written still holds its chunk of the input.
-    let holder = |trace: &Trace, slot: Place| match slot_cell(trace, slot) {
-        cell if trace.has_value(cell) => cell,
-        _ => trace.cell(Trace::INPUT, slot.rank.0, slot.chunk),
+    let trace = Trace::new(program.name.clone(), collective, pieces.into(), Default::default())?;
+    let cell = |Place { rank, chunk, .. }| Cell {
+        buffer: BufferId(Trace::OUTPUT.0 + 1 + rank.0),
+        rank,
+        chunk,
     };
-
-    let mut writer = Writer { program, trace, origins: FxHashMap::default() };
+    // A slot that no step has written still holds its chunk of the input.
+    let read = |written: &FxHashMap<Place, WriteId>, slot: Place| match written.get(&slot) {
+        Some(&write) => Read { cell: cell(slot), write },
+        None => Read::input(slot.rank, slot.chunk),
+    };
+    let (mut writer, mut written) =
+        (Writer { program, trace, origins: FxHashMap::default() }, FxHashMap::default());
     for one in &replay.moves {
-        let from = one.from.iter().map(|&slot| holder(&writer.trace, slot)).collect_vec();
-        let to = one.to.iter().map(|&slot| slot_cell(&writer.trace, slot)).collect_vec();
+        let from = one.from.iter().map(|&slot| read(&written, slot)).collect_vec();
+        let to = one.to.iter().copied().map(cell).collect_vec();
+        written.extend(one.to.iter().copied().zip((writer.trace.next_write().0..).map(WriteId)));
         writer.add(one.step.rank, Some(one.step), &from, &to)?;
     }
-    for (rank, chunk) in iproduct!(ranks(), 0..replay.layout.outputs) {
+    for (rank, chunk) in iproduct!((0..program.ranks()).map(Rank), 0..replay.layout.outputs) {
         if !writer.trace.collective.required(rank, chunk / pieces).is_empty() {
             let slot = replay.layout.output(rank, chunk);
-            let from = holder(&writer.trace, slot);
-            let to = writer.trace.cell(Trace::OUTPUT, rank.0, chunk);
-            writer.add(rank, replay.contents(slot).writer, &[from], &[to])?;
+            let (cell, write) =
+                (Cell { buffer: Trace::OUTPUT, rank, chunk }, writer.trace.next_write());
+            writer.add(rank, replay.contents(slot).writer, &[read(&written, slot)], &[cell])?;
+            writer.trace.results.push(Read { cell, write });
         }
     }
     Ok(writer.trace)
@@ -57,9 +61,9 @@ impl Writer<'_> {
         &mut self,
         rank: Rank,
         step: Option<Position>,
-        from: &[Cell],
+        from: &[Read],
         to: &[Cell],
-    ) -> Result<(), TraceError> {
+    ) -> Result<(), TooLarge> {
         let Self { program, trace, origins } = self;
         let line = step.map_or(program.gpus[rank.index()].line, |at| program[at].line);
         let origin = *origins.entry(line).or_insert_with(|| {
@@ -73,7 +77,8 @@ impl Writer<'_> {
             lane: LaneId(step.map_or(0, |at| program.block(at).channel.0)),
             ..Hints::default()
         };
-        trace.push(from, to, hints, origin)?;
-        trace.commit()
+        trace.push(from, to, Operation { hints, keeps_order: Default::default(), origin })?;
+        trace.commit();
+        Ok(())
     }
 }

@@ -1,0 +1,91 @@
+//! How a symmetry maps the places and the steps of a collective.
+//!
+//! A shift maps a place to the image of its rank. A slot of scratch keeps its number. In the caller's
+//! buffers the piece rotates, and so does the part if the buffer has one for each rank. The
+//! definition of every collective without a root is the same after such a mapping.
+
+use std::ops::Deref;
+
+use itertools::chain;
+
+use super::{Digit, Digits, Image, Shift, Symmetry};
+use crate::{Area, Collective, Lane, Place, Rank, Step};
+
+/// A symmetry together with the layout of a collective's buffers.
+#[derive(Clone, Debug)]
+pub struct Action {
+    symmetry: Symmetry,
+    input: Digits,
+    output: Digits,
+}
+
+impl Deref for Action {
+    type Target = Symmetry;
+
+    fn deref(&self) -> &Symmetry {
+        &self.symmetry
+    }
+}
+
+impl Action {
+    /// Applies `symmetry` to a collective whose parts have `pieces` chunks each.
+    pub fn new(symmetry: Symmetry, collective: &Collective, pieces: u32) -> Self {
+        let digits = |area| {
+            let of_part = |it: Digit| Digit { stride: it.stride.saturating_mul(pieces), ..it };
+            let parts = symmetry.rank_digits().into_iter().map(of_part);
+            let parts = parts.filter(|_| collective.has_part_for_each_rank(area));
+            chain(symmetry.piece_digits(), parts).collect()
+        };
+        Self { input: digits(Area::Input), output: digits(Area::Output), symmetry }
+    }
+
+    /// Returns the digits of a chunk's number in `area` that rotate.
+    pub fn digits(&self, area: Area) -> &[Digit] {
+        match area {
+            Area::Input => &self.input,
+            Area::Output => &self.output,
+            _ => &[],
+        }
+    }
+
+    /// Returns the image of a chunk of `area`.
+    #[inline]
+    pub fn chunk(&self, area: Area, chunk: u32, shift: Shift) -> u32 {
+        if shift == Shift::NONE { chunk } else { self.number(chunk, self.digits(area), shift) }
+    }
+
+    /// Returns the image of a place.
+    #[inline]
+    pub fn place(&self, Place { area, rank, chunk }: Place, shift: Shift) -> Place {
+        Place { area, rank: self.rank(rank, shift), chunk: self.chunk(area, chunk, shift) }
+    }
+
+    /// Returns the place on a representative of which `place` is an image.
+    #[inline]
+    pub fn split_place(&self, Place { area, rank, chunk }: Place) -> Image<Place> {
+        let Image { of: rank, shift } = self.split(rank);
+        let chunk = self.chunk(area, chunk, self.inverse(shift));
+        Image { of: Place { area, rank, chunk }, shift }
+    }
+
+    /// Replaces a representative's lane with its image.
+    pub(crate) fn shift_lane(&self, lane: &mut Lane, shift: Shift) {
+        let Lane { agree_first, steps, closing, agree_last } = lane;
+        let rename = |rank: &mut Rank| *rank = self.rank(*rank, shift);
+        for peers in [agree_first, agree_last] {
+            peers.iter_mut().for_each(rename);
+            peers.sort_unstable();
+        }
+        closing.iter_mut().for_each(|wait| rename(&mut wait.rank));
+        for Step { waits, moves, signals } in steps {
+            waits.iter_mut().for_each(|wait| rename(&mut wait.rank));
+            signals.iter_mut().for_each(|signal| rename(&mut signal.to));
+            signals.sort_unstable_by_key(|signal| signal.to);
+            for one in moves {
+                chain(&mut one.from, &mut one.to).for_each(|it| *it = self.place(*it, shift));
+                self.restore_order(&mut one.from, std::mem::take(&mut one.keeps_order), shift);
+                one.piece = self.piece(one.piece, shift);
+            }
+        }
+    }
+}
