@@ -45,7 +45,7 @@ mod waves;
 use std::ops::ControlFlow::{self, Continue};
 
 use hocket_plan::effort::{pass, with_threads};
-use hocket_plan::{Links, NicReach, SCHEDULE_VERSION, Schedule, Scratch, Target, Trace};
+use hocket_plan::{Links, NicReach, Schedule, Scratch, Target, Trace};
 
 use graph::Graph;
 use pass::Stop;
@@ -120,7 +120,6 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
         Continue(ranks)
     })?;
     Continue(Schedule {
-        version: SCHEDULE_VERSION,
         name,
         collective,
         links: target.wiring.as_ref().map_or(Links::All, |it| it.allowed(&target.domains)),

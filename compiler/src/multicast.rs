@@ -4,10 +4,10 @@
 //! switch needs one address for all ranks. Placement calls [`assign`] to arrange that. The pass
 //! itself is [`mark_sides`], which runs after the passes that can add or move destinations.
 //!
-//! A trace with multicasts has no axis inside a domain, so a representative's whole domain consists of
-//! representatives.
+//! The *hub* of a multicast is the rank that reads or writes all the others. Chunks are given as they
+//! are in the image of the multicast whose hub is a representative.
 
-use hocket_plan::{Area, Direction, Sides, Target};
+use hocket_plan::{Action, Area, Direction, Image, Sides, Target};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -18,13 +18,18 @@ use crate::tasks::{LocationRef, Multicast, Tasks};
 /// buffer if all ranks hold the value in the same chunk, and otherwise a scratch slot, whose number
 /// the scratch pass chooses.
 pub fn assign(graph: &Graph, target: &Target) -> FxHashMap<BatchId, Multicast> {
-    let in_window = |id: ValueId| match (graph[id].source, graph[graph.first_operand(id).of].source)
-    {
-        (Source::Transfer { direction: Some(Direction::Push), .. }, _) => {
-            Some((Area::Output, graph.outputs(id).next()?))
+    let in_window = |id: ValueId| {
+        let operand = graph.first_operand(id);
+        match (graph[id].source, graph[operand.of].source) {
+            (Source::Transfer { direction: Some(Direction::Push), .. }, _) => {
+                let from_hub = graph.action.unshifted(id.into(), operand.shift);
+                Some((Area::Output, graph.outputs(from_hub).next()?))
+            }
+            (_, Source::Input(chunk)) => {
+                Some((Area::Input, graph.action.chunk(Area::Input, chunk, operand.shift)))
+            }
+            _ => None,
         }
-        (_, Source::Input(chunk)) => Some((Area::Input, chunk)),
-        _ => None,
     };
     if graph.batches.iter().all(|&batch| batch == Batch::Message) {
         return FxHashMap::default();
@@ -43,6 +48,18 @@ pub fn assign(graph: &Graph, target: &Target) -> FxHashMap<BatchId, Multicast> {
     transfers.chunk_by(|a, b| a.0 == b.0).filter_map(place).collect()
 }
 
+/// Returns the symmetry of the tasks. Several images of a multicast can be in one domain, and then
+/// each needs slots of its own. So the slots rotate with the axes inside the domains.
+pub fn action(
+    graph: &Graph,
+    target: &Target,
+    multicasts: &FxHashMap<BatchId, Multicast>,
+) -> Action {
+    let has_slots = multicasts.values().any(|multicast| multicast.area == Area::Scratch);
+    let within = has_slots.then(|| graph.action.axes_within(&target.domains, target.ranks));
+    graph.action.with_slots(within.flatten().unwrap_or_default())
+}
+
 /// Marks each side of a task that consists of all the locations of one multicast, and of no others.
 pub fn mark_sides(tasks: &mut Tasks) {
     if tasks.pinned.is_empty() {
@@ -55,8 +72,11 @@ pub fn mark_sides(tasks: &mut Tasks) {
 }
 
 fn is_whole(tasks: &Tasks, side: &[LocationRef]) -> bool {
-    let multicast =
-        side.iter().map(|location| tasks.pinned.get(&location.of)).all_equal_value().ok().flatten();
+    let with_hub = |location: &LocationRef| {
+        let Image { of: multicast, shift } = tasks.pinned.get(&location.of)?;
+        Some((multicast, tasks.action().add(*shift, location.shift)))
+    };
+    let multicast = side.iter().map(with_hub).all_equal_value().ok().flatten();
     let mut ranks = side.iter().map(|&location| tasks.place(location).rank);
-    multicast.is_some_and(|own| own.members as usize == side.len() && ranks.all_unique())
+    multicast.is_some_and(|(own, _)| own.members as usize == side.len() && ranks.all_unique())
 }

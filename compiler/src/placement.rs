@@ -9,7 +9,7 @@
 //! it. "Receive, reduce and send" is thus one move, and a value that is only read where it already
 //! lies gets no task. Transfers over the network or in other lanes get tasks of their own.
 
-use hocket_plan::{Area, AxisSet, Place, Protocol, Rank, Sides, Target};
+use hocket_plan::{Area, AxisSet, Image, Place, Protocol, Rank, Shift, Sides, Target};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -26,12 +26,14 @@ const ANALYSED_AT_ONCE: usize = 1 << 14;
 
 pub fn place(graph: &Graph, target: &Target) -> Tasks {
     let analysis = &UseAnalysis::new(graph, target);
+    let multicasts = multicast::assign(graph, target);
+    let action = multicast::action(graph, target, &multicasts);
     let mut placer = Placer {
         graph,
         target,
         analysis,
-        multicasts: multicast::assign(graph, target),
-        tasks: Tasks::with_capacity(target.ranks, graph.action.clone(), graph.bound()),
+        multicasts,
+        tasks: Tasks::with_capacity(target.ranks, action, graph.bound()),
         location_of: vec![None; graph.bound()],
     };
     placer.tasks.messages = vec![Vec::new(); graph.batches.len()];
@@ -157,7 +159,7 @@ impl Placer<'_> {
                     exposed.unwrap_or_else(|| self.add(Area::Scratch, id, to))
                 }
             };
-            self.pin(location, multicast);
+            self.pin(location, multicast, pull.id.shift);
             self.set_location(pull.id, location);
         }
     }
@@ -199,9 +201,12 @@ impl Placer<'_> {
         self.graph.multicast(transfer.of).map(|batch| self.multicasts[&batch])
     }
 
-    fn pin(&mut self, location: LocationRef, multicast: Option<Multicast>) {
+    fn pin(&mut self, location: LocationRef, multicast: Option<Multicast>, hub: Shift) {
         if let Some(multicast) = multicast {
-            self.tasks.pinned.insert(location.of, multicast);
+            let image = Image { of: multicast, shift: hub };
+            self.tasks
+                .pinned
+                .insert(location.of, self.graph.action.unshifted(image, location.shift));
         }
     }
 
@@ -246,7 +251,7 @@ impl Placer<'_> {
             _ => (staging, 0),
         };
         let location = self.tasks.add_location(area, self.graph.rank(transfer), chunk);
-        self.pin(location, multicast);
+        self.pin(location, multicast, Shift::NONE);
         self.set_location(transfer, location);
         location
     }

@@ -83,8 +83,14 @@ pub fn allocate(
         let range = |first| LiveRange { length: 1, ..live_range(tasks, run(&multicasts, first)) };
         assign_slots(&multicasts, firsts.into_iter().map(range).collect(), [0; 4], |_| delay)
     };
-    let by_domain = by_domain.into_values().map(of_domain).collect_vec();
-    let taken = by_domain.iter().map(|(used, _)| used[0]).fold(0, u32::max);
+    let mut by_domain = by_domain.into_values().map(of_domain).collect_vec();
+    // If slots rotate, each multicast takes one for each of its images in the domain.
+    let action = tasks.action();
+    let images = action.order_of(action.slot_digits().iter().map(|digit| digit.axis).collect());
+    for Assignment { location, slot, .. } in by_domain.iter_mut().flat_map(|(_, all)| all) {
+        *slot = action.chunk(Area::Scratch, *slot * images, tasks.pinned[location].shift);
+    }
+    let taken = images * by_domain.iter().map(|(used, _)| used[0]).fold(0, u32::max);
 
     let delay = |area: Area| match area {
         _ if area.is_flagged() => u32::MAX,
@@ -118,6 +124,7 @@ pub fn allocate(
             }
         }
     }
+    most[0] = most[0].next_multiple_of(images);
     // If the slots are used over and over within a tile, the phases overlap with one copy of them.
     let depth = if reuses > first_uses { 1 } else { 2 };
     (most, is_pipelined.then_some(depth))
@@ -126,10 +133,10 @@ pub fn allocate(
 /// Returns the scratch locations of each multicast as a run, in order of rank. A multicast of which
 /// some ranks need no data is left out, because the switch does not make it.
 fn multicast_runs(tasks: &Tasks) -> Runs {
-    let in_scratch = tasks.pinned.iter().filter(|(_, it)| it.area == Area::Scratch);
-    let by_batch = in_scratch.map(|(&location, it)| ((it.batch, it.members), location));
+    let in_scratch = tasks.pinned.iter().filter(|(_, it)| it.of.area == Area::Scratch);
+    let by_batch = in_scratch.map(|(&location, it)| ((it.of.batch, it.of.members), location));
     let whole = |((_, members), mut run): ((_, u32), Vec<LocationId>)| {
-        run.sort_unstable_by_key(|&location| tasks.place(location).rank);
+        run.sort_unstable_by_key(|it| (tasks.place(*it).rank, tasks.pinned[it].shift));
         (run.len() == members as usize).then(|| (run[0], run))
     };
     by_batch.into_group_map().into_iter().filter_map(whole).collect()

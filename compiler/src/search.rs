@@ -2,10 +2,11 @@
 //! between the two is unnecessary.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 
 use hocket_plan::Image;
 use hocket_plan::SignalKind::{Credit, Data};
-use rustc_hash::FxHashSet;
+use rustc_hash::FxBuildHasher;
 
 use crate::conflicts::Edge;
 use crate::steps::{StepIndex, StepRef, Steps};
@@ -17,6 +18,27 @@ pub const BUDGET: usize = 200;
 /// A tile's number, and a step as it runs in that tile.
 pub type StepInTile = (u32, StepRef);
 
+/// Remembers most of the steps that a search has reached. A step that is forgotten is only looked at
+/// twice, so each slot holds one step, and nothing has to be cleared between searches.
+#[derive(Default)]
+struct Seen {
+    /// Each step with the number of the search that reached it.
+    slots: Vec<(u32, StepInTile)>,
+    search: u32,
+}
+
+impl Seen {
+    fn clear(&mut self) {
+        self.slots.resize(BUDGET.next_power_of_two(), Default::default());
+        self.search += 1;
+    }
+
+    fn insert(&mut self, step: StepInTile) -> bool {
+        let slot = FxBuildHasher.hash_one(step) as usize % BUDGET.next_power_of_two();
+        std::mem::replace(&mut self.slots[slot], (self.search, step)) != (self.search, step)
+    }
+}
+
 /// A breadth-first search backwards along waits. Its buffers are reused from one search to the
 /// next.
 pub struct Search<'a> {
@@ -24,12 +46,12 @@ pub struct Search<'a> {
     /// The number of tiles by which a credit reaches back.
     pub depth: u32,
     queue: VecDeque<StepInTile>,
-    seen: FxHashSet<StepInTile>,
+    seen: Seen,
 }
 
 impl<'a> Search<'a> {
     pub fn new(steps: &'a Steps) -> Self {
-        Self { steps, depth: 1, queue: VecDeque::new(), seen: FxHashSet::default() }
+        Self { steps, depth: 1, queue: VecDeque::new(), seen: Seen::default() }
     }
 
     /// Whether a chain of `waits` and program order leads from `goal`, in tile 0, to one of

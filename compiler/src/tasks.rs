@@ -9,7 +9,9 @@
 
 use std::ops::{Index, IndexMut};
 
-use hocket_plan::{Action, Area, AxisSet, Image, LaneId, Move, OriginId, Place, Rank, Sides};
+use hocket_plan::{
+    Action, Area, AxisSet, Function, Image, LaneId, Move, OriginId, Place, Rank, Sides,
+};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -119,7 +121,15 @@ impl Moves {
             _ => side.iter().map(place).collect(),
         };
         let (from, to) = (places(self.from(id)), places(self.to(id)));
-        Move { from, to, piece, completes, multicast, keeps_order, origin }
+        Move {
+            from,
+            to,
+            piece,
+            applies: Function::finishing(completes),
+            multicast,
+            keeps_order,
+            origin,
+        }
     }
 }
 
@@ -138,8 +148,9 @@ pub struct Tasks {
     /// Whether messages are *packed*: their sources and their destinations get consecutive slots,
     /// so that a single put can carry each message.
     pub packs_messages: bool,
-    /// The locations whose place is fixed because they belong to a multicast.
-    pub pinned: FxHashMap<LocationId, Multicast>,
+    /// The locations whose place is fixed because they belong to a multicast. The shift is that of
+    /// the multicast's hub.
+    pub pinned: FxHashMap<LocationId, Image<Multicast>>,
 }
 
 impl Tasks {

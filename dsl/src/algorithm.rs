@@ -7,7 +7,7 @@ use hocket_plan::{Kind, Origin, Target, Trace, effort};
 
 use crate::ast::{Binding, ItemId, ItemKind};
 use crate::diagnostic::{Diagnostic, Diagnostics, did_you_mean};
-use crate::expand::{self, Request};
+use crate::expand::{self, Exceeded, Inputs, Limits, Request};
 use crate::program::Program;
 use crate::sources::{FileId, Span};
 use crate::stack::with_large_stack;
@@ -72,8 +72,20 @@ impl Algorithm {
 
     /// Runs the algorithm's loops and calls for `target`, and returns its copies and reductions.
     pub fn expand(&self, target: &Target, request: &Request) -> Result<Trace, Diagnostics> {
+        let outcome = self.expand_within(target, request, Limits::default())?;
+        Ok(outcome.expect("there is no limit to exceed"))
+    }
+
+    /// Expands the algorithm, but gives up as soon as it exceeds one of `limits`.
+    pub fn expand_within(
+        &self,
+        target: &Target,
+        request: &Request,
+        limits: Limits,
+    ) -> Result<Result<Trace, Exceeded>, Diagnostics> {
         let is_symmetric = self.kind().is_some_and(|kind| !kind.has_root());
-        let expand = || expand::expand(&self.program, self.item, (target, is_symmetric), request);
+        let inputs = Inputs { program: &self.program, target, request, limits };
+        let expand = || expand::expand(inputs, self.item, is_symmetric);
         effort::pass("expanding the program", || with_large_stack(expand))
             .map_err(|list| Diagnostics { list, sources: self.program.sources.clone() })
     }

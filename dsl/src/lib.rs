@@ -19,5 +19,5 @@ mod syntax_error;
 
 pub use algorithm::Algorithm;
 pub use diagnostic::Diagnostics;
-pub use expand::Request;
+pub use expand::{Exceeded, Limits, Request};
 pub use program::Program;

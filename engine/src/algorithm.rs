@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use hocket_compiler::Pass;
 use hocket_compiler::msccl::Import;
-use hocket_dsl::{Diagnostics, Program, Request};
+use hocket_dsl::{Diagnostics, Exceeded, Limits, Program, Request};
 use hocket_files::Limit;
 use hocket_plan::{
     Collective, Direction, Kind, MAX_CELLS, Protocol, Rank, Rejection, Schedule, Symmetry, Target,
@@ -43,6 +43,13 @@ fn verified(schedule: Schedule) -> Result<Arc<Verified>, Error> {
     verify(schedule).map(Arc::new).map_err(|Rejection { findings }| {
         Error::Algorithm(findings.iter().map(|finding| &finding.message).join("\nerror: "))
     })
+}
+
+fn check_direction(target: &Target) -> Result<(), Error> {
+    match target.direction == Some(Direction::Pull) && target.gaps().is_some() {
+        true => Err(Error::Usage("data can only be pulled where all ranks are linked".into())),
+        false => Ok(()),
+    }
 }
 
 /// Returns a schedule with the lanes of every rank written out.
@@ -238,20 +245,27 @@ impl Algorithm {
     }
 
     fn expand(&self, target: &Target) -> Result<Trace, Error> {
+        Ok(self.expand_within(target, Limits::default())?.expect("there is no limit to exceed"))
+    }
+
+    /// Expands the algorithm, but gives up if it is a program that exceeds one of `limits`.
+    pub(crate) fn expand_within(
+        &self,
+        target: &Target,
+        limits: Limits,
+    ) -> Result<Result<Trace, Exceeded>, Error> {
         self.check_ranks_and_root(target)?;
         target.check().map_err(Error::Usage)?;
-        if target.direction == Some(Direction::Pull) && target.gaps().is_some() {
-            return Err(Error::Usage("data can only be pulled where all ranks are linked".into()));
-        }
+        check_direction(target)?;
         let (algorithm, request) = match &self.0 {
             Source::Program(algorithm, request) => (algorithm, request),
-            Source::Imported(import) => return Ok(import.trace.clone()),
+            Source::Imported(import) => return Ok(Ok(import.trace.clone())),
             Source::Compiled(_) => {
                 return Err(Error::Usage("a compiled schedule no longer has its program".into()));
             }
         };
         algorithm
-            .expand(target, &Request { root: target.root, ..request.clone() })
+            .expand_within(target, &Request { root: target.root, ..request.clone() }, limits)
             .map_err(diagnosed)
     }
 
@@ -299,20 +313,25 @@ impl Algorithm {
     /// Compiles the algorithm for a target, and verifies the schedule. An algorithm that is already
     /// a schedule is returned unchanged, provided that it fits the target's ranks, root and links.
     pub fn compile(&self, target: &Target) -> Result<Arc<Verified>, Error> {
-        let algorithm = match &self.0 {
-            Source::Program(algorithm, _) => algorithm,
-            Source::Compiled(verified) => {
-                self.check_ranks_and_root(target)?;
-                check_links(verified, target)?;
-                let is_as_wanted =
-                    target.uses_symmetry || verified.schedule().symmetry.is_trivial();
-                return if is_as_wanted { Ok(verified.clone()) } else { written_out(verified) };
-            }
-            Source::Imported(_) => {
-                return verified(hocket_compiler::compile(self.expand(target)?, target));
-            }
+        let Source::Compiled(stored) = &self.0 else {
+            return self.compile_trace(self.expand(target)?, target);
         };
-        let schedule = hocket_compiler::compile(self.expand(target)?, target);
+        self.check_ranks_and_root(target)?;
+        check_links(stored, target)?;
+        let is_as_wanted = target.uses_symmetry || stored.schedule().symmetry.is_trivial();
+        if is_as_wanted { Ok(stored.clone()) } else { written_out(stored) }
+    }
+
+    /// Compiles and verifies a trace of this algorithm. The trace may have been expanded for a target
+    /// with another protocol, direction or kind of buffer.
+    pub(crate) fn compile_trace(
+        &self,
+        trace: Trace,
+        target: &Target,
+    ) -> Result<Arc<Verified>, Error> {
+        check_direction(target)?;
+        let schedule = hocket_compiler::compile(trace, target);
+        let Source::Program(algorithm, _) = &self.0 else { return verified(schedule) };
         verify(schedule).map(Arc::new).map_err(|rejection| {
             let findings = rejection.findings.iter().take(3);
             diagnosed(

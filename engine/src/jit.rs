@@ -10,7 +10,7 @@ use hocket_plan::{Capability, Collective, Rank, ReductionOrder, Verified};
 use hocket_runtime::{Choice, Hardware, Programs, Query, Recipe};
 
 use crate::memo::Memo;
-use crate::selection::{Candidate, EligibleAlgorithm, Selector};
+use crate::selection::{Candidate, EligibleAlgorithm, Schedules, Selector};
 use crate::{Algorithm, Error, table};
 
 /// Compiles what calls need, without consulting any table or bundle.
@@ -20,7 +20,7 @@ pub(crate) struct JustInTime {
     /// The folder in which kernels are kept between processes.
     cache: Option<Cache>,
     selector: Selector,
-    schedules: Memo<Recipe, Arc<Verified>>,
+    schedules: Schedules,
     ptx: Memo<(KernelSpec, Capability), Vec<u8>>,
     /// The CPU kernels that have been linked into this process.
     linked: Memo<KernelSpec, Arc<HostKernel>>,
@@ -42,7 +42,7 @@ impl JustInTime {
 
     /// Returns every candidate that the selection considers for a call, with the chosen one first.
     pub fn explain(&self, query: &Query) -> Result<Vec<Candidate>, Error> {
-        self.selector.explain(query, &self.eligible_algorithms(query)?, &|it| self.verified(it))
+        self.selector.explain(query, &self.eligible_algorithms(query)?)
     }
 
     /// Returns the algorithm that a call names. If the call names none, returns all algorithms that
@@ -123,7 +123,7 @@ impl Programs for JustInTime {
     }
 
     fn select(&self, query: &Query) -> Result<Choice, Error> {
-        self.selector.select(query, &self.eligible_algorithms(query)?, &|it| self.verified(it))
+        self.selector.select(query, &self.eligible_algorithms(query)?, &self.schedules)
     }
 
     fn program(

@@ -22,6 +22,7 @@ mod rings;
 mod schedule;
 mod shape;
 mod sizes;
+mod stored;
 mod sum;
 mod symmetry;
 pub mod table;
@@ -41,12 +42,10 @@ pub use numerics::{DataType, Encoding, Float, Operator};
 pub use part::{Part, Preamble};
 pub use partition::Partition;
 pub use protocol::{Direction, Engine, Protocol};
-pub use schedule::{
-    FormatError, Lane, Move, Origin, SCHEDULE_VERSION, Schedule, Sides, Signal, SignalKind, Step,
-    Wait,
-};
+pub use schedule::{Function, Lane, Move, Origin, Schedule, Sides, Signal, SignalKind, Step, Wait};
 pub use shape::{Renumbering, Shape};
 pub use sizes::Sizes;
+pub use stored::FormatError;
 pub use sum::{CountOverflow, Sum, Term};
 pub use symmetry::{Action, Axis, AxisSet, Digit, Digits, Families, Image, Shift, Symmetry};
 pub use target::Target;

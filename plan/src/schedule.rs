@@ -8,15 +8,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use thiserror::Error;
 
+use crate::stored::{StoredMove, StoredSchedule};
 use crate::{
     Action, Area, AxisSet, Collective, LaneId, Links, NicReach, OriginId, Partition, Place, Rank,
     Registered, Scratch, StepId, Symmetry,
 };
-
-/// The version of the stored format that this release writes.
-pub const SCHEDULE_VERSION: u32 = 1;
 
 /// A line of a program.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -50,10 +47,28 @@ pub struct Sides {
     pub to: bool,
 }
 
+/// A function that a [`Move`] applies to each element of its result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Function {
+    /// Leaves the element as it is.
+    #[default]
+    Identity,
+    /// The last step of the call's operator, which divides an average. It belongs in the reduction
+    /// that adds the last missing rank's input.
+    Finish,
+}
+
+impl Function {
+    /// Returns the function for a move that does or does not complete a reduction.
+    pub fn finishing(completes: bool) -> Self {
+        if completes { Self::Finish } else { Self::Identity }
+    }
+}
+
 /// A copy or a reduction of one chunk. It reduces its sources in order, and writes the result to
 /// every destination. A move with a place in another domain is a put or a get over the network.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(from = "StoredMove")]
 pub struct Move {
     /// The sources.
     pub from: SmallVec<[Place; 2]>,
@@ -62,20 +77,19 @@ pub struct Move {
     /// The position of the moved chunk within its part. This determines the length of the move,
     /// because the last chunks of a part can be shorter than the others.
     pub piece: u32,
-    /// Whether this reduction adds the last missing rank's input. An average of integers is divided
-    /// in this move.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub completes: bool,
+    /// The function that is applied to the result before it is written.
+    #[serde(skip_serializing_if = "is_default")]
+    pub applies: Function,
     /// The sides that consist of the same chunk on every rank of the domain, so that an NVLink
     /// switch can read or write them in one operation.
-    #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default")]
     pub multicast: Sides,
     /// The axes along which a reduction's images keep the order of their sources.
     ///
     /// Every rank of a direct allreduce adds up the inputs of ranks 0, 1, 2 and so on, but shifting
     /// those sources by one would start with rank 1. So the position of a source is read as digits,
     /// with these axes as the highest, and a shift rotates the position too.
-    #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default")]
     pub keeps_order: AxisSet,
     /// The source line that the move came from.
     pub origin: OriginId,
@@ -160,11 +174,9 @@ pub struct Lane {
 
 /// An algorithm that has been compiled for one target. The kernels and the runtime know nothing
 /// else about the algorithm.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "StoredSchedule")]
 pub struct Schedule {
-    /// The version of the format, which is [`SCHEDULE_VERSION`].
-    pub version: u32,
     /// The algorithm's name.
     pub name: String,
     /// The collective that the schedule has to compute.
@@ -172,10 +184,8 @@ pub struct Schedule {
     /// The pairs of ranks that may communicate directly.
     pub links: Links,
     /// The sets of ranks that can address each other's memory.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub domains: Partition,
     /// The memory that puts and gets may use.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub nic_reach: NicReach,
     /// The number of chunks in each part of the input and the output.
     pub pieces: u32,
@@ -188,21 +198,9 @@ pub struct Schedule {
     /// The source lines that moves refer to.
     pub origins: Vec<Origin>,
     /// The symmetry that gives the lanes of the ranks that are not listed.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub symmetry: Symmetry,
     /// The lanes of each representative, in order of rank.
     pub ranks: Vec<Vec<Lane>>,
-}
-
-/// Why a stored schedule cannot be read.
-#[derive(Debug, Error)]
-pub enum FormatError {
-    /// The text is not a schedule in RON.
-    #[error("not a schedule: {0}")]
-    Syntax(#[from] Box<ron::error::SpannedError>),
-    /// The schedule has a format version that this release cannot read.
-    #[error("this schedule has format version {0}, and this Hocket reads {SCHEDULE_VERSION}")]
-    Version(u32),
 }
 
 impl Schedule {
@@ -276,29 +274,6 @@ impl Schedule {
             symmetry: self.symmetry.clone(),
             ranks: Vec::new(),
             ..*self
-        }
-    }
-
-    /// Returns the schedule as RON text, with a line for each move.
-    pub fn to_ron(&self) -> String {
-        let style = ron::ser::PrettyConfig::new().depth_limit(7).indentor("  ");
-        ron::ser::to_string_pretty(self, style).expect("a schedule is plain data") + "\n"
-    }
-
-    /// Parses a schedule from RON text, without verifying it.
-    pub fn from_ron(text: &str) -> Result<Self, FormatError> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let parsed = ron::from_str::<Self>(text);
-        let version = match &parsed {
-            Ok(schedule) => Some(schedule.version),
-            Err(_) => ron::from_str::<Versioned>(text).ok().map(|stored| stored.version),
-        };
-        match version {
-            Some(version) if version != SCHEDULE_VERSION => Err(FormatError::Version(version)),
-            _ => Ok(parsed.map_err(Box::new)?),
         }
     }
 }

@@ -29,7 +29,7 @@ fn copy_folder(from: &Path, to: &Path) -> Vec<PathBuf> {
 fn every_source_file_affects_the_digest() {
     let copy = tempfile::tempdir().unwrap();
     let files = copy_folder(Path::new("src"), copy.path());
-    for outside_abi in ["limits.rs", "memory.rs", "verify/terms.rs"] {
+    for outside_abi in ["limits.rs", "memory.rs", "verify/reductions.rs"] {
         assert!(files.contains(&copy.path().join(outside_abi)));
     }
     let digest = || build::digest(copy.path()).unwrap();

@@ -61,11 +61,10 @@ struct Row {
     /// Whether the data is copied through scratch although the network could reach the buffers.
     is_staged: bool,
     is_pipelined: bool,
-    /// `chosen`, `slower`, `as quick`, `not simulated`, `the same` or `ruled out`.
+    /// `chosen`, `slower`, `as quick`, `the same` or `ruled out`.
     verdict: &'static str,
     why: String,
     time_us: Option<f64>,
-    estimate_us: Option<f64>,
     launch: Option<Launch>,
 }
 
@@ -211,7 +210,7 @@ impl Row {
         machine: &SimulatedMachine,
     ) -> Self {
         let (choice, reach) = (&candidate.choice, machine.hardware().nic_reach);
-        let (mut time_us, mut estimate_us, mut launch) = (None, None, None);
+        let (mut time_us, mut launch) = (None, None);
         let (verdict, why) = match &candidate.verdict {
             Verdict::Simulated(it, bottleneck) => {
                 time_us = Some(it.time_us);
@@ -229,10 +228,7 @@ impl Row {
                     _ => ("slower", bottleneck),
                 }
             }
-            Verdict::Estimated(time) => {
-                estimate_us = Some(*time);
-                ("not simulated", "others had better estimates".into())
-            }
+            Verdict::Estimated(_) => unreachable!("an explanation simulates every candidate"),
             Verdict::Repeats(other) => {
                 ("the same", format!("as {}", describe_recipe(other, reach)))
             }
@@ -249,7 +245,6 @@ impl Row {
             verdict,
             why,
             time_us,
-            estimate_us,
             launch,
         }
     }
@@ -265,7 +260,6 @@ fn table(rows: &[Row]) -> String {
         let how =
             chain!([&*row.protocol], row.direction.as_deref(), staged, pipelined, engine).join(" ");
         let time = row.time_us.map(|it| format!("{it:.2}"));
-        let time = time.or(row.estimate_us.map(|it| format!("about {it:.1}")));
         let [blocks, tiles] = row.launch.as_ref().map_or_else(Default::default, |it| {
             let slice = ByteSize(it.slice_bytes.into());
             [format!("{}x{}", it.blocks, it.threads), format!("{} x {slice}", it.tiles)]

@@ -23,8 +23,8 @@ fn bad_input_gets_its_status_and_its_cause() {
         ("run tests/programs/wrong/ring.coll", 1, "lacks rank 3's input"),
         ("check tests/programs/wrong/recursion.coll", 1, "does this recursion ever end?"),
         ("check tests/programs/wrong/long_loop.coll", 1, "check the bounds of its loops"),
-        ("check allreduce_ring --ranks 0", 2, "1 to 4096 ranks, not 0"),
-        ("bench allreduce --ranks 0", 2, "1 to 4096 ranks, not 0"),
+        ("check allreduce_ring --ranks 0", 2, "1 to 262144 ranks, not 0"),
+        ("bench allreduce --ranks 0", 2, "1 to 262144 ranks, not 0"),
         ("check allreduce_rnig", 2, "did you mean `allreduce_ring`?"),
         ("check missing.coll", 2, "cannot read missing.coll"),
         ("check Cargo.toml", 2, "not a .coll program, a .ron schedule or MSCCL .xml"),
@@ -110,7 +110,7 @@ fn a_compiled_schedule_runs_and_is_verified_again() {
     let text = std::fs::read_to_string(&path).unwrap();
     for (from, to, status, cause) in [
         ("(Input, 0, 2)", "(Input, 0, 1)", 1, "lacks"),
-        ("version: 1", "version: 9, more: 1", 2, "version 9"),
+        ("version: 2", "version: 9, more: 1", 2, "version 9"),
         ("ranks: [", "ranks: ", 2, "not a schedule"),
     ] {
         std::fs::write(&path, text.replacen(from, to, 1)).unwrap();

@@ -7,8 +7,6 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use itertools::Itertools;
-
 use crate::support::HOCKET;
 
 enum Contents {
@@ -72,13 +70,13 @@ fn files_that_are_too_large() {
 #[test]
 fn flags_that_are_too_large() {
     for (arguments, cause) in [
-        ("check allreduce_ring --ranks 4097", "4096"),
+        ("check allreduce_ring --ranks 262145", "262144"),
         ("run allreduce_ring --ranks 1025 --backend cpu", "1024"),
         ("run allreduce_ring --ranks 257 --processes", "256"),
         ("report allreduce_ring --ranks 513 -o out.html", "512"),
-        ("topo ring:4097", "4096"),
-        ("topo torus:1000x1000x1000", "4096"),
-        ("topo dgx-h100:513", "4096"),
+        ("topo ring:262145", "262144"),
+        ("topo torus:1000x1000x1000", "262144"),
+        ("topo dgx-h100:32769", "262144"),
         ("synth allgather --topology ring:1025 -o out.coll", "1024"),
         ("synth allgather --topology switch:1024 -o out.coll", "262144"),
         ("synth alltoall --topology ring:258 -o out.coll", "65536"),
@@ -142,13 +140,12 @@ fn msccl_files_that_are_too_large() {
 
 #[test]
 fn topologies_that_are_too_large() {
-    let complete = (0..1100).tuple_combinations().map(|(from, to)| format!("{from} {to}\n"));
+    let repeated = "0 1\n".repeat(2_097_153);
     for (text, cause) in [
         (format!("<system>{}</system>", nested("<a>", "</a>", 33)), "32"),
         (format!("<system>{}</system>", "<a/>".repeat(65537)), "65536"),
-        ("0 4096".into(), "4096"),
-        ((0..65537).map(|switch| format!("0 s{switch}\n1 s{switch}\n")).collect(), "65536 devices"),
-        (complete.collect(), "1048576"),
+        ("0 262144".into(), "262144"),
+        (repeated, "4194304"),
         (format!("0 {0}\n1 {0}", "s".repeat(256)), "255"),
     ] {
         assert_refused("topo big.txt", Contents::Text(text), cause);
@@ -159,7 +156,7 @@ fn topologies_that_are_too_large() {
 fn running_out_of_memory_is_an_error() {
     // The least limit leaves no room for a thread's stack, and the others none for the schedule.
     for limit in ["--data=64000000", "--data=400000000", "--as=1073741824"] {
-        let arguments = "check allreduce_ring --ranks 4096 --json".split(' ');
+        let arguments = "check allreduce_ring --ranks 4096 --symmetry false --json".split(' ');
         let output =
             Command::new("prlimit").args([limit, HOCKET]).args(arguments).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);

@@ -137,7 +137,9 @@ fn fences_links_and_averages_are_checked_too() {
             "0 and 2",
         ),
         (
-            &|schedule| schedule.ranks[0][0].steps[1].moves[0].completes = true,
+            &|schedule| {
+                schedule.ranks[0][0].steps[1].moves[0].applies = hocket_plan::Function::Finish
+            },
             Proof::Result,
             "averages",
         ),

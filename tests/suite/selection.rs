@@ -141,10 +141,12 @@ fn libraries_choose_alike_whatever_they_were_given_or_asked_first() {
 }
 
 #[test]
-fn a_large_machines_estimates_come_from_small_ones_and_are_near() {
-    let call = "--ranks 128 --nodes 16 --size 1KiB";
-    let explained = explain(&format!("broadcast {call}"));
-    let estimate = candidate(&explained, "broadcast_chain")["estimate_us"].as_f64().unwrap();
-    let simulated = json(Path::new("."), &format!("sim broadcast_chain {call}"));
-    assert!((estimate / simulated["time_us"].as_f64().unwrap() - 1.0).abs() < 0.1, "{estimate}");
+fn on_a_large_machine_every_candidate_is_simulated_or_has_a_reason() {
+    let call = "--topology dgx-h100:64 --size 1KiB";
+    let explained = explain(&format!("allreduce {call}"));
+    let tree = candidate(&explained, "allreduce_tree")["time_us"].as_f64().unwrap();
+    let simulated = json(Path::new("."), &format!("sim allreduce_tree {call}"));
+    assert!((tree / simulated["time_us"].as_f64().unwrap() - 1.0).abs() < 0.06, "{tree}");
+    let why = candidate(&explained, "allreduce_ring")["why"].clone();
+    assert!(why.as_str().unwrap().starts_with("its data makes over 256 hops"), "{why}");
 }

@@ -176,7 +176,8 @@ mod tests {
 
     #[test]
     fn bad_lists_are_refused() {
-        for list in ["a[1", "a]", "a[]", "a[2-1]", "a[[1]]", "a[0-99999999999]", "[0-999][0-999]"] {
+        for list in ["a[1", "a]", "a[]", "a[2-1]", "a[[1]]", "a[0-99999999999]", "[0-9999][0-999]"]
+        {
             assert!(expand(list).is_err(), "{list}");
         }
     }

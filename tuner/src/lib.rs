@@ -34,5 +34,5 @@ pub use launch::{Launch, Limits};
 pub use machine::SimulatedMachine;
 pub use model::Model;
 pub use orbits::Resource;
-pub use rough::{RoughEstimate, ScaledDownMachines};
+pub use rough::RoughEstimate;
 pub use switching::Switching;

@@ -84,19 +84,6 @@ impl SimulatedMachine {
         Self { constants, intact: Arc::default(), ..self }
     }
 
-    /// Returns a machine with only the given ranks, renumbered from 0. The rest of the topology
-    /// stays idle. The given ranks must all be linked to each other.
-    #[must_use]
-    pub fn subset(&self, ranks: &[Rank]) -> Self {
-        let mut hardware = self.hardware.clone();
-        hardware.nodes = hardware.nodes.subset(ranks);
-        hardware.domains = hardware.domains.subset(ranks);
-        (hardware.ranks, hardware.site) = (ranks.len() as u32, None);
-        hardware.gpus = hardware.gpus.min(hardware.ranks.div_ceil(self.ranks_per_processor()));
-        let rank_gpus = ranks.iter().map(|&rank| self.gpu_of(rank)).collect();
-        Self { hardware, rank_gpus, orbits: Arc::default(), intact: Arc::default(), ..self.clone() }
-    }
-
     /// The description of the machine's ranks and their features.
     pub fn hardware(&self) -> &Hardware {
         &self.hardware
@@ -110,6 +97,14 @@ impl SimulatedMachine {
     /// The machine's devices and links.
     pub fn topology(&self) -> &Topology {
         &self.topology
+    }
+
+    /// A time in microseconds that no transfer between two ranks can beat.
+    pub fn least_hop_us(&self) -> f64 {
+        let Processor { batch, signal, flag, .. } = self.constants.processor;
+        let links = self.topology.links().iter().filter(|_| self.ranks_per_processor() == 1);
+        let latency = links.map(|link| link.latency).min().unwrap_or_default();
+        batch + signal.min(flag) + latency.as_secs_f64() * 1e6
     }
 
     /// Whether rank `r` is on GPU `r`, for every GPU of the topology.

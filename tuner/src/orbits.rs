@@ -65,7 +65,8 @@ fn gpu_images(
 }
 
 fn coarsened(axis: Axis, period: u32) -> Axis {
-    Axis { size: axis.size / period, ranks: axis.ranks * period, pieces: axis.pieces * period }
+    let [ranks, pieces, slots] = [axis.ranks, axis.pieces, axis.slots].map(|it| it * period);
+    Axis { size: axis.size / period, ranks, pieces, slots }
 }
 
 fn restricted(symmetry: &Symmetry, periods: &[u32]) -> Symmetry {

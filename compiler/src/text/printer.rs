@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use hocket_plan::{
-    Collective, Definition, Move, Origin, OriginId, Partition, Rank, Schedule, Symmetry, Target,
-    Trace,
+    Collective, Definition, Function, Move, Origin, OriginId, Partition, Rank, Schedule, Symmetry,
+    Target, Trace,
 };
 use itertools::Itertools;
 
@@ -53,7 +53,7 @@ impl Printer {
             (one.from.iter().any(|place| is_far(place.rank)), "get"),
             (one.multicast.from, "multicast sources"),
             (one.multicast.to, "multicast destinations"),
-            (one.completes, "completes"),
+            (one.applies == Function::Finish, "completes"),
         ];
         notes.into_iter().filter(|&(holds, _)| holds).map(|(_, note)| note.into()).collect()
     }

@@ -161,7 +161,7 @@ impl Expander<'_> {
             collective.parts_of_representatives(&symmetry).saturating_mul(pieces),
             span,
         )?;
-        symmetry.check(collective.ranks, pieces as u32).or(Err(Stop::Asymmetric(span)))?;
+        symmetry.check(collective.ranks, pieces as u32, 0).or(Err(Stop::Asymmetric(span)))?;
         self.store = Store::new(symmetry.clone());
         let mut trace = Trace::new(item.name.text.to_string(), collective, pieces, symmetry)
             .or(Err(Stop::TooLarge(span)))?;

@@ -3,10 +3,12 @@
 use std::rc::Rc;
 
 use hocket_plan::{AxisSet, Cell, LaneId, Operation, Rank, Read, Trace, WriteId};
+use smallvec::SmallVec;
 
 use super::expander::{Assignment, Expander, Pending};
 use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::region::Region;
+use super::request::Exceeded;
 use super::value::Value;
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::sources::Span;
@@ -95,6 +97,10 @@ impl Expander<'_> {
             );
         }
         let (from, to) = (sources.iter().map(|it| it.ranks.len()).sum(), target.ranks.len());
+        if matches!(result, Value::Reduction(_)) && self.limits.sources.is_some_and(|it| from > it)
+        {
+            return Err(Stop::Exceeded(Exceeded::Sources));
+        }
         let assignment = Assignment { sources, target, hints: self.hints.clone(), span };
         match (result, from) {
             _ if to == 0 => Ok(()),
@@ -188,7 +194,7 @@ impl Expander<'_> {
         if !self.count_chunks(size, *span)? {
             return Ok(());
         }
-        let mut reads = Vec::with_capacity((width * target.chunks.len()) as usize);
+        let mut reads = SmallVec::with_capacity((width * target.chunks.len()) as usize);
         for chunk in 0..target.chunk_count() {
             for source in sources.iter() {
                 for cell in source.column(chunk) {
@@ -239,7 +245,8 @@ impl Expander<'_> {
     /// Adds assignments to the trace as one group, and makes their results readable.
     fn record(&mut self, assignments: &[Pending]) -> Outcome<()> {
         let trace = self.trace.as_mut().expect("chunks exist only once there is a trace");
-        let (first, mut written, mut twice) = (trace.next_write(), Vec::new(), None);
+        let (first, mut written, mut twice) =
+            (trace.next_write(), SmallVec::<[Cell; 2]>::new(), None);
         for pending @ Pending { reads, target, operation, span } in assignments {
             let width = reads.len() / target.chunks.len().max(1) as usize;
             for (chunk, sources) in (0..).zip(reads.chunks(width.max(1))) {
@@ -249,6 +256,11 @@ impl Expander<'_> {
                     if self.store.write(cell, WriteId(write), first).is_none() {
                         twice = Some((pending, cell));
                     }
+                }
+                if let Some(most) = self.limits.hops {
+                    self.hops.truncate(trace.next_write().index());
+                    count_hops(&mut self.hops, sources, &written, most)
+                        .ok_or(Stop::Exceeded(Exceeded::Hops))?;
                 }
                 trace.push(sources, &written, *operation).or(Err(Stop::TooLarge(*span)))?;
             }
@@ -266,4 +278,21 @@ impl Expander<'_> {
             ),
         }
     }
+}
+
+/// Appends, for each destination of an operation, the most hops between ranks that lead to it. Fails
+/// if that is more than `most`.
+fn count_hops(
+    hops: &mut Vec<u32>,
+    sources: &[Read],
+    destinations: &[Cell],
+    most: u32,
+) -> Option<()> {
+    let before = |read: &Read| match read.cell.buffer {
+        Trace::INPUT => 0,
+        _ => hops[read.write.index()],
+    };
+    let (deepest, rank) = sources.iter().map(|read| (before(read), read.cell.rank)).max()?;
+    hops.extend(destinations.iter().map(|cell| deepest + u32::from(cell.rank != rank)));
+    (deepest <= most).then_some(())
 }

@@ -73,21 +73,12 @@ impl Expander<'_> {
                     let hint = format!("write `output[group] = {}(input[group])`", item.name.text);
                     return fail(span, "an algorithm's result must be assigned to chunks", &hint);
                 }
-                let is_bare = actuals.is_empty();
-                if let Some(known) = self.group.constants.borrow().get(&id).filter(|_| is_bare) {
-                    return Ok(known.clone());
-                }
-                let effects = |this: &Self| (this.assignments, this.store.buffer_count());
-                let before = effects(self);
-                let value =
-                    self.enter(item, actuals, Some(span), |this| match this.block(&item.body) {
+                self.remembered(id, actuals, |this, actuals| {
+                    this.enter(item, actuals, Some(span), |this| match this.block(&item.body) {
                         Err(Stop::Return(value)) => Ok(value),
                         outcome => outcome.map(|()| Value::Nothing),
-                    })?;
-                if is_bare && effects(self) == before {
-                    self.group.constants.borrow_mut().insert(id, value.clone());
-                }
-                Ok(value)
+                    })
+                })
             }
             other => mismatch(name, "a function", &other),
         }

@@ -6,13 +6,14 @@ use hocket_plan::{
     AxisSet, Digits, Families, MAX_CELLS, Operation, OriginId, Read, Symmetry, Target, Trace,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::group::{Group, Layouts};
 use super::lists::Lifter;
 use super::number::Number;
 use super::outcome::{Outcome, Stop};
 use super::region::Region;
-use super::request::Request;
+use super::request::{Limits, Request};
 use super::store::Store;
 use super::value::{List, Value};
 use crate::diagnostic::{Diagnostic, MAX_ERRORS};
@@ -31,7 +32,7 @@ pub struct Assignment {
 /// An assignment whose sources have been read, and that has not taken effect yet.
 pub struct Pending {
     /// The sources of each chunk in turn.
-    pub reads: Vec<Read>,
+    pub reads: SmallVec<[Read; 2]>,
     pub target: Rc<Region>,
     pub operation: Operation,
     pub span: Span,
@@ -53,16 +54,26 @@ pub struct Guess {
     pub lanes: Digits,
 }
 
+/// What every attempt at an expansion is given.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub program: &'a Program,
+    pub target: &'a Target,
+    pub request: &'a Request,
+    pub limits: Limits,
+}
+
 pub struct Expander<'a> {
     pub program: &'a Program,
     pub target: &'a Target,
     pub request: &'a Request,
+    pub limits: Limits,
     pub layouts: &'a mut Layouts,
     pub guess: Guess,
     /// Other guesses that might succeed where this one has failed.
     pub suggestions: Vec<Guess>,
     pub rank_digits: Digits,
-    pub domains_are_together: Option<bool>,
+    pub suits_multicasts: Option<bool>,
     pub lifter: Lifter,
     pub store: Store,
     /// The digits along which each loop was last run, by its place, the free axes and its length.
@@ -78,6 +89,8 @@ pub struct Expander<'a> {
     /// The index in `locals` at which the variables of the innermost call start.
     pub frame: usize,
     pub calls: Vec<Span>,
+    /// How many of the active calls might be remembered.
+    pub functions: u32,
     /// How many expressions and statements are being evaluated inside one another.
     pub nesting: u32,
     pub group: Rc<Group>,
@@ -93,6 +106,8 @@ pub struct Expander<'a> {
     pub assignments: u64,
     /// How many chunks the buffers have on the ranks that are stored.
     pub cells: u64,
+    /// If the hops are limited, the most hops between ranks that lead to each write of the trace.
+    pub hops: Vec<u32>,
     pub may_dry_run: bool,
     /// How many assignments the dry run has counted. It is zero outside a dry run.
     pub dry_run_assignments: u32,
@@ -111,7 +126,7 @@ fn budget(program: &Program, target: &Target) -> u64 {
 
 impl<'a> Expander<'a> {
     pub fn new(
-        (program, target, request): (&'a Program, &'a Target, &'a Request),
+        Inputs { program, target, request, limits }: Inputs<'a>,
         layouts: &'a mut Layouts,
         guess: Guess,
         may_dry_run: bool,
@@ -121,10 +136,11 @@ impl<'a> Expander<'a> {
             program,
             target,
             request,
+            limits,
             group: Group::new(List::range(0, target.ranks.into()), None, layouts),
             layouts,
             rank_digits: symmetry.rank_digits(),
-            domains_are_together: None,
+            suits_multicasts: None,
             lifter: Lifter::new(symmetry.clone()),
             store: Store::default(),
             guess,
@@ -137,6 +153,7 @@ impl<'a> Expander<'a> {
             locals: Vec::new(),
             frame: 0,
             calls: Vec::new(),
+            functions: 0,
             nesting: 0,
             hints: Hints::default(),
             step: None,
@@ -145,6 +162,7 @@ impl<'a> Expander<'a> {
             size: 0,
             assignments: 0,
             cells: 0,
+            hops: Vec::new(),
             may_dry_run,
             dry_run_assignments: 0,
             errors: Vec::new(),
@@ -161,7 +179,7 @@ impl<'a> Expander<'a> {
 
     /// The most chunks that the buffers may have, and the most that the assignments may access.
     pub fn most_chunks(&self) -> u64 {
-        self.request.most_chunks.map_or(MAX_CELLS, |most| most.min(MAX_CELLS))
+        self.limits.chunks.map_or(MAX_CELLS, |most| most.min(MAX_CELLS))
     }
 
     /// Remembers the code that broke the symmetry, if no other attempt has got further.
@@ -178,18 +196,19 @@ impl<'a> Expander<'a> {
     }
 
     /// Charges `steps` to the budget, and fails if the budget is used up.
+    #[inline]
     pub fn charge(&mut self, steps: u64, span: Span) -> Outcome<()> {
-        self.budget = self.budget.checked_sub(steps).ok_or_else(|| {
-            let limit = budget(self.program, self.target);
-            let ranks = self.target.ranks;
-            let message =
-                format!("the program takes more than the {limit} steps allowed for {ranks} ranks");
-            Stop::fatal(
-                Diagnostic::new(span, message)
-                    .hint("check the bounds of its loops and lists".to_string()),
-            )
-        })?;
+        self.budget = self.budget.checked_sub(steps).ok_or_else(|| self.over_budget(span))?;
         Ok(())
+    }
+
+    #[cold]
+    fn over_budget(&self, span: Span) -> Stop {
+        let (limit, ranks) = (budget(self.program, self.target), self.target.ranks);
+        let message =
+            format!("the program takes more than the {limit} steps allowed for {ranks} ranks");
+        let hint = "check the bounds of its loops and lists".to_string();
+        Stop::fatal(Diagnostic::new(span, message).hint(hint))
     }
 
     /// Records an error. Only the first at each place is kept, since a loop would repeat it for

@@ -7,7 +7,7 @@ use super::number::Number;
 use super::operators::range;
 use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::value::{List, Value};
-use crate::ast::{Binding, Clause, Expr, ExprKind};
+use crate::ast::{Binding, Clause, Expr, ExprKind, Name};
 use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
 
@@ -18,6 +18,11 @@ const MAX_LIST_ITEMS: u64 = 1 << 24;
 
 impl Expander<'_> {
     pub(super) fn evaluate(&mut self, expression: &Expr) -> Outcome<Value> {
+        // Half of all expressions are variables, which need none of the checks.
+        if let ExprKind::Name(Name { binding: Binding::Local(slot), .. }) = expression.kind {
+            self.charge(1, expression.span)?;
+            return Ok(self.locals[self.frame + slot as usize].clone());
+        }
         let value = self.nested(expression.span, |this| this.evaluate_kind(expression))?;
         if value.nesting() > MAX_LIST_NESTING {
             return fail(
@@ -35,14 +40,13 @@ impl Expander<'_> {
             Integer(number) => Value::Integer(*number),
             Boolean(truth) => Value::Boolean(*truth),
             Name(name) => match name.binding {
-                Binding::Local(slot) => self.locals[self.frame + slot as usize].clone(),
                 Binding::Predefined(predefined) => {
                     self.charge(self.group.cost_of(predefined, self.target), span)?;
                     self.group.predefined(predefined, self.target, span)?
                 }
                 Binding::Builtin(builtin) => Value::Builtin(builtin),
                 Binding::Item(item) => Value::Item(item),
-                Binding::Unresolved | Binding::Standard(_) => unreachable!("names are resolved"),
+                _ => unreachable!("names are resolved, and variables are evaluated earlier"),
             },
             List(items) => items.iter().map(|item| self.evaluate(item)).collect::<Outcome<_>>()?,
             Comprehension(item, clauses) => {
@@ -116,8 +120,8 @@ impl Expander<'_> {
             None => mismatch(span, "a number or a list of numbers", index),
         };
         let asymmetric = || Stop::Asymmetric(span);
-        Ok(match (&of, index) {
-            (Value::Chunks(region), index) => {
+        Ok(match (of, index) {
+            (Value::Chunks(mut region), index) => {
                 let selected = match index {
                     Value::List(empty) if empty.len() == 0 => List::range(0, 0),
                     Value::List(run @ List::Range { len, .. }) => {
@@ -132,13 +136,15 @@ impl Expander<'_> {
                 };
                 let unit = if region.has_ranks { region.unit } else { 1 };
                 self.reserve(selected.len() * u64::from(unit), span)?;
-                let region = region.index(&selected, &mut self.lifter).ok_or_else(asymmetric)?;
-                Value::Chunks(Rc::new(region))
+                Rc::make_mut(&mut region)
+                    .index(&selected, &mut self.lifter)
+                    .ok_or_else(asymmetric)?;
+                Value::Chunks(region)
             }
             (Value::List(items), index) => {
                 let item = |this: &mut Self, index: &Value| {
                     let index = position(this, index)?;
-                    this.lifter.item(items, &index).ok_or_else(asymmetric)
+                    this.lifter.item(&items, &index).ok_or_else(asymmetric)
                 };
                 let Value::List(indices) = index else { return item(self, &index) };
                 self.reserve(indices.len(), span)?;

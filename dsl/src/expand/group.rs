@@ -1,15 +1,16 @@
 //! The group of ranks on which an algorithm runs, and the predefined values that describe it.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell, RefMut};
 use std::rc::Rc;
 
 use hocket_plan::{AxisSet, Digit, Digits, Rank, Symmetry, Target};
 use rustc_hash::FxHashMap;
 
+use super::memo::{Context, Memo};
 use super::outcome::{Outcome, fail};
 use super::region::Region;
 use super::value::{List, Value};
-use crate::ast::{ItemId, Predefined};
+use crate::ast::Predefined;
 use crate::sources::Span;
 
 /// The ranks on which an algorithm runs. The algorithm sees them as *members* numbered from 0.
@@ -21,8 +22,6 @@ pub struct Group {
     buffers: OnceCell<Buffers>,
     /// For each axis, the member that is the image of member 0.
     member_strides: OnceCell<Vec<Option<u32>>>,
-    /// The results of the functions that take no argument and move no chunk.
-    pub constants: RefCell<FxHashMap<ItemId, Value>>,
 }
 
 /// How the members of a group lie in the machine. That is the same for all images of the group.
@@ -32,6 +31,7 @@ pub struct Layout {
     nodes_and_rails: OnceCell<[Value; 2]>,
     rings: OnceCell<Value>,
     neighbours: OnceCell<Value>,
+    memo: RefCell<Memo>,
 }
 
 /// The layouts of all groups so far, which later calls and later attempts reuse.
@@ -49,8 +49,18 @@ impl Group {
         let new =
             |ranks: &Rc<[Rank]>| Rc::new(Layout { ranks: ranks.clone(), ..Layout::default() });
         let layout = layouts.0.entry(ranks.indices().map(Rank).collect()).or_insert_with_key(new);
-        let (buffers, member_strides, constants) = Default::default();
-        Rc::new(Self { ranks, root, layout: layout.clone(), buffers, member_strides, constants })
+        let (buffers, member_strides) = Default::default();
+        Rc::new(Self { ranks, root, layout: layout.clone(), buffers, member_strides })
+    }
+
+    pub fn memo(&self) -> RefMut<'_, Memo> {
+        self.layout.memo.borrow_mut()
+    }
+
+    pub fn context(&self) -> Context {
+        let length = |region: &Region| region.chunk_count() / region.unit;
+        let lengths = |it: &Buffers| [it.chunks, length(&it.input), length(&it.output)];
+        (self.root, self.buffers.get().map(lengths))
     }
 
     pub fn len(&self) -> u32 {
@@ -90,7 +100,7 @@ impl Group {
         target: &Target,
         span: Span,
     ) -> Outcome<Value> {
-        let Layout { ranks, nodes_and_rails, rings, neighbours } = &*self.layout;
+        let Layout { ranks, nodes_and_rails, rings, neighbours, .. } = &*self.layout;
         let layout = || nodes_and_rails.get_or_init(|| self.compute_nodes_and_rails(target));
         Ok(match predefined {
             Predefined::All => Value::List(List::range(0, self.ranks.len() as i64)),

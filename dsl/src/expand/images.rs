@@ -11,7 +11,9 @@
 //!
 //! Along a free axis, the program makes the assignment only once, so that must be its own image.
 
-use hocket_plan::{AxisSet, Digit, Digits, Rank, Shift, Symmetry, Trace};
+use std::rc::Rc;
+
+use hocket_plan::{AxisSet, Digit, Digits, Rank, Shift, Symmetry, Target, Trace};
 use itertools::{Itertools, chain};
 use rustc_hash::FxHashMap;
 
@@ -32,9 +34,13 @@ pub fn follows_alike(indices: &List, digits: &[Digit], symmetry: &Symmetry) -> b
 /// Returns how each axis permutes a list of indices whose `digits` rotate, or `None` if along some
 /// axis the list neither follows nor stays.
 fn permutations(indices: &List, digits: &[Digit], symmetry: &Symmetry) -> Option<Permutations> {
+    let all: AxisSet = digits.iter().map(|digit| digit.axis).collect();
+    // Most lists are one index, which cannot stay.
+    if let List::Range { start, len: 1 } = indices {
+        return start.follows(digits, all, symmetry).then(Vec::new);
+    }
     follows_alike(indices, digits, symmetry).then_some(())?;
-    let followed = indices.numbers().next().unwrap_or_default().axes();
-    let staying = digits.iter().map(|digit| digit.axis).collect::<AxisSet>().without(followed);
+    let staying = all.without(indices.numbers().next().unwrap_or_default().axes());
     if staying.is_empty() {
         return Some(Vec::new());
     }
@@ -72,26 +78,24 @@ impl Expander<'_> {
         // Without a hint, the first destination reduces.
         let destinations = self.of_ranks(&target.ranks)?;
         (destinations.is_empty() || !is_reduction || hints.on.is_some()).then_some(())?;
-        let ranks = match &sources[..] {
-            [only] => only.ranks.clone(),
-            _ => sources.iter().flat_map(|source| source.ranks.iter()).collect(),
-        };
+        let follows =
+            |region: &Rc<Region>| self.of_ranks(&region.ranks).is_some_and(|it| it.is_empty());
+        if sources.iter().all(follows) {
+            return self.check_chunks_and_hints(assignment).map(|()| AxisSet::default());
+        }
+        let ranks: List = sources.iter().flat_map(|source| source.ranks.iter()).collect();
         let permuted = self.of_ranks(&ranks)?;
         let keeps_order = permuted.iter().map(|&(axis, _)| axis).collect();
-        if !permuted.is_empty() {
-            let symmetry = self.symmetry();
-            let digits = symmetry.highest_digits(keeps_order, ranks.len() as u32)?;
-            let rotates = |(axis, images): &(usize, Vec<u32>)| {
-                let image =
-                    |position| symmetry.number(position, &digits, symmetry.generator(*axis));
-                (0..images.len() as u32).map(image).eq(images.iter().copied())
-            };
-            let is_like_first = |it: &std::rc::Rc<Region>| {
-                it.buffer == sources[0].buffer
-                    && it.chunks.numbers().eq(sources[0].chunks.numbers())
-            };
-            (permuted.iter().all(rotates) && sources.iter().all(is_like_first)).then_some(())?;
-        }
+        let symmetry = self.symmetry();
+        let digits = symmetry.highest_digits(keeps_order, ranks.len() as u32)?;
+        let rotates = |(axis, images): &(usize, Vec<u32>)| {
+            let image = |position| symmetry.number(position, &digits, symmetry.generator(*axis));
+            (0..images.len() as u32).map(image).eq(images.iter().copied())
+        };
+        let is_like_first = |it: &Rc<Region>| {
+            it.buffer == sources[0].buffer && it.chunks.numbers().eq(sources[0].chunks.numbers())
+        };
+        (permuted.iter().all(rotates) && sources.iter().all(is_like_first)).then_some(())?;
         self.check_chunks_and_hints(assignment).map(|()| keeps_order)
     }
 
@@ -113,7 +117,7 @@ impl Expander<'_> {
     fn check_chunks_and_hints(&mut self, assignment: &Assignment) -> Option<()> {
         let (hints, all) = (&assignment.hints, self.symmetry().all_axes());
         let on = hints.on.iter().all(|on| on.follows(&self.rank_digits, all, self.symmetry()));
-        (on && (!hints.via_nvls || self.keeps_domains_together())).then_some(())?;
+        (on && (!hints.via_nvls || self.suits_multicasts())).then_some(())?;
         let lane = hints.lane.follows(&self.guess.lanes, all, self.symmetry());
         let checked = self.check_chunks(assignment).filter(|()| lane);
         if checked.is_none() {
@@ -141,15 +145,12 @@ impl Expander<'_> {
         chain(&sources[1..], [target]).all(|region| is_alike(region)).then_some(())
     }
 
-    /// Whether all ranks of a domain have the same shift. A multicast needs that, because it uses the
-    /// same slot on all of them, and its images would need that slot too.
-    fn keeps_domains_together(&mut self) -> bool {
-        let (symmetry, target) = (&self.guess.machine.symmetry, self.target);
-        *self.domains_are_together.get_or_insert_with(|| {
-            let shift = |rank| symmetry.split(rank).shift;
-            let first = |rank| target.domains.beside(rank, target.ranks).next().map(shift);
-            (0..target.ranks).map(Rank).all(|rank| first(rank) == Some(shift(rank)))
-        })
+    /// Whether each axis is either inside the domains or between them, as a multicast needs.
+    fn suits_multicasts(&mut self) -> bool {
+        let (symmetry, Target { domains, ranks, .. }) = (&self.guess.machine.symmetry, self.target);
+        *self
+            .suits_multicasts
+            .get_or_insert_with(|| symmetry.axes_within(domains, *ranks).is_some())
     }
 
     /// Proposes to try again with pieces and lanes that rotate as this assignment's indices do.

@@ -5,12 +5,12 @@
 //! values of one [`Number`] do. The result is called the *lifted* list. Item `i` of the lifted list is,
 //! under every shift, the item of the original list at the image of `i`.
 
-use std::cmp::Reverse;
 use std::rc::Rc;
 
 use hocket_plan::{Digit, Digits, Symmetry};
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::number::{Number, Term};
 use super::value::{List, Value};
@@ -49,6 +49,9 @@ impl Lifter {
         match (list, runs) {
             (List::Range { start, .. }, List::Range { start: first, .. }) => {
                 Some(List::Range { start: start.add(&first.multiply(unit as i64)?)?, len })
+            }
+            _ if len == 1 => {
+                Some(List::Range { start: self.item(list, &runs.number_at(0))?.number()?, len })
             }
             _ => {
                 let mut items = Vec::with_capacity(len as usize);
@@ -101,78 +104,94 @@ pub fn lift(
     is_kept: impl Fn(usize) -> bool,
 ) -> Option<List> {
     let len = u32::try_from(list.len()).ok().filter(|&len| symmetry.permutes(digits, len))?;
+    let digit = |position: u32, it: &Digit| position / it.stride % symmetry.axis(it.axis).size;
+    let with_zeros = |digits: Vec<&Digit>| {
+        (0..len).filter(|&position| digits.iter().all(|it| digit(position, it) == 0)).collect_vec()
+    };
+    let kept = with_zeros(digits.iter().filter(|digit| !is_kept(digit.axis)).collect());
     if let List::Range { start, .. } = list {
-        let dropped = digits.iter().filter(|digit| !is_kept(digit.axis)).collect_vec();
-        let is_wanted = |&position: &u32| {
-            dropped.iter().all(|it| position / it.stride % symmetry.axis(it.axis).size == 0)
-        };
         let item = |it| start.add(&Number::rotating(it, digits, symmetry)).map(Value::from);
-        return (0..len).filter(is_wanted).map(item).collect();
+        return kept.into_iter().map(item).collect();
     }
-    // Dropping the highest digit first leaves the strides of the others as they are.
-    let mut items = list.iter().collect_vec();
-    for &Digit { axis, stride } in digits.iter().sorted_by_key(|digit| Reverse(digit.stride)) {
-        let (size, stride) = (symmetry.axis(axis).size as usize, stride as usize);
-        let kept = if is_kept(axis) { size } else { 1 };
-        let mut lifted = vec![Value::Nothing; items.len() / size * kept];
-        for (old, new) in items.chunks(size * stride).zip(lifted.chunks_mut(kept * stride)) {
-            for first in 0..stride {
-                let orbit = old[first..].iter().step_by(stride).cloned().collect_vec();
-                let slots = new[first..].iter_mut().step_by(stride);
-                slots.zip(lift_orbit(axis, &orbit, kept)?).for_each(|(slot, it)| *slot = it);
-            }
-        }
-        items = lifted;
-    }
-    Some(items.into_iter().collect())
+    let firsts = with_zeros(digits.iter().collect());
+    let lifted = Positions { symmetry, digits, firsts, kept }.lift(&list.iter().collect_vec())?;
+    Some(lifted.into_iter().collect())
 }
 
-/// Takes the items that one axis rotates among each other, and lifts the first `count` of them.
-fn lift_orbit(axis: usize, orbit: &[Value], count: usize) -> Option<Vec<Value>> {
-    match &orbit[0] {
-        Value::Integer(_) | Value::Varying(_) => {
-            let numbers: Vec<Number> = orbit.iter().map(Value::number).collect::<Option<_>>()?;
-            lift_numbers(axis, &numbers, count)
-        }
-        Value::List(first) => {
-            let lists = orbit.iter().map(|item| match item {
-                Value::List(list) if list.len() == first.len() => Some(list),
-                _ => None,
-            });
-            let lists: Vec<&List> = lists.collect::<Option<_>>()?;
-            // A range may be far too long to go through, and is lifted by lifting its start.
-            let are_ranges = lists.iter().all(|list| matches!(list, List::Range { .. }));
-            let mut rows = vec![Vec::new(); count];
-            for position in 0..if are_ranges { first.len().min(1) } else { first.len() } {
-                let column = lists.iter().map(|list| list.at(position)).collect_vec();
-                let lifted = lift_orbit(axis, &column, count)?;
-                rows.iter_mut().zip(lifted).for_each(|(row, item)| row.push(item));
-            }
-            let list = |row: Vec<Value>| match row.first().and_then(Value::number) {
-                Some(start) if are_ranges => Value::List(List::Range { start, len: first.len() }),
-                _ => row.into_iter().collect(),
+/// The positions of a list that is being lifted.
+struct Positions<'a> {
+    symmetry: &'a Symmetry,
+    digits: &'a [Digit],
+    /// The positions whose digits are all zero.
+    firsts: Vec<u32>,
+    /// The positions whose lifted items are wanted.
+    kept: Vec<u32>,
+}
+
+impl Positions<'_> {
+    /// Takes an item for each position, and returns one for each kept position. Items that are lists
+    /// are lifted column by column.
+    fn lift(&self, items: &[Value]) -> Option<Vec<Value>> {
+        let Value::List(first) = &items[0] else {
+            return self
+                .lift_numbers(&items.iter().map(Value::number).collect::<Option<Vec<_>>>()?);
+        };
+        let lists = items.iter().map(|item| match item {
+            Value::List(list) if list.len() == first.len() => Some(list),
+            _ => None,
+        });
+        let lists: Vec<&List> = lists.collect::<Option<_>>()?;
+        let column = |index| self.lift(&lists.iter().map(|list| list.at(index)).collect_vec());
+        // A range may be far too long to go through, and is lifted by lifting its start.
+        if first.len() > 0 && lists.iter().all(|list| matches!(list, List::Range { .. })) {
+            let range = |it: Value| {
+                Some(Value::List(List::Range { start: it.number()?, len: first.len() }))
             };
-            Some(rows.into_iter().map(list).collect())
+            return column(0)?.into_iter().map(range).collect();
         }
-        _ => None,
+        let columns: Vec<Vec<Value>> = (0..first.len()).map(column).collect::<Option<_>>()?;
+        let row = |row: usize| columns.iter().map(|column| column[row].clone()).collect();
+        Some((0..self.kept.len()).map(row).collect())
     }
-}
 
-fn lift_numbers(axis: usize, orbit: &[Number], count: usize) -> Option<Vec<Value>> {
-    let size = orbit.len();
-    let lowest = orbit.iter().position_min_by_key(|number| number.value)?;
-    let factor = orbit[(lowest + 1) % size].value.checked_sub(orbit[lowest].value)?;
-    let phase = |position: usize| (position + size - lowest) % size;
-    let fits = |(position, number): (usize, &Number)| {
-        let rise = number.value.checked_sub(orbit[lowest].value);
-        rise.is_some()
-            && rise == factor.checked_mul(phase(position) as i64)
-            && number.terms() == orbit[0].terms()
-    };
-    orbit.iter().enumerate().all(fits).then_some(())?;
-    let lifted = |(position, number): (usize, &Number)| {
-        let term = Term { axis, size: size as u32, phase: phase(position) as u32, factor };
-        number.add(&Number::new(0, [term])?).map(Value::from)
-    };
-    orbit[..count].iter().enumerate().map(lifted).collect()
+    fn lift_numbers(&self, numbers: &[Number]) -> Option<Vec<Value>> {
+        let terms = self.firsts.iter().map(|&first| self.fit(numbers, first as usize));
+        let terms: Vec<_> = terms.collect::<Option<_>>()?;
+        let lifted = |&position: &u32| {
+            let digit = |it: &Digit| position / it.stride % self.symmetry.axis(it.axis).size;
+            let first = position - self.digits.iter().map(|it| digit(it) * it.stride).sum::<u32>();
+            let terms = &terms[self.firsts.partition_point(|&other| other < first)];
+            let advance = |(term, it): (&Term, _)| Term {
+                phase: (term.phase + digit(it)) % term.size,
+                ..*term
+            };
+            let own = &numbers[position as usize];
+            let terms =
+                terms.iter().zip(self.digits).map(advance).chain(own.terms().iter().copied());
+            Number::new(own.value, terms).map(Value::from)
+        };
+        self.kept.iter().map(lifted).collect()
+    }
+
+    /// Returns a term for each digit, such that the terms give the numbers at all images of the
+    /// position `first`. Returns `None` if there are no such terms.
+    fn fit(&self, numbers: &[Number], first: usize) -> Option<SmallVec<[Term; 2]>> {
+        let (mut reached, mut terms) = (vec![first], SmallVec::new());
+        for &Digit { axis, stride } in self.digits {
+            let (size, stride) = (self.symmetry.axis(axis).size as usize, stride as usize);
+            let along = |step: usize| numbers[first + step % size * stride].value;
+            let lowest = (0..size).min_by_key(|&step| along(step))?;
+            let (factor, phase) =
+                (along(lowest + 1).checked_sub(along(lowest))?, (size - lowest) % size);
+            for (step, index) in iproduct!(1..size, 0..reached.len()) {
+                let (from, to) = (reached[index], reached[index] + step * stride);
+                let rise = factor.checked_mul(((phase + step) % size) as i64 - phase as i64)?;
+                let fits = numbers[from].value.checked_add(rise) == Some(numbers[to].value);
+                (fits && numbers[from].terms() == numbers[to].terms()).then_some(())?;
+                reached.push(to);
+            }
+            terms.push(Term { axis, size: size as u32, phase: phase as u32, factor });
+        }
+        Some(terms)
+    }
 }

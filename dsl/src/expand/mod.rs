@@ -32,6 +32,7 @@ mod images;
 mod lists;
 mod loop_budget;
 mod loops;
+mod memo;
 mod number;
 mod operators;
 mod outcome;
@@ -41,16 +42,16 @@ mod statements;
 mod store;
 mod value;
 
-use hocket_plan::{Target, Trace};
+use hocket_plan::{MAX_CELLS, TooLarge, Trace};
 
 use crate::ast::ItemId;
 use crate::diagnostic::Diagnostic;
-use crate::program::Program;
 use crate::sources::Span;
+pub use expander::Inputs;
 use expander::{Expander, Guess, Progress};
 use group::Layouts;
 use outcome::Stop;
-pub use request::Request;
+pub use request::{Exceeded, Limits, Request};
 
 /// The most guesses that are tried for one symmetry of the machine.
 const MAX_GUESSES: usize = 8;
@@ -60,12 +61,13 @@ enum Failure {
     /// The program may have the symmetry with one of these other guesses.
     Asymmetric(Vec<Guess>),
     TooLarge(Span, u64),
+    Exceeded(Exceeded),
     Errors(Vec<Diagnostic>),
 }
 
 /// What the attempts at one expansion have in common.
 struct Expansion<'a> {
-    inputs: (&'a Program, &'a Target, &'a Request),
+    inputs: Inputs<'a>,
     item: ItemId,
     layouts: Layouts,
     unit: u64,
@@ -74,12 +76,11 @@ struct Expansion<'a> {
 
 /// `is_symmetric` says whether the algorithm's collective treats all ranks alike.
 pub fn expand(
-    program: &Program,
+    inputs: Inputs,
     item: ItemId,
-    (target, is_symmetric): (&Target, bool),
-    request: &Request,
-) -> Result<Trace, Vec<Diagnostic>> {
-    let (inputs, layouts) = ((program, target, request), Layouts::default());
+    is_symmetric: bool,
+) -> Result<Result<Trace, Exceeded>, Vec<Diagnostic>> {
+    let (target, layouts) = (inputs.target, Layouts::default());
     let mut expansion = Expansion { inputs, item, layouts, unit: 1, asymmetry: None };
     let symmetries = (is_symmetric && target.uses_symmetry).then(|| target.symmetries());
     let mut attempts = symmetries
@@ -98,11 +99,14 @@ pub fn expand(
         }
         Some(outcome) => outcome,
     };
-    outcome.map_err(|failure| match failure {
-        Failure::Errors(errors) => errors,
-        Failure::TooLarge(span, limit) => vec![expansion.too_large(span, limit)],
-        Failure::Asymmetric(_) => unreachable!("every program has the trivial symmetry"),
-    })
+    match outcome {
+        Ok(trace) => Ok(Ok(trace)),
+        Err(Failure::Errors(errors)) => Err(errors),
+        Err(Failure::TooLarge(_, limit)) if limit < MAX_CELLS => Ok(Err(Exceeded::Chunks)),
+        Err(Failure::TooLarge(span, _)) => Err(vec![expansion.too_large(span)]),
+        Err(Failure::Exceeded(limit)) => Ok(Err(limit)),
+        Err(Failure::Asymmetric(_)) => unreachable!("every program has the trivial symmetry"),
+    }
 }
 
 impl Expansion<'_> {
@@ -147,6 +151,9 @@ impl Expansion<'_> {
                     self.asymmetry.take_if(|_| !guess.machine.symmetry.is_trivial());
                     return Err(Failure::TooLarge(span, expander.most_chunks()));
                 }
+                Err(Stop::Exceeded(limit)) if expander.errors.is_empty() => {
+                    return Err(Failure::Exceeded(limit));
+                }
                 Err(Stop::Error(error) | Stop::Fatal(error)) => expander.note(*error),
                 _ => {}
             }
@@ -158,7 +165,7 @@ impl Expansion<'_> {
     }
 
     fn subdivide(&mut self, factor: u64, span: Span) -> Result<(), Failure> {
-        let (unit, ranks) = (self.unit * factor, self.inputs.1.ranks);
+        let (unit, ranks) = (self.unit * factor, self.inputs.target.ranks);
         if unit <= 16 * u64::from(ranks).max(256) {
             self.unit = unit;
             return Ok(());
@@ -169,14 +176,14 @@ impl Expansion<'_> {
         Err(Failure::Errors(vec![Diagnostic { is_algorithms_fault: true, ..error }]))
     }
 
-    fn too_large(&self, span: Span, limit: u64) -> Diagnostic {
+    fn too_large(&self, span: Span) -> Diagnostic {
         let hint = self.asymmetry.map(|(_, span)| {
-            let origin = self.inputs.0.source(span).origin(span);
+            let origin = self.inputs.program.source(span).origin(span);
             format!(
                 "every rank has to be expanded, because {origin} does not treat the ranks alike"
             )
         });
-        let error = Diagnostic::new(span, format!("the program uses more than {limit} chunks"));
+        let error = Diagnostic::new(span, TooLarge.to_string());
         Diagnostic { is_algorithms_fault: true, ..error.hint(hint) }
     }
 }

@@ -27,6 +27,16 @@ pub struct Term {
 }
 
 impl Term {
+    /// Writes a digit with two values with the phase 0.
+    fn normalised(self) -> Self {
+        match self {
+            Self { size: 2, phase: 1, factor, .. } => {
+                Self { phase: 0, factor: factor.saturating_neg(), ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// The least and the most that the term adds under any shift.
     fn bounds(&self) -> [i64; 2] {
         let [first, last] = [0, self.size - 1].map(|it| i64::from(it) - i64::from(self.phase));
@@ -37,19 +47,15 @@ impl Term {
 
 type Terms = SmallVec<[Term; 2]>;
 
-/// Puts terms into the one form in which equal functions compare equal. A digit with two values has
-/// phase 0, and terms of one axis and phase are added up.
+/// Puts terms into the one form in which equal functions compare equal. Terms of one axis and
+/// phase are added up.
 fn normalised(terms: impl IntoIterator<Item = Term>) -> Terms {
-    let from_zero = |term: Term| match term {
-        Term { size: 2, phase: 1, factor, .. } => Term { phase: 0, factor: -factor, ..term },
-        _ => term,
-    };
-    let mut terms: Terms = terms.into_iter().map(from_zero).collect();
+    let mut terms: Terms = terms.into_iter().map(Term::normalised).collect();
     if terms.len() > 1 {
         terms.sort_unstable_by_key(|term| (term.axis, term.phase));
         terms.dedup_by(|next, kept| {
             let is_alike = (next.axis, next.phase) == (kept.axis, kept.phase);
-            kept.factor += if is_alike { next.factor } else { 0 };
+            kept.factor = kept.factor.saturating_add(if is_alike { next.factor } else { 0 });
             is_alike
         });
     }
@@ -58,58 +64,80 @@ fn normalised(terms: impl IntoIterator<Item = Term>) -> Terms {
 }
 
 /// Returns the terms of the number that is `value` without a shift, and whose `digits` rotate.
-fn rotating(value: i64, digits: impl Iterator<Item = Digit>, symmetry: &Symmetry) -> Terms {
-    normalised(digits.map(|Digit { axis, stride }| {
+fn rotating<'a>(
+    value: i64,
+    digits: impl IntoIterator<Item = &'a Digit>,
+    symmetry: &Symmetry,
+) -> impl Iterator<Item = Term> {
+    digits.into_iter().map(move |&Digit { axis, stride }| {
         let size = symmetry.axis(axis).size;
-        Term { axis, size, phase: value as u32 / stride % size, factor: stride.into() }
-    }))
+        Term { axis, size, phase: value as u32 / stride % size, factor: stride.into() }.normalised()
+    })
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Number {
     /// The value when nothing is shifted.
     pub value: i64,
-    terms: Option<Rc<Terms>>,
+    variation: Option<Rc<Variation>>,
+}
+
+/// How a number depends on the shift. Numbers that differ by a constant share one of these.
+#[derive(Debug, PartialEq, Eq)]
+struct Variation {
+    terms: Terms,
+    axes: AxisSet,
+    /// The least and the most that the terms add.
+    bounds: [i64; 2],
 }
 
 impl From<i64> for Number {
     fn from(value: i64) -> Self {
-        Self { value, terms: None }
+        Self { value, variation: None }
     }
 }
 
 impl Number {
     pub fn new(value: i64, terms: impl IntoIterator<Item = Term>) -> Option<Self> {
         let terms = normalised(terms);
-        let fits = |term: &Term| term.factor.abs() < LIMIT / i64::from(term.size);
+        let fits = |term: &Term| term.factor.saturating_abs() < LIMIT / i64::from(term.size);
         (terms.is_empty() || value.unsigned_abs() < LIMIT as u64 && terms.iter().all(fits))
-            .then(|| Self { value, terms: (!terms.is_empty()).then(|| Rc::new(terms)) })
+            .then(|| Self::with_terms(value, terms))
+    }
+
+    fn with_terms(value: i64, terms: Terms) -> Self {
+        let variation = (!terms.is_empty()).then(|| {
+            let bounds = [0, 1].map(|end| terms.iter().map(|term| term.bounds()[end]).sum());
+            Rc::new(Variation { axes: terms.iter().map(|term| term.axis).collect(), bounds, terms })
+        });
+        Self { value, variation }
     }
 
     /// Returns the number that is `value` without a shift, and whose `digits` rotate.
     pub fn rotating(value: u32, digits: &[Digit], symmetry: &Symmetry) -> Self {
-        let terms = rotating(value.into(), digits.iter().copied(), symmetry);
-        Self { value: value.into(), terms: (!terms.is_empty()).then(|| Rc::new(terms)) }
+        Self::with_terms(value.into(), normalised(rotating(value.into(), digits, symmetry)))
     }
 
     pub fn terms(&self) -> &[Term] {
-        self.terms.as_ref().map_or(&[], |terms| &terms[..])
+        self.variation.as_ref().map_or(&[], |it| &it.terms[..])
     }
 
     pub fn varies(&self) -> bool {
-        self.terms.is_some()
+        self.variation.is_some()
     }
 
     /// The axes on which the number depends.
     pub fn axes(&self) -> AxisSet {
-        self.terms().iter().map(|term| term.axis).collect()
+        self.variation.as_ref().map_or(AxisSet::default(), |it| it.axes)
     }
 
     /// Whether a shift rotates those `digits` of this index that belong to `axes`, and changes
     /// nothing else.
     pub fn follows(&self, digits: &[Digit], axes: AxisSet, symmetry: &Symmetry) -> bool {
-        let digits = digits.iter().copied().filter(|digit| axes.contains(digit.axis));
-        *self.terms() == *rotating(self.value, digits, symmetry)
+        let digits = || digits.iter().filter(|digit| axes.contains(digit.axis));
+        let expected = || rotating(self.value, digits(), symmetry);
+        // The terms are usually in order already.
+        expected().eq(self.terms().iter().copied()) || *self.terms() == *normalised(expected())
     }
 
     /// If all that a shift does to the number is to rotate some of its digits, returns those.
@@ -127,23 +155,21 @@ impl Number {
 
     /// A range that holds the number under every shift.
     pub fn bounds(&self) -> RangeInclusive<i64> {
-        let widen = |(least, most), [less, more]: [i64; 2]| (least + less, most + more);
-        let (least, most) = self.terms().iter().map(Term::bounds).fold((0, 0), widen);
+        let [least, most] = self.variation.as_ref().map_or([0, 0], |it| it.bounds);
         self.value + least..=self.value + most
     }
 
     /// Adds a constant, which must keep the number within the bounds of a list.
     pub fn offset(&self, by: u64) -> Self {
-        Self { value: self.value.wrapping_add_unsigned(by), terms: self.terms.clone() }
+        Self { value: self.value.wrapping_add_unsigned(by), variation: self.variation.clone() }
     }
 
     pub fn add(&self, other: &Self) -> Option<Self> {
         let value = self.value.checked_add(other.value)?;
-        match (&self.terms, &other.terms) {
+        match (&self.variation, &other.variation) {
             (None, None) => Some(value.into()),
-            (terms, None) | (None, terms) => {
-                (value.unsigned_abs() < LIMIT as u64).then(|| Self { value, terms: terms.clone() })
-            }
+            (one, None) | (None, one) => (value.unsigned_abs() < LIMIT as u64)
+                .then(|| Self { value, variation: one.clone() }),
             _ => Self::new(value, self.terms().iter().chain(other.terms()).copied()),
         }
     }
@@ -153,8 +179,10 @@ impl Number {
     }
 
     pub fn multiply(&self, by: i64) -> Option<Self> {
-        if by == 1 {
-            return Some(self.clone());
+        match (self.varies(), by) {
+            (false, _) => return self.value.checked_mul(by).map(Self::from),
+            (true, 1) => return Some(self.clone()),
+            _ => {}
         }
         let scale = |term: &Term| {
             let factor =
@@ -274,7 +302,7 @@ mod tests {
         ];
         for axes in [vec![(2, 1), (2, 2), (3, 4)], vec![(4, 1), (2, 4)], vec![(3, 4)]] {
             let shifts = axes.iter().map(|it| 0..it.0).multi_cartesian_product().collect_vec();
-            let axes = axes.into_iter().map(|(size, ranks)| Axis { size, ranks, pieces: 0 });
+            let axes = axes.into_iter().map(|(size, ranks)| Axis::new(size, ranks));
             let symmetry = Symmetry::try_from(axes.collect_vec()).unwrap();
             let rank = |value| Number::rotating(value, &symmetry.rank_digits(), &symmetry);
             let mut numbers = vec![rank(0), rank(5), rank(6)];

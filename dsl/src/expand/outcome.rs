@@ -1,5 +1,6 @@
 //! The ways in which evaluation can stop early, and helpers that make the common errors.
 
+use super::request::Exceeded;
 use super::value::Value;
 use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
@@ -15,6 +16,8 @@ pub enum Stop {
     Asymmetric(Span),
     /// The program needs more chunks than it may use.
     TooLarge(Span),
+    /// The program exceeds a limit that the caller has set.
+    Exceeded(Exceeded),
     /// A dry run has counted as many assignments as it may.
     DryRunEnded,
     Return(Value),

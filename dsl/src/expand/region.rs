@@ -54,14 +54,13 @@ impl Region {
         if self.has_ranks { self.chunk_count() / self.unit } else { self.rank_count() }
     }
 
-    /// Applies the next index. Returns `None` if the result cannot be written for all shifts.
-    pub fn index(&self, indices: &List, lifter: &mut Lifter) -> Option<Self> {
-        let mut region = self.clone();
-        match std::mem::replace(&mut region.has_ranks, true) {
-            true => region.chunks = lifter.select(&self.chunks, indices, self.unit)?,
-            false => region.ranks = lifter.select(&self.ranks, indices, 1)?,
+    /// Applies the next index. Fails if the result cannot be written for all shifts.
+    pub fn index(&mut self, indices: &List, lifter: &mut Lifter) -> Option<()> {
+        match std::mem::replace(&mut self.has_ranks, true) {
+            true => self.chunks = lifter.select(&self.chunks, indices, self.unit)?,
+            false => self.ranks = lifter.select(&self.ranks, indices, 1)?,
         }
-        Some(region)
+        Some(())
     }
 
     /// Narrows the region to one of its ranks.

@@ -12,7 +12,27 @@ pub struct Request {
     /// Values for the algorithm's parameters, by name. Each is a number, `true`, `false` or the
     /// name of an algorithm.
     pub settings: BTreeMap<String, String>,
-    /// A lower limit than usual on the chunks that the program may use, for a caller that cannot
-    /// wait long.
-    pub most_chunks: Option<u64>,
+}
+
+/// Limits for a caller that has no use for a large or a slow algorithm, and wants to know soon.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Limits {
+    /// The most chunks that the representatives' buffers may have, and that their assignments may read
+    /// and write.
+    pub chunks: Option<u64>,
+    /// The most times that data may pass from one rank to another on its way to an output.
+    pub hops: Option<u32>,
+    /// The most sources of one reduction.
+    pub sources: Option<u64>,
+}
+
+/// The one of a request's [`Limits`] that a program has exceeded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exceeded {
+    /// [`Limits::chunks`].
+    Chunks,
+    /// [`Limits::hops`].
+    Hops,
+    /// [`Limits::sources`].
+    Sources,
 }

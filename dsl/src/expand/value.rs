@@ -84,7 +84,10 @@ impl List {
 
     /// Returns an item of a list that holds only numbers, such as a region's ranks.
     pub fn number_at(&self, index: u64) -> Number {
-        self.at(index).number().expect("the list holds numbers")
+        match self {
+            Self::Range { start, .. } => start.offset(index),
+            Self::Items(items, _) => items[index as usize].number().expect("it holds numbers"),
+        }
     }
 
     pub fn numbers(&self) -> impl Iterator<Item = Number> + Clone {

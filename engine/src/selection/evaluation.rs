@@ -3,22 +3,17 @@
 
 use std::sync::Arc;
 
+use hocket_dsl::{Exceeded, Limits as TraceLimits};
 use hocket_plan::abi::RankProgram;
-use hocket_plan::{Area, Engine, Protocol, Rank, ReductionOrder, Registered};
+use hocket_plan::{Area, Engine, Protocol, Rank, ReductionOrder};
 use hocket_runtime::{Filter, Query, Recipe};
-use hocket_tuner::{
-    Estimate, Limits, Model, RoughEstimate, ScaledDownMachines, SimulatedMachine, Switching,
-};
-use itertools::Itertools;
+use hocket_tuner::{Estimate, Limits, Model, RoughEstimate, SimulatedMachine, Switching};
 
 use super::candidates::{self, EligibleAlgorithm, Verdict};
+use super::schedules::{Schedules, Traces};
 use super::simulator::refused;
 use crate::memo::Memo;
-use crate::{Error, Hardware, Verified};
-
-/// A function that compiles a recipe and caches the schedule. It is used for schedules that may
-/// later be run, and not for those of scaled-down machines.
-pub(crate) type Compile<'a> = &'a dyn Fn(&Recipe) -> Result<Arc<Verified>, Error>;
+use crate::{Error, Hardware};
 
 /// What is known about a schedule before it is simulated at a call's size.
 #[derive(Clone, Copy)]
@@ -35,12 +30,17 @@ pub(crate) struct ScheduleSummary {
     /// Whether any transfer uses packets or lines.
     has_flags: bool,
     asks_for_switch: bool,
+    /// The number of steps that are simulated for each tile.
+    pub steps: usize,
 }
 
 /// The simulated machine for one [`Hardware`], and the results that are cached for it.
 pub(crate) struct MachineCache {
     pub machine: SimulatedMachine,
-    scaled_down: Option<ScaledDownMachines>,
+    /// See [`SimulatedMachine::least_hop_us`].
+    pub least_hop_us: f64,
+    by_nodes: ReductionOrder,
+    traces: Traces,
     models: Memo<(Recipe, Switching), Arc<Model>>,
     summaries: Memo<(Recipe, Switching, Limits), ScheduleSummary>,
 }
@@ -48,9 +48,11 @@ pub(crate) struct MachineCache {
 impl MachineCache {
     pub fn new(hardware: Hardware) -> Result<Self, Error> {
         let machine = SimulatedMachine::of(hardware).map_err(refused)?;
-        let (scaled_down, (models, summaries)) =
-            (ScaledDownMachines::of(&machine), Default::default());
-        Ok(Self { machine, scaled_down, models, summaries })
+        let Hardware { ranks, nodes, .. } = machine.hardware();
+        let (by_nodes, least_hop_us) =
+            (ReductionOrder::by_nodes(*ranks, nodes), machine.least_hop_us());
+        let (traces, models, summaries) = Default::default();
+        Ok(Self { machine, least_hop_us, by_nodes, traces, models, summaries })
     }
 }
 
@@ -60,6 +62,10 @@ pub(crate) struct Entry<'a> {
     pub recipe: Recipe,
     /// The recipe's position in the list of its algorithm's recipes.
     pub position: usize,
+    /// The limits within which the algorithm was expanded.
+    pub limits: TraceLimits,
+    /// The size of the algorithm's trace, or the limit that it exceeds.
+    pub size: Result<usize, Exceeded>,
     pub summary: Option<ScheduleSummary>,
     pub verdict: Verdict,
 }
@@ -91,7 +97,8 @@ impl Entry<'_> {
 pub(crate) struct Evaluator<'a> {
     pub cache: &'a MachineCache,
     pub query: &'a Query<'a>,
-    pub compile: Compile<'a>,
+    /// The schedules that have been compiled for this call.
+    pub schedules: Schedules,
 }
 
 impl<'a> Evaluator<'a> {
@@ -100,13 +107,14 @@ impl<'a> Evaluator<'a> {
     pub fn new_entry(
         &self,
         eligible: &'a EligibleAlgorithm,
-        position: usize,
-        recipe: Recipe,
+        (position, recipe): (usize, Recipe),
+        limits: TraceLimits,
     ) -> Entry<'a> {
-        let query = self.query;
-        let summary = (eligible.algorithm)
-            .check_choices(query.tuning.protocol, query.tuning.direction)
-            .and_then(|()| self.summary(eligible, &recipe));
+        let (query, size) = (self.query, self.trace_size(eligible, &recipe, limits));
+        let summary = size.clone().and_then(|size| {
+            size.map_err(|exceeded| self.refusal(exceeded, limits))?;
+            self.summary(eligible, &recipe, limits)
+        });
         let is_asked_for =
             query.algorithm.is_some() || query.tuning.filter.is_some_and(Filter::forces_switch);
         let ruled_out = |why: &str| Verdict::RuledOut(why.into());
@@ -130,7 +138,8 @@ impl<'a> Evaluator<'a> {
             }
             Ok(it) => Verdict::Estimated(it.rough.time_us(query.bytes)),
         };
-        let mut entry = Entry { eligible, recipe, position, summary: summary.ok(), verdict };
+        let (size, summary) = (size.unwrap_or(Ok(0)), summary.ok());
+        let mut entry = Entry { eligible, recipe, position, limits, size, summary, verdict };
         // A compiled schedule may not suit the call's buffers. That is checked now, so that an
         // unusable schedule does not push other candidates off the shortlist.
         if entry.estimate().is_some()
@@ -140,6 +149,29 @@ impl<'a> Evaluator<'a> {
             entry.verdict = ruled_out(&why.to_string());
         }
         entry
+    }
+
+    /// Expands an algorithm, and returns the size of its trace or the limit that the trace exceeds.
+    pub fn trace_size(
+        &self,
+        EligibleAlgorithm { algorithm, .. }: &EligibleAlgorithm,
+        recipe: &Recipe,
+        limits: TraceLimits,
+    ) -> Result<Result<usize, Exceeded>, Error> {
+        algorithm.check_choices(self.query.tuning.protocol, self.query.tuning.direction)?;
+        self.cache.traces.size(algorithm, &self.modelled_recipe(recipe), limits)
+    }
+
+    fn refusal(&self, exceeded: Exceeded, TraceLimits { chunks, hops, .. }: TraceLimits) -> Error {
+        let (chunks, hops) = (chunks.unwrap_or_default(), hops.unwrap_or_default());
+        Error::Usage(match exceeded {
+            Exceeded::Chunks => format!("it is too large to try: it moves over {chunks} chunks"),
+            Exceeded::Sources => "a reduction has more sources than a kernel can take".into(),
+            Exceeded::Hops => {
+                let least_us = f64::from(hops) * self.cache.least_hop_us;
+                format!("its data makes over {hops} hops, which take over {least_us:.0} us")
+            }
+        })
     }
 
     /// Returns the recipe that is modelled in place of `recipe`. If all ranks are linked, a
@@ -152,75 +184,50 @@ impl<'a> Evaluator<'a> {
         recipe
     }
 
-    fn model(&self, recipe: &Recipe) -> Result<Arc<Model>, Error> {
+    fn model(
+        &self,
+        eligible: &EligibleAlgorithm,
+        recipe: &Recipe,
+        limits: TraceLimits,
+    ) -> Result<Arc<Model>, Error> {
         let (recipe, switching) = (self.modelled_recipe(recipe), candidates::switching(self.query));
         self.cache.models.get((recipe.clone(), switching), || {
-            let verified = (self.compile)(&recipe)?;
+            let subject = (&eligible.algorithm, &recipe);
+            let verified = self.cache.traces.compile(subject, limits, &self.schedules)?;
             Model::new(&verified, &self.cache.machine, switching).map(Arc::new).map_err(refused)
         })
     }
 
-    /// Summarises a recipe's schedule. For a large machine, the summary is extrapolated from
-    /// scaled-down machines if the algorithm compiles for them.
     fn summary(
         &self,
         eligible: &EligibleAlgorithm,
         recipe: &Recipe,
+        trace_limits: TraceLimits,
     ) -> Result<ScheduleSummary, Error> {
-        let switching = candidates::switching(self.query);
         let limits = Limits { slice_bytes: None, ..candidates::limits(self.query) };
-        let of = |model: &Model, machine: &SimulatedMachine| {
-            let (program, target) = (model.program(), machine.hardware());
-            let required = ReductionOrder::by_nodes(target.ranks, &target.nodes);
-            let RankProgram { reduction_order: order, copies, .. } = program;
-            Ok::<_, Error>(ScheduleSummary {
+        let key = (self.modelled_recipe(recipe), candidates::switching(self.query), limits);
+        self.cache.summaries.get(key, || {
+            let model = self.model(eligible, recipe, trace_limits)?;
+            let RankProgram { reduction_order: order, copies, widest, scratch, .. } =
+                model.program();
+            Ok(ScheduleSummary {
                 rough: model.rough(limits).map_err(refused)?,
-                lanes: program.widest,
+                lanes: *widest,
                 statements: model.statements(),
-                is_invariant: order.as_ref().is_ok_and(|it| it.is_empty() || *it == required),
+                is_invariant: order
+                    .as_ref()
+                    .is_ok_and(|it| it.is_empty() || *it == self.cache.by_nodes),
                 only_copies: copies.is_some(),
-                has_flags: program.scratch.slots_of(Area::Packets)
-                    + program.scratch.slots_of(Area::Lines)
-                    > 0,
+                has_flags: scratch.slots_of(Area::Packets) + scratch.slots_of(Area::Lines) > 0,
                 asks_for_switch: model.asks_for_switch(),
+                steps: model.steps(),
             })
-        };
-        // On a large machine, it is not worth estimating each kind of buffer. A single registered
-        // buffer counts as none.
-        let mut recipe = recipe.clone();
-        if self.cache.scaled_down.is_some() {
-            recipe.target.in_place = true;
-            if recipe.target.registered != Registered::BOTH {
-                recipe.target.registered = Registered::NEITHER;
-            }
-        }
-        let recipe = &recipe;
-        let on_small_machine = |machine: &SimulatedMachine| {
-            let (mut target, small) = (recipe.target.clone(), machine.hardware().target());
-            (target.ranks, target.nodes, target.domains) =
-                (small.ranks, small.nodes, small.domains);
-            (target.root, target.wiring) = (Rank(0), None);
-            let verified = eligible.algorithm.compile(&target).ok()?;
-            of(&Model::new(&verified, machine, switching).ok()?, machine).ok()
-        };
-        let extrapolated = || {
-            let scaled_down = self.cache.scaled_down.as_ref()?;
-            let all =
-                scaled_down.machines.iter().map_while(on_small_machine).collect_array::<3>()?;
-            Some(ScheduleSummary {
-                rough: scaled_down.extrapolate(all.map(|it| it.rough)),
-                ..all[2]
-            })
-        };
-        // Some algorithms, such as MSCCL files, compile only for the full number of ranks.
-        let in_full = || of(&*self.model(recipe)?, &self.cache.machine);
-        let key = (self.modelled_recipe(recipe), switching, limits);
-        self.cache.summaries.get(key, || extrapolated().map_or_else(in_full, Ok))
+        })
     }
 
     /// Simulates an entry with its best launch, and checks that the runtime would accept it.
     pub fn simulate(&self, entry: &Entry) -> Result<Verdict, Error> {
-        let (query, model) = (self.query, self.model(&entry.recipe)?);
+        let (query, model) = (self.query, self.model(entry.eligible, &entry.recipe, entry.limits)?);
         let estimate =
             model.best_launch(query.bytes, candidates::limits(query)).map_err(refused)?;
         let choice = candidates::choice(query, entry.recipe.clone(), estimate.launch);
@@ -231,7 +238,7 @@ impl<'a> Evaluator<'a> {
     /// Gives a simulated entry the fewest blocks with which it keeps to `time_limit`.
     pub fn reduce_blocks(&self, entry: &mut Entry, time_limit: impl Fn(&Estimate) -> f64) {
         if let (Verdict::Simulated(fastest, _), Ok(model)) =
-            (&entry.verdict, self.model(&entry.recipe))
+            (&entry.verdict, self.model(entry.eligible, &entry.recipe, entry.limits))
         {
             let call = (self.query.bytes, candidates::limits(self.query));
             let estimate = model.with_fewest_blocks(call, *fastest, time_limit(fastest));

@@ -7,11 +7,13 @@
 mod candidates;
 mod evaluation;
 mod ranking;
+mod schedules;
 mod selector;
 mod simulator;
 
 pub(crate) use candidates::EligibleAlgorithm;
 pub use candidates::{Candidate, Verdict, may_pipeline};
 pub use ranking::as_selected;
+pub(crate) use schedules::Schedules;
 pub(crate) use selector::Selector;
 pub use simulator::{refused, switching};

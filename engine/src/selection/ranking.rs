@@ -1,23 +1,47 @@
 //! Ranks the candidates for a call, while compiling and simulating as few of them as possible.
 //!
-//! 1. Each algorithm gets a rough estimate for one of its candidates.
+//! 1. Each algorithm gets a rough estimate for one of its candidates. See [`first_entries`].
 //! 2. The algorithms with the best estimates are then estimated with all their candidates.
 //! 3. The candidates with the best estimates are simulated at the call's real size.
 //! 4. The simplest candidate that is nearly as fast as the fastest is chosen.
 //! 5. That candidate gives up blocks for as long as it stays nearly as fast.
 
-use hocket_plan::Protocol;
+use std::cmp::Reverse;
+use std::convert::Infallible;
+use std::num::NonZero;
+
+use hocket_dsl::{Exceeded, Limits as TraceLimits};
+use hocket_plan::abi::MAX_PLACES;
+use hocket_plan::effort::{in_parallel, pass};
+use hocket_plan::{MAX_CELLS, Protocol};
 use hocket_runtime::{Query, Recipe};
 use hocket_tuner::{Estimate, Launch, Limits, Model};
 use itertools::{Itertools, chain};
 
 use super::candidates::{self, Candidate, EligibleAlgorithm, Verdict};
-use super::evaluation::{Compile, Entry, Evaluator, MachineCache, ScheduleSummary};
+use super::evaluation::{Entry, Evaluator, MachineCache, ScheduleSummary};
+use super::schedules::Schedules;
 use super::simulator::refused;
 use crate::{Error, Hardware, NetworkKind};
 
 /// The number of algorithms that are estimated with all their candidates.
 const FULLY_ESTIMATED_ALGORITHMS: usize = 4;
+/// Further algorithms are not estimated with all their candidates once the traces of those that have
+/// been add up to this size.
+const FULLY_ESTIMATED_SIZE: usize = 1 << 15;
+
+/// The most candidates that are simulated at a call's size. Further ones are not simulated once the
+/// steps of those that have been add up to [`SIMULATED_STEPS`].
+const SIMULATED_CANDIDATES: usize = 16;
+const SIMULATED_STEPS: usize = 1 << 16;
+
+/// At first, an algorithm is expanded only as long as its data makes at most this many hops.
+const FIRST_HOPS: u32 = 1 << 8;
+
+/// A built-in algorithm is left out if its trace is larger than this, unless no other can run the call.
+/// Such an algorithm would take seconds to compile.
+const MOST_CHUNKS: u64 = 1 << 21;
+
 /// A candidate is dropped if its estimate is more than this many times the best estimate.
 const MAX_ESTIMATE_RATIO: f64 = 2.5;
 /// If a call's data takes this many times as long as its latency, packets and lines cannot make the
@@ -46,77 +70,181 @@ const SCHEDULE_GAIN: f64 = 0.01;
 const PROTOCOL_GAIN_US: f64 = 0.07;
 
 /// Returns every candidate that was considered. The chosen one comes first, and the others follow
-/// in the order of their times.
+/// in the order of their times. The chosen one's schedule is added to `kept`.
 pub(crate) fn ranked(
     cache: &MachineCache,
     query: &Query,
     algorithms: &[EligibleAlgorithm],
-    compile: Compile,
+    kept: &Schedules,
 ) -> Vec<Candidate> {
+    let evaluator = Evaluator { cache, query, schedules: Schedules::default() };
+    let candidates = sorted(query, chosen_first(&evaluator, algorithms));
+    // The other schedules would take much memory, and their models are all that later calls need.
+    if let Some(Candidate { choice, .. }) = candidates.first()
+        && let Some(compiled) = evaluator.schedules.known(&choice.recipe)
+    {
+        _ = kept.get(choice.recipe.clone(), || compiled);
+    }
+    candidates
+}
+
+/// Makes the same choice as [`ranked`], and then also simulates the candidates that had only an
+/// estimate.
+pub(crate) fn explained(
+    cache: &MachineCache,
+    query: &Query,
+    algorithms: &[EligibleAlgorithm],
+) -> Vec<Candidate> {
+    let evaluator = Evaluator { cache, query, schedules: Schedules::default() };
+    let mut entries = chosen_first(&evaluator, algorithms);
+    let others = entries.iter().positions(|entry| entry.estimate().is_some()).collect_vec();
+    simulate(&evaluator, &mut entries, &others);
+    sorted(query, entries)
+}
+
+fn chosen_first<'a>(
+    evaluator: &Evaluator<'a>,
+    algorithms: &'a [EligibleAlgorithm],
+) -> Vec<Entry<'a>> {
+    let query = evaluator.query;
     if let Some(filter) = query.tuning.filter.filter(|_| query.algorithm.is_none()) {
         let allowed = algorithms.iter().filter(|it| filter.allows(&it.name)).collect_vec();
-        let candidates = ranked_unfiltered(cache, query, &allowed, compile);
+        let entries = chosen_first_among(evaluator, &allowed);
         // A forced filter has no fall-back. If the best allowed candidate cannot run the call, it
         // is still returned, and the runtime reports why.
-        match candidates.first().map(|best| &best.verdict) {
-            Some(Verdict::Simulated(..)) => return candidates,
-            Some(_) if filter.is_forced => return candidates,
+        match entries.first().map(|best| &best.verdict) {
+            Some(Verdict::Simulated(..)) => return entries,
+            Some(_) if filter.is_forced => return entries,
             _ => tracing::debug!("no algorithm that {filter:?} allows can run the call"),
         }
     }
-    ranked_unfiltered(cache, query, &algorithms.iter().collect_vec(), compile)
+    chosen_first_among(evaluator, &algorithms.iter().collect_vec())
 }
 
-/// Ranks the candidates of the given algorithms, without regard to any filter.
-fn ranked_unfiltered(
-    cache: &MachineCache,
-    query: &Query,
-    algorithms: &[&EligibleAlgorithm],
-    compile: Compile,
-) -> Vec<Candidate> {
-    let evaluator = Evaluator { cache, query, compile };
-    let recipes = |eligible| candidates::recipes(&cache.machine, query, eligible).into_iter();
-    let first = |eligible| {
+/// Runs `work` for each item on all cores.
+fn each<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let cores = std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
+    let Ok(results) = in_parallel(items, cores, |item| Ok::<_, Infallible>(work(item)));
+    results
+}
+
+fn recipes(evaluator: &Evaluator, eligible: &EligibleAlgorithm) -> Vec<(usize, Recipe)> {
+    let all = candidates::recipes(&evaluator.cache.machine, evaluator.query, eligible);
+    all.into_iter().enumerate().collect()
+}
+
+/// Estimates one candidate of each algorithm.
+///
+/// On a large machine a ring has very many steps, and takes long both to compile and to run. So the
+/// algorithms with few hops are estimated first. The others are expanded only until their hops alone
+/// take longer than the best estimate.
+fn first_entries<'a>(
+    evaluator: &Evaluator<'a>,
+    algorithms: &[&'a EligibleAlgorithm],
+) -> Vec<Entry<'a>> {
+    let estimate = |algorithms: &[&'a EligibleAlgorithm], limits: TraceLimits| {
         // For a long call, an algorithm may be worth considering only if it is pipelined.
         let order = |(_, Recipe { target, .. }): &(usize, Recipe)| {
             (target.protocol != Protocol::Bulk, !target.is_pipelined)
         };
-        let (position, recipe) = recipes(eligible).enumerate().min_by_key(order)?;
-        Some(evaluator.new_entry(eligible, position, recipe))
-    };
-    let mut entries = algorithms.iter().copied().filter_map(first).collect_vec();
-
-    for index in shortlist(&mut entries).into_iter().take(FULLY_ESTIMATED_ALGORITHMS) {
-        let Entry { eligible, position: known, summary, .. } = entries[index];
-        let is_long = summary.is_some_and(|ScheduleSummary { rough, .. }| {
-            rough.per_byte_us * query.bytes as f64 > LONG_CALL_RATIO * rough.latency_us
+        let mut firsts = each(algorithms, |&eligible| {
+            let first = recipes(evaluator, eligible).into_iter().min_by_key(order);
+            let first = first.expect("every algorithm has a recipe");
+            let limits =
+                TraceLimits { chunks: limits.chunks.filter(|_| eligible.is_built_in), ..limits };
+            let size = evaluator.trace_size(eligible, &first.1, limits).ok().and_then(Result::ok);
+            (size, eligible, first, limits)
         });
-        for (position, recipe) in recipes(eligible).enumerate() {
-            if position != known && (!is_long || recipe.target.protocol == Protocol::Bulk) {
-                entries.push(evaluator.new_entry(eligible, position, recipe));
-            }
-        }
-    }
-
-    // A schedule for many ranks takes seconds to compile, so fewer candidates are simulated.
-    let simulations = match query.hardware.ranks {
-        ..=32 => 16,
-        33..=128 => 4,
-        129..=256 => 2,
-        _ => 1,
+        // The cores end together if the largest schedules are started first.
+        firsts.sort_by_key(|first| Reverse(first.0));
+        each(&firsts, |(_, eligible, first, limits)| {
+            evaluator.new_entry(eligible, first.clone(), *limits)
+        })
     };
-    // Estimates may come from scaled-down machines, so every shortlisted candidate may fail on the
-    // real machine. The next best candidates are then tried.
+    let sources = Some(MAX_PLACES as u64 - 1);
+    let mut limits = TraceLimits { chunks: Some(MOST_CHUNKS), hops: Some(FIRST_HOPS), sources };
+    let mut entries = estimate(algorithms, limits);
+    loop {
+        let best_us = entries.iter().filter_map(Entry::estimate).reduce(f64::min);
+        // The limit is a power of two, so that calls of similar sizes share their traces.
+        let hops =
+            |us: f64| ((us / evaluator.cache.least_hop_us) as u32).checked_next_power_of_two();
+        let hops = best_us.and_then(hops).map(|hops| hops.max(FIRST_HOPS));
+        let exceeded = match limits.hops {
+            Some(known) if hops.is_none_or(|hops| hops > known) => {
+                limits.hops = hops;
+                Exceeded::Hops
+            }
+            _ if best_us.is_none() && limits.chunks.is_some() => {
+                limits.chunks = limits.chunks.map(|it| 4 * it).filter(|&it| it < MAX_CELLS);
+                Exceeded::Chunks
+            }
+            _ => return entries,
+        };
+        let again = entries.extract_if(.., |entry| entry.size == Err(exceeded));
+        let again = again.map(|entry| entry.eligible).collect_vec();
+        entries.extend(estimate(&again, limits));
+    }
+}
+
+/// Evaluates the candidates of the given algorithms, and puts the chosen one first.
+fn chosen_first_among<'a>(
+    evaluator: &Evaluator<'a>,
+    algorithms: &[&'a EligibleAlgorithm],
+) -> Vec<Entry<'a>> {
+    let mut entries = pass("comparing algorithms", || first_entries(evaluator, algorithms));
+    let best = shortlist(&mut entries).into_iter().take(FULLY_ESTIMATED_ALGORITHMS);
+    let size = |index: usize| entries[index].size.unwrap_or_default();
+    let others = affordable(best, FULLY_ESTIMATED_SIZE, size).into_iter().flat_map(|index| {
+        let Entry { eligible, position: known, summary, limits, .. } = entries[index];
+        let is_long = summary.is_some_and(|ScheduleSummary { rough, .. }| {
+            rough.per_byte_us * evaluator.query.bytes as f64 > LONG_CALL_RATIO * rough.latency_us
+        });
+        let is_wanted = move |(position, recipe): &(usize, Recipe)| {
+            *position != known && (!is_long || recipe.target.protocol == Protocol::Bulk)
+        };
+        let wanted = recipes(evaluator, eligible).into_iter().filter(is_wanted);
+        wanted.map(move |recipe| (eligible, recipe, limits))
+    });
+    let (others, estimate) = (others.collect_vec(), Evaluator::new_entry);
+    entries.extend(pass("comparing protocols", || {
+        each(&others, |(eligible, recipe, limits)| {
+            estimate(evaluator, eligible, recipe.clone(), *limits)
+        })
+    }));
+    // The runtime may refuse every shortlisted candidate. The next best ones are then tried.
     while entries.iter().any(|it| it.estimate().is_some())
         && entries.iter().all(|it| it.time().is_none())
     {
-        for index in shortlist(&mut entries).into_iter().take(simulations) {
-            let simulated = evaluator.simulate(&entries[index]);
-            entries[index].verdict =
-                simulated.unwrap_or_else(|why| Verdict::RuledOut(why.to_string()));
-        }
+        let best = shortlist(&mut entries).into_iter().take(SIMULATED_CANDIDATES);
+        let steps = |index: usize| entries[index].summary.map_or(0, |it| it.steps);
+        let best = affordable(best, SIMULATED_STEPS, steps);
+        simulate(evaluator, &mut entries, &best);
     }
-    choose_and_sort(&evaluator, entries)
+    choose(evaluator, &mut entries);
+    entries
+}
+
+/// Takes indices until their costs have reached `budget`.
+fn affordable(
+    indices: impl Iterator<Item = usize>,
+    budget: usize,
+    cost: impl Fn(usize) -> usize,
+) -> Vec<usize> {
+    let mut spent = 0;
+    let is_affordable = |&index: &usize| {
+        spent += cost(index);
+        spent < budget
+    };
+    indices.take_while_inclusive(is_affordable).collect()
+}
+
+fn simulate(evaluator: &Evaluator, entries: &mut [Entry], indices: &[usize]) {
+    let verdicts =
+        pass("simulating", || each(indices, |&index| evaluator.simulate(&entries[index])));
+    for (&index, verdict) in indices.iter().zip(verdicts) {
+        entries[index].verdict = verdict.unwrap_or_else(|why| Verdict::RuledOut(why.to_string()));
+    }
 }
 
 /// Returns the indices of the entries whose estimates are near the best, with the best first. It
@@ -144,11 +272,10 @@ fn time_limit(estimate: &Estimate, least_us: f64) -> f64 {
     least_us * (1.0 + if is_link_bound(estimate) { LINK_BOUND_GAIN } else { BLOCKS_GAIN })
 }
 
-/// Puts the chosen entry first and sorts the others by time. `entries` must be in order of
-/// preference, because the first one that is nearly as fast as all the others is chosen.
-fn choose_and_sort(evaluator: &Evaluator, mut entries: Vec<Entry>) -> Vec<Candidate> {
-    let Evaluator { cache, query, .. } = evaluator;
-    let Hardware { gpus, network, ranks, .. } = cache.machine.hardware();
+/// Puts the chosen entry first. `entries` must be in order of preference, because the first one that
+/// is nearly as fast as all the others is chosen.
+fn choose(evaluator: &Evaluator, entries: &mut [Entry]) {
+    let Hardware { gpus, network, ranks, .. } = evaluator.cache.machine.hardware();
     let is_rough = (1..*ranks).contains(gpus) || *network == NetworkKind::Tcp;
     let program_gain = if is_rough { ROUGH_PROGRAM_GAIN } else { PROGRAM_GAIN };
     let is_near = |entry: &Entry| {
@@ -171,9 +298,13 @@ fn choose_and_sort(evaluator: &Evaluator, mut entries: Vec<Entry>) -> Vec<Candid
         entries[..=chosen].rotate_right(1);
         let least_us = entries.iter().filter_map(Entry::time).fold(f64::INFINITY, f64::min);
         evaluator.reduce_blocks(&mut entries[0], |own| time_limit(own, least_us));
-        let time = |entry: &Entry| entry.time().or(entry.estimate()).unwrap_or(f64::INFINITY);
-        entries[1..].sort_by_key(|entry| (entry.time().is_none(), time(entry).to_bits()));
     }
+}
+
+/// Sorts all entries but the first by time.
+fn sorted(query: &Query, mut entries: Vec<Entry>) -> Vec<Candidate> {
+    let time = |entry: &Entry| entry.time().unwrap_or(f64::INFINITY).to_bits();
+    entries.get_mut(1..).unwrap_or_default().sort_by_key(time);
     let candidate = |Entry { recipe, verdict, .. }| {
         let slice_bytes = query.tuning.slice_bytes.unwrap_or(u64::MAX);
         let launch = match verdict {

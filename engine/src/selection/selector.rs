@@ -7,8 +7,8 @@ use hocket_runtime::{Choice, Hardware, Query, Tuning};
 use hocket_tuner::Switching;
 
 use super::candidates::{self, Candidate, EligibleAlgorithm};
-use super::evaluation::{Compile, MachineCache};
-use super::ranking;
+use super::evaluation::MachineCache;
+use super::{Schedules, ranking};
 use crate::Error;
 use crate::memo::Memo;
 
@@ -51,9 +51,8 @@ impl Selector {
         &self,
         query: &Query,
         algorithms: &[EligibleAlgorithm],
-        compile: Compile,
     ) -> Result<Vec<Candidate>, Error> {
-        Ok(ranking::ranked(&self.cached(query.hardware)?.cache, query, algorithms, compile))
+        Ok(ranking::explained(&self.cached(query.hardware)?.cache, query, algorithms))
     }
 
     /// Chooses how to run a call. If no candidate can run the call, this returns the simplest one,
@@ -62,7 +61,7 @@ impl Selector {
         &self,
         query: &Query,
         algorithms: &[EligibleAlgorithm],
-        compile: Compile,
+        schedules: &Schedules,
     ) -> Result<Choice, Error> {
         let PerHardware { cache, choices } = &*self.cached(query.hardware)?;
         let key = ChoiceKey {
@@ -75,7 +74,7 @@ impl Selector {
             max_blocks: query.max_blocks,
         };
         choices.get(key, || {
-            let first = ranking::ranked(cache, query, algorithms, compile).into_iter().next();
+            let first = ranking::ranked(cache, query, algorithms, schedules).into_iter().next();
             first.map(|it| it.choice).ok_or(Error::Usage("no algorithm computes this".into()))
         })
     }

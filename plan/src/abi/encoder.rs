@@ -14,15 +14,15 @@ use super::posts::{Post, posts};
 use super::ring::Ring;
 use super::shape::{Fan, MoveShape, Stage};
 use crate::{
-    Lane, LaneId, Move, Origin, OriginId, Place, Rank, Schedule, Signal, SignalKind, Step, StepId,
-    Wait,
+    Function, Lane, LaneId, Move, Origin, OriginId, Place, Rank, Schedule, Signal, SignalKind,
+    Step, StepId, Wait,
 };
 
 /// The most waits in one stage, and likewise the most signals and the most posts. A step with more
 /// takes several stages.
 const MAX_COUNTERS: usize = 256;
 /// The most places in one stage, and so in one move.
-const MAX_PLACES: usize = PAGE_ENTRIES - 2 * MAX_COUNTERS - 1;
+pub const MAX_PLACES: usize = PAGE_ENTRIES - 2 * MAX_COUNTERS - 1;
 
 /// The error for a move that has more sources and destinations than a kernel can take.
 #[derive(Clone, Debug, Error)]
@@ -246,7 +246,7 @@ impl<'a> LaneEncoder<'a> {
         let mut rows = sources.iter().map(source).chain(destinations).collect_vec();
         let last = *sources.last().expect("a verified move has sources");
         rows[0].0.tag |= (last as u32) << flags::LAST_TURN_SHIFT;
-        rows[0].0.tag |= if one.completes { flags::COMPLETES } else { 0 };
+        rows[0].0.tag |= if one.applies == Function::Finish { flags::COMPLETES } else { 0 };
         rows[0].0.tag |= if shape.multicast.from { flags::MULTICAST_FROM } else { 0 };
         rows[one.from.len()].0.tag |= if shape.multicast.to { flags::MULTICAST_TO } else { 0 };
         rows

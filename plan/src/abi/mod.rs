@@ -24,7 +24,7 @@ mod workspace;
 
 pub use channels::{ChannelBudget, ChannelLayout, LEASE_UNIT, Mailbox, grant, header};
 pub use copies::{ChunkCopy, Copies};
-pub use encoder::TooWide;
+pub use encoder::{MAX_PLACES, TooWide};
 pub use entry::{Entry, EntryKind, LocalRanks, PAGE_ENTRIES, flags};
 pub use posts::{Post, posts};
 pub use probe::{ProbeLaunch, ProbeSlot};

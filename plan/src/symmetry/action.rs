@@ -1,14 +1,14 @@
 //! How a symmetry maps the places and the steps of a collective.
 //!
-//! A shift maps a place to the image of its rank. A slot of scratch keeps its number. In the caller's
+//! A shift maps a place to the image of its rank. A slot usually keeps its number. In the caller's
 //! buffers the piece rotates, and so does the part if the buffer has one for each rank. The
 //! definition of every collective without a root is the same after such a mapping.
 
 use std::ops::Deref;
 
-use itertools::chain;
+use itertools::{Itertools, chain};
 
-use super::{Digit, Digits, Image, Shift, Symmetry};
+use super::{AxisSet, Digit, Digits, Image, Shift, Symmetry};
 use crate::{Area, Collective, Lane, Place, Rank, Step};
 
 /// A symmetry together with the layout of a collective's buffers.
@@ -17,6 +17,7 @@ pub struct Action {
     symmetry: Symmetry,
     input: Digits,
     output: Digits,
+    scratch: Digits,
 }
 
 impl Deref for Action {
@@ -34,9 +35,16 @@ impl Action {
             let of_part = |it: Digit| Digit { stride: it.stride.saturating_mul(pieces), ..it };
             let parts = symmetry.rank_digits().into_iter().map(of_part);
             let parts = parts.filter(|_| collective.has_part_for_each_rank(area));
-            chain(symmetry.piece_digits(), parts).collect()
+            chain(symmetry.piece_digits(), parts).sorted().collect()
         };
-        Self { input: digits(Area::Input), output: digits(Area::Output), symmetry }
+        let (input, output) = (digits(Area::Input), digits(Area::Output));
+        Self { input, output, scratch: symmetry.slot_digits(), symmetry }
+    }
+
+    /// Returns the same action, with `axes` as the lowest digits of the slots.
+    pub fn with_slots(&self, axes: AxisSet) -> Self {
+        let symmetry = self.symmetry.with_slots(axes);
+        Self { scratch: symmetry.slot_digits(), symmetry, ..self.clone() }
     }
 
     /// Returns the digits of a chunk's number in `area` that rotate.
@@ -44,6 +52,7 @@ impl Action {
         match area {
             Area::Input => &self.input,
             Area::Output => &self.output,
+            Area::Scratch => &self.scratch,
             _ => &[],
         }
     }

@@ -50,7 +50,7 @@ impl Target {
         // Rings go through every second node backwards, and so repeat after two nodes.
         let mut in_pairs = rotations.clone();
         if let (Some(last), [.., Axis { size, ranks, .. }]) = (in_pairs.last_mut(), &levels[..]) {
-            let axes = vec![Axis { size: size / 2, ranks: 2 * ranks, pieces: 0 }];
+            let axes = vec![Axis::new(size / 2, 2 * ranks)];
             *last = Some(axes).filter(|axes| size % 2 == 0 && *size > 2 && holds(axes));
         }
         let subsets = |kind: Vec<Option<Vec<Axis>>>| kind.into_iter().flatten().powerset();
@@ -75,7 +75,7 @@ impl Target {
         let mut below = 1;
         let level = |stride: u32| {
             let fits = stride > below && stride.is_multiple_of(below);
-            let level = Axis { size: stride / below, ranks: below, pieces: 0 };
+            let level = Axis::new(stride / below, below);
             (fits && self.ranks.is_multiple_of(stride)).then(|| {
                 below = stride;
                 level
@@ -86,13 +86,13 @@ impl Target {
 
     fn is_symmetric(&self, symmetry: &Symmetry) -> bool {
         symmetry.preserves(&self.nodes, self.ranks)
-            && symmetry.preserves(&self.domains, self.ranks)
+            && (self.domains == self.nodes || symmetry.preserves(&self.domains, self.ranks))
             && self.wiring.as_ref().is_none_or(|wiring| wiring.has_symmetry(symmetry))
     }
 }
 
 /// Splits a rotation whose size is a power of two into an axis for each bit.
 fn bits(Axis { size, ranks, .. }: Axis) -> Option<Vec<Axis>> {
-    let bit = |bit| Axis { size: 2, ranks: ranks << bit, pieces: 0 };
+    let bit = |bit| Axis::new(2, ranks << bit);
     size.is_power_of_two().then(|| (0..size.ilog2()).map(bit).collect())
 }

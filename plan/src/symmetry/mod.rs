@@ -34,6 +34,17 @@ pub struct Axis {
     /// if the axis leaves the pieces in place.
     #[serde(default, skip_serializing_if = "crate::schedule::is_default")]
     pub pieces: u32,
+    /// The same for the slots of [`Area::Scratch`](crate::Area::Scratch). They rotate if the schedule
+    /// multicasts, because the images of a multicast in one domain need different slots.
+    #[serde(default, skip_serializing_if = "crate::schedule::is_default")]
+    pub slots: u32,
+}
+
+impl Axis {
+    /// Creates an axis that rotates only ranks.
+    pub fn new(size: u32, ranks: u32) -> Self {
+        Self { size, ranks, pieces: 0, slots: 0 }
+    }
 }
 
 /// A digit of any number, such as that of a chunk or a lane, which rotates with an axis.
@@ -233,14 +244,26 @@ impl Symmetry {
         self.axes().map(|axis| axis.size).product()
     }
 
-    /// Fails unless every shift permutes `ranks` ranks, and also `pieces` pieces.
-    pub fn check(&self, ranks: u32, pieces: u32) -> Result<(), String> {
-        if !self.permutes(&self.rank_digits(), ranks) {
-            return Err(format!("the axes of the symmetry do not divide {ranks} ranks"));
+    /// Returns the same symmetry, with `axes` as the lowest digits of the slots.
+    pub fn with_slots(&self, axes: AxisSet) -> Self {
+        let (mut fields, mut stride) = (self.0.clone(), 1);
+        for axis in axes.iter() {
+            fields[axis].axis.slots = stride;
+            stride *= fields[axis].axis.size;
         }
-        match self.permutes(&self.piece_digits(), pieces) {
-            true => Ok(()),
-            false => Err(format!("the axes of the symmetry do not divide {pieces} pieces")),
+        Self(fields)
+    }
+
+    /// Fails unless every shift permutes this many ranks, pieces and slots.
+    pub fn check(&self, ranks: u32, pieces: u32, slots: u32) -> Result<(), String> {
+        let all = [
+            (self.rank_digits(), ranks, "ranks"),
+            (self.piece_digits(), pieces, "pieces"),
+            (self.slot_digits(), slots, "slots"),
+        ];
+        match all.iter().find(|(digits, count, _)| !self.permutes(digits, *count)) {
+            Some((_, count, what)) => Err(format!("the symmetry does not divide {count} {what}")),
+            None => Ok(()),
         }
     }
 
@@ -256,12 +279,21 @@ impl Symmetry {
 
     /// Returns the digits of a rank's number that rotate.
     pub fn rank_digits(&self) -> Digits {
-        self.axes().enumerate().map(|(axis, own)| Digit { axis, stride: own.ranks }).collect()
+        self.digits_with(|axis| axis.ranks)
     }
 
     /// Returns the digits of a piece's number that rotate.
     pub fn piece_digits(&self) -> Digits {
-        let all = self.axes().enumerate().map(|(axis, own)| Digit { axis, stride: own.pieces });
+        self.digits_with(|axis| axis.pieces)
+    }
+
+    /// Returns the digits of a slot's number that rotate.
+    pub fn slot_digits(&self) -> Digits {
+        self.digits_with(|axis| axis.slots)
+    }
+
+    fn digits_with(&self, stride: fn(Axis) -> u32) -> Digits {
+        let all = self.axes().map(stride).enumerate().map(|(axis, stride)| Digit { axis, stride });
         all.filter(|digit| digit.stride > 0).collect()
     }
 
@@ -416,6 +448,17 @@ impl Symmetry {
         ranges
     }
 
+    /// Returns the axes that keep every rank in its set of `partition`. Returns `None` unless all
+    /// ranks of a set have the same shift along the other axes.
+    pub fn axes_within(&self, partition: &Partition, ranks: u32) -> Option<AxisSet> {
+        let all = || (0..ranks).map(Rank);
+        let stays = |by| all().all(|rank| !partition.separates(rank, self.rank(rank, by)));
+        let within: AxisSet = self.generators().positions(stays).collect();
+        let across = |rank| self.along(self.split(rank).shift, self.all_axes().without(within));
+        let first = |rank| partition.beside(rank, ranks).next().map(across);
+        all().all(|rank| first(rank) == Some(across(rank))).then_some(within)
+    }
+
     /// Whether every shift maps each set of `partition` onto a set.
     pub fn preserves(&self, partition: &Partition, ranks: u32) -> bool {
         partition.is_whole()
@@ -448,7 +491,7 @@ mod tests {
     use super::*;
 
     fn symmetry(axes: &[(u32, u32)]) -> Result<Symmetry, String> {
-        let axis = |&(size, ranks)| Axis { size, ranks, pieces: 0 };
+        let axis = |&(size, ranks)| Axis::new(size, ranks);
         axes.iter().map(axis).collect_vec().try_into()
     }
 
@@ -480,6 +523,6 @@ mod tests {
         {
             assert!(symmetry(axes).is_err(), "{axes:?}");
         }
-        assert!(symmetry(&[(4, 2)]).unwrap().check(12, 1).is_err());
+        assert!(symmetry(&[(4, 2)]).unwrap().check(12, 1, 0).is_err());
     }
 }

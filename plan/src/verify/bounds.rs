@@ -3,7 +3,9 @@
 
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
+use strum::VariantArray;
 
+use super::events::Extents;
 use super::finding::{Findings, Proof};
 use crate::{
     Area, Definition, Lane, Links, MAX_CELLS, MAX_LANES, Move, Place, Rank, Schedule, Wait,
@@ -111,12 +113,9 @@ fn check_header(schedule: &Schedule) -> Result<(), String> {
     require(schedule.chunks(Area::Input) > 0 && schedule.chunks(Area::Output) > 0, || {
         "the input and the output need at least one chunk".into()
     })?;
-    let staged: u128 = schedule.scratch.slots.into_iter().map(u128::from).sum();
-    let parts = u128::from(schedule.collective.parts_of_representatives(&schedule.symmetry));
-    let cells = staged * schedule.ranks.len() as u128 + parts * u128::from(schedule.pieces);
-    require(cells <= u128::from(2 * MAX_CELLS), || {
-        format!("the schedule has more than {} chunks", 2 * MAX_CELLS)
-    })?;
+    let parts = schedule.collective.parts_of_representatives(&schedule.symmetry);
+    let slots: u64 = schedule.scratch.slots.into_iter().map(u64::from).sum();
+    check_cells(parts.saturating_mul(schedule.pieces.into()).saturating_add(slots))?;
     match &schedule.collective.definition {
         Definition::Standard { root, .. } => {
             require(root.0 < ranks, || format!("the root, {root}, is not one of the {ranks} ranks"))
@@ -130,10 +129,38 @@ fn check_header(schedule: &Schedule) -> Result<(), String> {
     }
 }
 
+fn check_cells(cells: u64) -> Result<(), String> {
+    require(cells <= 2 * MAX_CELLS, || {
+        format!("the schedule has more than {} chunks", 2 * MAX_CELLS)
+    })
+}
+
+/// Returns how many chunks of each area the proofs have to keep track of on each representative.
+/// The schedule must be within bounds.
+pub(super) fn extents(schedule: &Schedule) -> Result<Vec<Extents>, String> {
+    let (action, slots) = (schedule.action(), schedule.scratch.slots.map(u64::from));
+    // The root of a gather has a slot for each rank, and the other ranks have none.
+    let is_sparse = slots.iter().sum::<u64>() * schedule.ranks.len() as u64 > 4 * schedule.size();
+    let chunks = |rank, area: Area| match schedule.supplies(rank, area) {
+        true if area.is_callers() || !is_sparse => schedule.chunks(area) as u32,
+        _ => 0,
+    };
+    let of_rank = |rank| std::array::from_fn(|area| chunks(rank, Area::VARIANTS[area]));
+    let mut extents: Vec<Extents> =
+        action.representatives(schedule.collective.ranks).map(of_rank).collect();
+    let steps = schedule.lanes().filter(|_| is_sparse).flat_map(|(.., lane)| &lane.steps);
+    for &place in steps.flat_map(|step| &step.moves).flat_map(|it| it.from.iter().chain(&it.to)) {
+        let Place { area, rank, chunk } = action.split_place(place).of;
+        let extent = &mut extents[action.position(rank)][area as usize];
+        *extent = (chunk + 1).max(*extent);
+    }
+    check_cells(extents.iter().flatten().copied().map(u64::from).sum()).map(|()| extents)
+}
+
 fn check_symmetry(schedule: &Schedule) -> Result<(), String> {
     let Schedule { symmetry, collective, domains, .. } = schedule;
     let (ranks, listed) = (collective.ranks, schedule.ranks.len());
-    symmetry.check(ranks, schedule.pieces)?;
+    symmetry.check(ranks, schedule.pieces, schedule.scratch.slots_of(Area::Scratch))?;
     require(symmetry.is_trivial() || collective.is_symmetric(), || {
         format!("a schedule for {} cannot have a symmetry", collective.name())
     })?;

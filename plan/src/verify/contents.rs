@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::events::Events;
 use super::finding::{Findings, Proof};
 use super::order::Order;
-use crate::{Area, Image, Kind, Move, Origin, Place, Shift, Sum, Term};
+use crate::{Area, Function, Image, Kind, Move, Origin, Place, Shift, Sum, Term};
 
 /// The contents of a cell. All fields are zero if the cell has not been written.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,7 +40,7 @@ struct Memory<'a> {
 pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
     let cells = bytemuck::zeroed_vec(events.cells());
     let mut memory = Memory { events, cells, sums: vec![Default::default()], unused: Vec::new() };
-    // A wrong piece or a wrong `completes` is reported only if the outputs are right. Otherwise the
+    // A wrong piece or a wrong function is reported only if the outputs are right. Otherwise the
     // wrong output is the more useful message for an author.
     let mut secondary = Vec::new();
     for (event, _, moves) in events.walk(&order.events, |_| true) {
@@ -106,7 +106,7 @@ impl<'a> Memory<'a> {
     }
 
     /// Runs a move. Fails if the move's result cannot be computed. Otherwise it returns any
-    /// secondary fault, which is a wrong piece or a wrong `completes`.
+    /// secondary fault, which is a wrong piece or a wrong function.
     fn run(&mut self, one: &'a Move) -> Result<Option<(Proof, String)>, String> {
         let schedule = self.events.schedule;
         let read = |&place: &Place| {
@@ -138,11 +138,10 @@ impl<'a> Memory<'a> {
         let unlike = one.from.iter().chain(callers).find(|place| piece(place) != Some(one.piece));
         let fault = if let Some(place) = unlike {
             Some((Proof::Bounds, format!("moves piece {}, but {place} is another", one.piece)))
-        } else if completes != one.completes {
-            Some((
-                Proof::Result,
-                format!("must have `completes: {completes}`, or averages go wrong"),
-            ))
+        } else if let due = Function::finishing(completes)
+            && due != one.applies
+        {
+            Some((Proof::Result, format!("must have `applies: {due:?}`, or averages go wrong")))
         } else {
             None
         };

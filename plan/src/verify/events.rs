@@ -54,6 +54,9 @@ pub(super) struct Events<'a> {
 
 const AREAS: usize = <Area as strum::VariantArray>::VARIANTS.len();
 
+/// A number of chunks for each area.
+pub(super) type Extents = [u32; AREAS];
+
 impl<'a> LaneInfo<'a> {
     fn new(
         schedule: &Schedule,
@@ -98,7 +101,7 @@ impl<'a> LaneInfo<'a> {
 }
 
 impl<'a> Events<'a> {
-    pub fn new(schedule: &'a Schedule) -> Self {
+    pub fn new(schedule: &'a Schedule, extents: Vec<Extents>) -> Self {
         let (mut first_lane_of_rank, mut lane_of_event) = (Vec::new(), Vec::new());
         let mut firsts = vec![Vec::new(); schedule.ranks.len()];
         let lanes: Vec<_> = schedule.lanes().collect();
@@ -113,16 +116,15 @@ impl<'a> Events<'a> {
         let info = |(rank, id, lane)| LaneInfo::new(schedule, &firsts, rank, id, lane);
         let lanes = lanes.into_par_iter().map(info).collect();
         let mut end = 0;
-        let starts = |rank| {
+        let starts = |extents: Extents| {
             let mut starts = [end; AREAS + 1];
-            for &area in <Area as strum::VariantArray>::VARIANTS {
-                end += if schedule.supplies(rank, area) { schedule.chunks(area) as u32 } else { 0 };
-                starts[area as usize + 1] = end;
+            for (area, extent) in extents.into_iter().enumerate() {
+                end += extent;
+                starts[area + 1] = end;
             }
             starts
         };
-        let action = schedule.action();
-        let area_starts = action.representatives(schedule.collective.ranks).map(starts).collect();
+        let (action, area_starts) = (schedule.action(), extents.into_iter().map(starts).collect());
         Self { schedule, action, lanes, first_lane_of_rank, lane_of_event, area_starts }
     }
 

@@ -122,8 +122,11 @@ pub fn verify(mut schedule: Schedule) -> Result<Verified, Rejection> {
 fn prove(schedule: Schedule) -> Result<Verified, Rejection> {
     let bounds = || Findings::collect(|findings| bounds::check(&schedule, findings));
     let peers = pass("checking bounds", bounds)?;
+    let too_large = |message| Finding { proof: Proof::Bounds, message, origin: None };
+    let extents =
+        bounds::extents(&schedule).map_err(|why| Rejection { findings: vec![too_large(why)] })?;
     let (events, order) = pass("looking for deadlocks", || {
-        let events = Events::new(&schedule);
+        let events = Events::new(&schedule, extents);
         Findings::collect(|findings| order::find(&events, findings)).map(|order| (events, order))
     })?;
     let races = || Findings::collect(|findings| races::check(&events, &order, &peers, findings));

@@ -42,7 +42,7 @@ fn mistakes_are_named_with_their_position() {
         ("\"400 Gb/s\"", "400", "expected text in quotes"),
         ("\"400 Gb/s\"", "\"0 GB/s\"", "from 1 MB/s"),
         ("\"700 ns\"", "\"-1 us\"", "from 0 to"),
-        ("tray[01-04]", "tray[1-3000]", "line 7, column 21: a topology has at most 4096 GPUs"),
+        ("tray[01-04]", "tray[1-140000]", "line 7, column 21: a topology has at most 262144 GPUs"),
         ("\"a, b, c\"", "\"a, b, a\"", "two devices are named `spare/a`"),
         ("count: 3", "count: 19", "have 18 working links"),
         ("\"leaf3\"", "\"leaf2\"", "have 0 working links"),
@@ -61,10 +61,10 @@ fn limits_are_refused() {
     assert_refused(&format!("(notes: {}", "[".repeat(100_000)), "line 1");
     let node =
         |rest| format!(r#"(version: 1, nodes: [(names: "n[0-1]", gpus: "g[0-2047]", {rest})])"#);
-    assert_refused(&node(r#"cpus: "c[0-40000]""#), "at most 65536 devices");
+    assert_refused(&node(r#"cpus: "c[0-1100000]""#), "at most 2097152 devices");
     let mesh = r#"from: "g[0-2047]", to: "g[0-2047]", all_pairs: true"#;
     let links = format!(r#"links: [({mesh}, kind: nvlink, bandwidth: "1 GB/s")]"#);
-    assert_refused(&node(&links), "at most 1048576 links");
+    assert_refused(&node(&links), "at most 4194304 links");
 }
 
 #[test]
@@ -126,12 +126,12 @@ fn bad_arguments_get_advice() {
         ("dgx-h10:2", "did you mean `dgx-h100`?"),
         ("cluster.ron", "the presets are dgx-1,"),
         ("dgx-h100:0", "needs a node"),
-        ("dgx-h100:513", "at most 4096 GPUs"),
+        ("dgx-h100:32769", "at most 262144 GPUs"),
         ("dgx-h100:many", "must be a number of nodes"),
         ("torus", "as in `torus:4x4x4`"),
         ("ring:0", "as in `ring:8`"),
-        ("hypercube:99999999999", "at most 4096 GPUs"),
-        ("dragonfly:4096x1x1", "more than 1048576 links"),
+        ("hypercube:99999999999", "at most 262144 GPUs"),
+        ("dragonfly:4096x1x1", "more than 4194304 links"),
         ("fat-tree:3", "even number"),
         ("file:2", "has no NIC"),
     ];

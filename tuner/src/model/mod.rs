@@ -126,6 +126,11 @@ impl Model {
         &self.program
     }
 
+    /// The number of steps that are simulated for each tile.
+    pub fn steps(&self) -> usize {
+        self.steps.len()
+    }
+
     /// The machine that is simulated.
     pub fn machine(&self) -> &SimulatedMachine {
         &self.machine

@@ -8,8 +8,8 @@
 use std::collections::BTreeSet;
 
 use hocket_plan::{
-    Area, Collective, Lane, LaneId, Links, Move, Origin, OriginId, Place, Rank, SCHEDULE_VERSION,
-    Schedule, Scratch, Signal, SignalKind, Step, StepId, Wait,
+    Area, Collective, Lane, LaneId, Links, Move, Origin, OriginId, Place, Rank, Schedule, Scratch,
+    Signal, SignalKind, Step, StepId, Wait,
 };
 use rustc_hash::FxHashMap;
 
@@ -56,7 +56,6 @@ pub fn lower(program: &Program, matching: &Matching, replay: &Replay) -> Schedul
 
     let slots = replay.memory.iter().map(|slots| slots.len() as u32).fold(0, u32::max);
     Schedule {
-        version: SCHEDULE_VERSION,
         name: program.name.clone(),
         collective,
         links: Links::All,
@@ -99,7 +98,7 @@ impl Lowering<'_> {
             from: from.into(),
             to: to.into(),
             piece: 0,
-            completes: false,
+            applies: Default::default(),
             multicast: Default::default(),
             keeps_order: Default::default(),
             origin,

@@ -1,7 +1,7 @@
 //! Parses a file's XML. Only the attributes that affect what the steps do are required. Sizes that
 //! would take too long to verify are rejected.
 
-use hocket_plan::{Kind, LaneId, MAX_LANES, MAX_RANKS, Rank, StepId};
+use hocket_plan::{Kind, LaneId, MAX_LANES, Rank, StepId};
 
 use super::document::{Document, Element, decode};
 use crate::msccl::error::Error;
@@ -10,6 +10,9 @@ use crate::msccl::program::{
     Proto, Step,
 };
 use crate::msccl::runtimes::kind_named;
+
+/// The most GPUs. A file lists the steps of every rank, so no symmetry shortens its verification.
+const MAX_GPUS: u32 = 4096;
 
 /// The most blocks on one GPU. Verifying a file takes a lane for each block, and one more.
 const MAX_BLOCKS: u32 = MAX_LANES - 1;
@@ -20,7 +23,7 @@ pub fn read(file: &str, bytes: &[u8]) -> Result<Program, Error> {
     let Some(algo) = document.child(None, "algo")? else {
         return Err(document.fault("found no <algo>, in UTF-8 or after a byte-order mark"));
     };
-    let ranks = algo.number("ngpus", 1..=MAX_RANKS)?;
+    let ranks = algo.number("ngpus", 1..=MAX_GPUS)?;
     let mut program = header(file, &algo)?;
     let mut gpus = Numbered::default();
     while let Some(gpu) = document.child(Some(&algo), "gpu")? {

@@ -3,11 +3,11 @@
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
 
-use crate::MAX_DEVICES;
 use crate::error::{Error, Result};
 use crate::import::table::second_machine;
 
 const MAX_NESTING: usize = 32;
+const MAX_ELEMENTS: usize = 1 << 16;
 
 pub(super) struct Element {
     pub name: String,
@@ -29,8 +29,8 @@ pub(super) fn parse(text: &str, start: usize) -> Result<Element> {
             Event::Start(_) if open.len() == MAX_NESTING => {
                 return Err(fault(format!("elements nest at most {MAX_NESTING} deep")));
             }
-            Event::Start(_) if elements == MAX_DEVICES => {
-                return Err(fault(format!("a file has at most {MAX_DEVICES} elements")));
+            Event::Start(_) if elements == MAX_ELEMENTS => {
+                return Err(fault(format!("a file has at most {MAX_ELEMENTS} elements")));
             }
             Event::Start(tag) => {
                 elements += 1;
