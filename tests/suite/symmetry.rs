@@ -171,6 +171,7 @@ fn simulating_the_representatives_predicts_the_time_of_all_ranks() {
     std::fs::write(leaves.path(), text).unwrap();
     let names = ["allreduce_rings", "allreduce_nvls_ring", "allgather_pat", "alltoall_two_step"];
     let machines = ["dgx-h100:6", "aws-p4d:4", leaves.path().to_str().unwrap()];
+    let mut errors = Vec::new();
     for (name, machine, bytes) in iproduct!(names, machines, [4 << 10, 1 << 30]) {
         let machine = SimulatedMachine::new(topology(machine));
         let verified =
@@ -180,14 +181,12 @@ fn simulating_the_representatives_predicts_the_time_of_all_ranks() {
             [&*verified, &full].map(|it| Model::new(it, &machine, Switching::Reduces).unwrap());
         let best = full.best_launch(bytes, Limits::up_to(32)).unwrap();
         let ratio = own.simulate(bytes, best.launch).unwrap().time_us / best.time_us;
-        // A switch serves the ranks of a node in another order when one rank stands for them all.
-        let tolerance = if name.contains("nvls") { 0.15 } else { 0.05 };
-        assert!(
-            (ratio - 1.0).abs() < tolerance,
-            "{name} of {bytes} on {}: {ratio}",
-            machine.topology().name()
-        );
+        // Ranks that are ready together take their turns in another order than representatives do.
+        let name = format!("{name} of {bytes} on {}", machine.topology().name());
+        assert!((ratio - 1.0).abs() < 0.15, "{name}: {ratio}");
+        errors.push((ratio - 1.0).abs());
     }
+    assert!(errors.iter().sum::<f64>() < 0.03 * errors.len() as f64, "{errors:?}");
 }
 
 on_both!(instantiated_schedules_run_right);

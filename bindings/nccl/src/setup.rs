@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use hocket_engine::{Communicator, Error, Library, Rank};
 use hocket_runtime::interop::release_memory;
-use hocket_runtime::{Group, Programs};
+use hocket_runtime::Programs;
 
 use crate::comm::{Comm, Running};
 use crate::failure::{Outcome, misuse};
@@ -31,13 +31,10 @@ impl SetUp {
 
     fn attempt(&self, comm: &Comm) -> Outcome {
         match *self {
-            Self::Join { id, rank, ranks, spare } => {
+            Self::Join { ref ids, rank, ranks } => {
                 let (config, options) = (&comm.settings.config, comm.settings.config.options());
-                // The program created an id that no rank will use. Its rendezvous keeps listening
-                // until it has served a group of any size, so end it by joining a group of one
-                // rank.
-                spare.map(|spare| Group::join(spare, Rank(0), 1, &options));
-                let group = comm.attempt.join(id, rank, ranks, &options).map_err(Error::from)?;
+                let group = comm.attempt.join_by_many(ids, rank, ranks, &options);
+                let group = group.map_err(Error::from)?;
                 comm.enter(&group);
                 let programs = group.pausing_timeouts(|| PROGRAMS.clone());
                 start(comm, Communicator::join(group, config, programs)?)

@@ -21,27 +21,10 @@ pub enum Task {
 }
 
 pub enum SetUp {
-    /// Joins a new communicator. `spare` is an additional unique id that the program created, and
-    /// that no rank will use.
-    Join {
-        id: UniqueId,
-        rank: Rank,
-        ranks: u32,
-        spare: Option<UniqueId>,
-    },
-    Split {
-        child: Option<(u32, Arc<Comm>)>,
-        key: i64,
-    },
-    Shrink {
-        child: Arc<Comm>,
-        without: Vec<Rank>,
-    },
-    Register {
-        window: WindowId,
-        bytes: Bytes,
-        is_symmetric: bool,
-    },
+    Join { ids: Vec<UniqueId>, rank: Rank, ranks: u32 },
+    Split { child: Option<(u32, Arc<Comm>)>, key: i64 },
+    Shrink { child: Arc<Comm>, without: Vec<Rank> },
+    Register { window: WindowId, bytes: Bytes, is_symmetric: bool },
     Finalize,
     Suspend,
     Resume,

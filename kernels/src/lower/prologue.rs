@@ -15,7 +15,7 @@
 //! call, the rank finds out in its next prologue, so no later call succeeds.
 
 use hocket_plan::Area;
-use hocket_plan::abi::{Failure, Request, Workspace, flags};
+use hocket_plan::abi::{Failure, Request, Ring, Workspace, flags};
 
 use super::block::ThreadBlock;
 use super::call_state::CallState;
@@ -30,7 +30,7 @@ use super::variant::Variant;
 use super::wait::{Scope, Waiter};
 use super::workspace;
 use crate::backend::Order;
-use crate::ir::Val;
+use crate::ir::{Val, Var};
 
 /// Emits the prologue of one entry point.
 pub struct Prologue<'k, 'a> {
@@ -40,6 +40,8 @@ pub struct Prologue<'k, 'a> {
     call: &'k CallState<'k, 'a>,
     waiter: &'k Waiter<'k, 'a>,
     ring: &'k ProxyRing<'k, 'a>,
+    /// A persistent counter, which the prologue leaves at zero.
+    peers_done: Var<'a>,
     /// Whether the lane may have to wait for a peer's post before its first stage.
     agrees_first: bool,
     is_first_block: Val<'a>,
@@ -56,6 +58,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
         call: &'k CallState<'k, 'a>,
         waiter: &'k Waiter<'k, 'a>,
         ring: &'k ProxyRing<'k, 'a>,
+        peers_done: Var<'a>,
     ) -> Self {
         Self {
             block,
@@ -64,6 +67,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
             call,
             waiter,
             ring,
+            peers_done,
             agrees_first: variant.shape().agrees_first(),
             is_first_block: block.index().is(0),
             progress_row: workspace::row(block, block.ir.u32(0)),
@@ -88,7 +92,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
                 self.send_if_local(peer, self.progress_row, call.progress())
             })
         });
-        self.send_to_remote_peers(Request::Store, self.progress_row, call.progress());
+        self.send_to_remote_peers(Request::Store, self.progress_row, &|| call.progress());
 
         backend.checkpoint();
         self.table.for_each_peer(|entry, peer| {
@@ -100,7 +104,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
         // The proxy may delay a `Store` in order to send it together with the first data. A lane
         // that agrees first sends no data until the posts have arrived, so it must use a `Signal`.
         let request = if self.agrees_first { Request::Signal } else { Request::Store };
-        self.send_to_remote_peers(request, self.post_row, call.post());
+        self.send_to_remote_peers(request, self.post_row, &|| call.post());
 
         backend.checkpoint();
         if self.agrees_first {
@@ -140,18 +144,38 @@ impl<'k, 'a> Prologue<'k, 'a> {
     }
 
     /// Makes block 0 send `word` to every peer in another domain, through the proxy.
-    fn send_to_remote_peers(&self, request: Request, row: Val<'a>, word: Val<'a>) {
-        let peers = self.table.peers();
-        self.network.when_present(|| {
-            self.block.ir.when(self.is_first_block, || {
-                self.table.for_each_peer(|entry, peer| {
-                    let is_wanted = self.is_remote(peer) & !self.block.backend.has_failed();
-                    let (slot, address) = (entry - peers.first, self.outgoing_word(peer, row));
-                    self.ring.post_word(slot, request, is_wanted, address, word);
+    fn send_to_remote_peers(&self, request: Request, row: Val<'a>, word: &dyn Fn() -> Val<'a>) {
+        let (ir, peers) = (self.block.ir, self.table.peers());
+        let post = |slot, peer| {
+            let is_wanted = self.is_remote(peer) & !self.block.backend.has_failed();
+            self.ring.post_word(slot, request, is_wanted, self.outgoing_word(peer, row), word());
+        };
+        let batch = u64::from(Ring::PEERS_IN_BATCH);
+        let all_at_once = || {
+            self.table.for_each_peer(|entry, peer| post(entry - peers.first, peer));
+            self.ring.advance(peers.count);
+        };
+        let in_batches = || {
+            let done = self.peers_done;
+            ir.repeat(|| {
+                self.block.backend.checkpoint();
+                ir.when(!peers.count.below(batch + 1), || {
+                    self.ring.drain_to(Ring::PEERS_IN_BATCH, self.waiter)
                 });
-                self.ring.advance(peers.count);
-            })
-        });
+                let count = (peers.count - done.get()).min(batch);
+                self.table.for_some_peers(done.get(), count, post);
+                self.ring.advance(count);
+                done.set(done.get() + count);
+                done.get().below(peers.count)
+            });
+            done.set(ir.u32(0));
+        };
+        let are_few = peers.count.constant().is_some_and(|count| count <= batch);
+        if self.network.is_supported() {
+            self.network.when_present(|| {
+                ir.when(self.is_first_block, || if are_few { all_at_once() } else { in_batches() })
+            });
+        }
     }
 
     /// Waits until a peer has started the previous call, and checks the peer's history.

@@ -36,8 +36,7 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
         let (block, index) = (self.block, self.block.index());
         let contexts = work!(block, contexts);
         let ring = index * contexts + (index - index / contexts * contexts);
-        let bytes = work!(block, ring_slots) * size_of::<Descriptor>() as u64 + Ring::DESCRIPTORS;
-        work!(block, rings) + ring.wide() * bytes.wide()
+        work!(block, rings) + ring.wide() * Ring::BYTES
     }
 
     fn retired(&self) -> Val<'a> {
@@ -65,7 +64,7 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
         [local, remote, extent]: [Val<'a>; 3],
     ) {
         let (atomics, number) = (self.block.atomics(), self.posted.get() + index);
-        let slot = (number & (work!(self.block, ring_slots) - 1)).wide();
+        let slot = (number & u64::from(Ring::SLOTS - 1)).wide();
         let start = self.address() + Ring::DESCRIPTORS + slot * size_of::<Descriptor>() as u64;
         let store = |offset: usize, word| atomics.store_word(start + offset as u64, word);
         store(offset_of!(Descriptor, local), local);
@@ -125,10 +124,21 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
     /// Makes one thread wait until the proxy has retired every posted request. The other threads
     /// need a barrier before they can rely on that.
     pub fn flush(&self, waiter: &Waiter<'_, 'a>) {
+        self.await_retired(waiter, |retired| retired.is(self.posted.get()));
+    }
+
+    /// Makes the block wait until at most `most` of the posted requests have not been retired.
+    pub fn drain_to(&self, most: u32, waiter: &Waiter<'_, 'a>) {
+        let has_room = |retired| (self.posted.get() - retired).below(u64::from(most) + 1);
+        self.await_retired(waiter, has_room);
+        self.block.backend.barrier();
+    }
+
+    fn await_retired(&self, waiter: &Waiter<'_, 'a>, is_enough: impl Fn(Val<'a>) -> Val<'a>) {
         let ir = self.block.ir;
         ir.when(self.block.reversed_thread().is(0), || {
             // Entry 0 of a table is never a wait, so a report uses it to mean the network.
-            waiter.wait(Scope::Thread, || (self.retired().is(self.posted.get()), ir.u32(0)));
+            waiter.wait(Scope::Thread, || (is_enough(self.retired()), ir.u32(0)));
         });
     }
 }

@@ -56,7 +56,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     let waiter = Waiter::for_schedule(block, network, &table, &call);
     let ring = ProxyRing::new(block, posted);
     let timer = StageTimer::new(block, variant, table.slice(), timed_stages);
-    Prologue::new(block, variant, &table, &call, &waiter, &ring).emit(&timer);
+    Prologue::new(block, variant, &table, &call, &waiter, &ring, entry).emit(&timer);
     let kernel = Kernel {
         block,
         network,

@@ -85,6 +85,19 @@ impl<'k, 'a> LaneTable<'k, 'a> {
         });
     }
 
+    /// Divides `count` of the lane's peers, starting at `first`, among the threads. `body` gets a
+    /// peer's index relative to `first`, and its entry.
+    pub fn for_some_peers(
+        &self,
+        first: Val<'a>,
+        count: Val<'a>,
+        body: impl FnOnce(Val<'a>, Peer<'a>),
+    ) {
+        self.block.distribute_reversed(count, |index| {
+            body(index, Peer(load_entry(self.block, self.peers.first + first + index)));
+        });
+    }
+
     /// Divides `count` entries of the body, starting at `first`, among the threads. `body` gets an
     /// entry's index relative to `first`, and the entry itself.
     pub fn for_each_body_entry(

@@ -32,6 +32,8 @@ const BYTES_FOR_EACH_LANE: u64 = 16 << 10;
 
 /// The bytes that the slots for packets from all peers should take together.
 const PACKET_BYTES: u64 = 1 << 20;
+/// The channels on the network get fewer lanes if their resident slots would take more than this.
+const MOST_NETWORK_BYTES: u64 = 256 << 20;
 
 /// The lanes and the memory that a rank may spend on its channels to all peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +129,9 @@ impl ChannelLayout {
         let slot = (PACKET_BYTES / 2 / u64::from(peers)).clamp(4 * SHORTEST_SLOT, 32 << 10);
         let packet_bytes = slot / 2 / SHORTEST_SLOT * SHORTEST_SLOT;
         // A network needs slots at both ends, and a few lanes are enough to saturate it.
-        let far = ChannelBudget { lanes: budget.lanes.min(4), ..budget };
+        let affordable = MOST_NETWORK_BYTES / (u64::from(ranks) * 4 * SHORTEST_SLOT);
+        let lanes = budget.lanes.min(affordable.clamp(1, 4) as u32);
+        let far = ChannelBudget { lanes, ..budget };
         [Self::new(peers, budget, packet_bytes, 1), Self::new(ranks, far, 0, 2)]
     }
 
@@ -174,5 +178,19 @@ impl ChannelLayout {
         let share = u64::from(self.pool_bytes) / (2 * u64::from(lanes.max(1)));
         let bytes = share.min(Self::LONGEST_STEP) / LEASE_UNIT * LEASE_UNIT;
         if bytes > self.slot_bytes.into() { bytes } else { 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::MAX_RANKS;
+
+    #[test]
+    fn the_channels_of_the_most_ranks_have_offsets_that_fit() {
+        let nodes = Partition::by((0..MAX_RANKS).map(|rank| rank / 8));
+        let [_, far] = ChannelLayout::for_ranks(MAX_RANKS, &nodes, ChannelBudget::usual(true));
+        let slots = 2 * u64::from(MAX_RANKS * far.lanes) * u64::from(far.slot_bytes);
+        assert_eq!(u64::from(far.pool), u64::from(far.resident) + 2 * slots);
     }
 }

@@ -11,6 +11,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::MAX_RANKS;
+
 /// What a descriptor asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u32)]
@@ -47,32 +49,24 @@ pub struct Descriptor {
 
 impl Descriptor {
     /// The position of the peer's rank in [`Descriptor::remote`].
-    pub const PEER_SHIFT: u64 = 48;
+    pub const PEER_SHIFT: u64 = 64 - MAX_RANKS.ilog2() as u64;
     /// The number of the memory region that holds the counters and the network's scratch.
     pub const WORKSPACE: u32 = 0;
 }
 
-/// The size of a communicator's rings.
-#[derive(Clone, Copy, Debug)]
-pub struct Ring {
-    /// The number of descriptors, which is a power of two.
-    pub slots: u32,
-}
+/// The layout of a ring.
+pub struct Ring;
 
 impl Ring {
     /// The byte offset of the first descriptor in a ring.
     pub const DESCRIPTORS: u64 = 128;
+    /// The number of descriptors, which is a power of two.
+    pub const SLOTS: u32 = 1024;
+    /// The distance in bytes from one ring to the next.
+    pub const BYTES: u64 = Self::DESCRIPTORS + Self::SLOTS as u64 * size_of::<Descriptor>() as u64;
     /// The most descriptors that a lane's stages post before they wait for the ring to be empty.
     pub const BURST: u32 = 768;
-
-    /// Returns a size that holds a [burst](Self::BURST) and the two descriptors that a kernel's
-    /// prologue posts for each rank.
-    pub fn new(ranks: u32) -> Self {
-        Self { slots: (Self::BURST + 2 * ranks).next_power_of_two() }
-    }
-
-    /// Returns the distance in bytes from one ring to the next.
-    pub fn bytes(self) -> u64 {
-        Self::DESCRIPTORS + u64::from(self.slots) * size_of::<Descriptor>() as u64
-    }
+    /// The most peers for which a kernel's prologue posts at once. Two such batches and a
+    /// [burst](Self::BURST) fill a ring.
+    pub const PEERS_IN_BATCH: u32 = (Self::SLOTS - Self::BURST) / 2;
 }

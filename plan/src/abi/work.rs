@@ -90,15 +90,12 @@ pub struct Work {
     /// The numbers of the network's memory regions that hold the input and the output.
     pub regions: [u32; 2],
     pub rings: u64,
-    pub ring_slots: u32,
     /// The number of proxies with their own connections, which is zero without a network.
     pub contexts: u32,
     /// Whether the moves that allow it use the NVLink switch.
     pub uses_multicast: u32,
     /// The [slice that the switch cannot take](super::Slicing::odd_slice).
     pub odd_slice: u32,
-    /// Keeps the following fields aligned.
-    pub unused: u32,
     /// How many [`Timing`]s each lane has room for in the timeline.
     pub timings: u32,
     pub timeline: u64,

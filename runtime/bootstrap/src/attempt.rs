@@ -3,19 +3,21 @@
 //! With a fixed id, the rendezvous does not exist until rank 0 joins. Rank 0 therefore starts it
 //! here, and the other ranks retry until it is there.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use hocket_plan::Rank;
 
-use crate::error::{Error, Result, check_rank};
+use crate::error::{Error, Result, check_rank, usage};
 use crate::group::Group;
 use crate::id::{RendezvousHost, UniqueId};
-use crate::join::RendezvousClient;
+use crate::join::{self, RendezvousClient};
 use crate::options::{Options, REPLY_TIMEOUT};
 use crate::poller::TICK;
 use crate::rendezvous::{self, RendezvousServer};
+use crate::share::Share;
 
 /// One rank's attempt to join a group. Another thread can cancel it with [`Self::abandon`].
 #[derive(Default)]
@@ -42,6 +44,34 @@ impl Attempt {
                 join(self.connect_with_retries(options.timeout.or(startup_timeout), || Ok(id))?)
             }
         }
+    }
+
+    /// Joins a group whose ranks are divided among the rendezvous of several `ids`. Each rendezvous
+    /// then needs connections to only its share of the ranks. All ranks must pass the same list.
+    pub fn join_by_many(
+        &self,
+        ids: &[UniqueId],
+        rank: Rank,
+        ranks: u32,
+        options: &Options,
+    ) -> Result<Group> {
+        check_rank(rank, ranks)?;
+        if !(1..=ranks as usize).contains(&ids.len()) {
+            return usage(format!("{ranks} ranks cannot have {} ids", ids.len()));
+        }
+        // Only rank 0 can host a fixed id, and an id that is repeated has only one rendezvous.
+        let mut seen = HashSet::new();
+        let is_new = |id: &&UniqueId| !id.is_fixed() && seen.insert(id.secret);
+        let distinct: Vec<_> = ids.iter().filter(is_new).collect();
+        let Some(first) = distinct.first() else { return self.join(ids[0], rank, ranks, options) };
+        let connect = |share: Share| {
+            Ok((
+                RendezvousClient::connect(*distinct[share.index as usize], options.timeout)?,
+                share,
+            ))
+        };
+        let visits = Share::visited_by(rank, ranks, distinct.len() as u32).into_iter().map(connect);
+        join::join(first.secret, visits.collect::<Result<_>>()?, rank, ranks, options)
     }
 
     /// Cancels the attempt, so that the next one can use the same fixed address. Rank 0 stops

@@ -1,6 +1,7 @@
 //! The operations that involve all the ranks of a group: allgather, split, shrink, and finding out
 //! which ranks are lost.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
@@ -16,8 +17,19 @@ use crate::options::REPLY_TIMEOUT;
 use crate::rank_map::RankMap;
 use crate::tree::{children, parent};
 
-/// The encoded value of each rank in one subtree of the group's tree.
-type Values = Vec<(Rank, Vec<u8>)>;
+/// The encoded values of some ranks. Consecutive ranks with equal values share an item, so what all
+/// ranks agree on takes no more room in a large group than in a small one.
+type Values = Vec<(Range<u32>, Vec<u8>)>;
+
+fn merged(mut values: Values) -> Values {
+    values.sort_unstable_by_key(|(ranks, _)| ranks.start);
+    values.dedup_by(|(later, value), (earlier, same)| {
+        let continues = earlier.end == later.start && value == same;
+        earlier.end = if continues { later.end } else { earlier.end };
+        continues
+    });
+    values
+}
 
 impl Group {
     /// Collects one value from each rank, and returns all the values in rank order on every rank.
@@ -40,7 +52,7 @@ impl Group {
     /// Sends the values up the tree to rank 0, which sends the complete list back down.
     fn gather<T: Serialize + DeserializeOwned>(&self, purpose: &str, value: &T) -> Result<Vec<T>> {
         let (me, ranks) = (self.rank(), self.ranks());
-        let mut values: Values = vec![(me, pack(value)?.to_vec())];
+        let mut values: Values = vec![(me.0..me.0 + 1, pack(value)?.to_vec())];
         let round = self.mailbox().update(|state| {
             let record = state.record(self.0.rank_map.id);
             record.round += 1;
@@ -57,25 +69,23 @@ impl Group {
             }
             values.extend(subtree);
         }
+        let values = merged(values);
         let all = match parent(me) {
             Some(parent) => {
                 self.post(parent, Body::Data(Topic::Allgather, pack(&(purpose, values))?));
                 self.await_neighbour(parent, round, purpose)?
             }
-            None => {
-                values.sort_unstable_by_key(|&(rank, _)| rank);
-                pack(&values)?
-            }
+            None => pack(&values)?,
         };
         for child in children(me, ranks) {
             self.post(child, Body::Data(Topic::Allgather, all.clone()));
         }
-        match postcard::from_bytes::<Vec<(Rank, &[u8])>>(&all) {
-            Ok(values) if values.len() == ranks as usize => {
-                values.into_iter().map(|(rank, bytes)| unpack(bytes, rank)).collect()
-            }
-            _ => usage(format!("rank {me} did not get a value from each rank")),
+        let runs = postcard::from_bytes::<Vec<(Range<u32>, &[u8])>>(&all).unwrap_or_default();
+        if runs.iter().map(|(run, _)| run.len()).sum::<usize>() != ranks as usize {
+            return usage(format!("rank {me} did not get a value from each rank"));
         }
+        let each = |(run, bytes): (Range<u32>, _)| run.map(move |rank| unpack(bytes, Rank(rank)));
+        runs.into_iter().flat_map(each).collect()
     }
 
     /// Waits for the message that the tree neighbour `from` owes in allgather number `round`.

@@ -158,6 +158,7 @@ impl EventLoop {
     fn dial_link(&mut self, peer: WorldRank) {
         if let (Some(&token), Some(contact)) = (self.outgoing.get(&peer), self.contacts.get(&peer))
         {
+            tracing::trace!(rank = self.mailbox.world_rank.0, to = peer.0, "dialling");
             let intent = Intent::Messages { from: self.mailbox.world_rank };
             self.poller.dial(token, contact.address.into(), contact.key(&self.secret), intent);
         }

@@ -26,7 +26,7 @@ use crate::message::{GroupId, Topic, WorldRank};
 pub type Key = [u8; 32];
 
 /// The version of the protocol. Increase it whenever the format of anything that is sent changes.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 pub const PREAMBLE: [u8; 8] = [b'h', b'o', b'c', b'k', b'e', b't', 0, VERSION];
 /// The size of what both ends send first: the preamble and a nonce.
 const HEADER_BYTES: usize = PREAMBLE.len() + 32;

@@ -40,6 +40,7 @@ mod poller;
 mod publish;
 mod rank_map;
 mod rendezvous;
+mod share;
 mod state;
 mod streams;
 mod timeout_pause;

@@ -58,6 +58,7 @@ impl Mailbox {
     }
 
     pub fn post(&self, to: WorldRank, message: Message) {
+        tracing::trace!(rank = self.world_rank.0, to = to.0, "sending a message");
         match &self.route {
             Route::Network(event_loop) if to != self.world_rank => {
                 event_loop.command(Command::Post(to, message))

@@ -1,10 +1,11 @@
 //! The rendezvous, which is the server that a group's id points to, like NCCL's bootstrap root.
 //!
 //! It waits for a request from every rank, tells each rank the addresses of its neighbours in the
-//! tree, and then ends.
+//! tree, and then ends. A large group can have several rendezvous, each for a [`Share`] of the ranks.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -21,6 +22,7 @@ use crate::handshake::{Intent, Key};
 use crate::host::{Member, raise_file_limit, random};
 use crate::message::{GroupId, WorldRank};
 use crate::poller::{self, Event, Poller};
+use crate::share::Share;
 use crate::tree::neighbours;
 
 /// The longest that a failed rendezvous keeps running, so that it can tell late ranks the reason.
@@ -31,6 +33,7 @@ const LINGER: Duration = Duration::from_secs(30);
 pub struct JoinRequest {
     pub rank: Rank,
     pub ranks: u32,
+    pub share: Share,
     pub contact: Contact,
     pub timeout: Option<Duration>,
 }
@@ -53,9 +56,9 @@ struct Client {
 struct Rendezvous {
     clients: HashMap<Token, Client>,
     requests: BTreeMap<Rank, JoinRequest>,
-    arrived: u32,
-    /// The largest size of the group that any request has stated.
-    expected: u32,
+    arrived: usize,
+    /// The ranks to wait for, according to the request that expects the most.
+    expected: [Range<u32>; 2],
     /// The earliest time at which a client's timeout expires, and the length of that timeout.
     deadline: Option<(Instant, Duration)>,
     failure: Option<(String, Instant)>,
@@ -101,6 +104,10 @@ pub fn start(address: SocketAddr, secret: Key) -> Result<RendezvousServer> {
     spawn().map_err(cannot(format!("start a rendezvous at {address}")))
 }
 
+fn count(runs: &[Range<u32>; 2]) -> usize {
+    runs.iter().map(Range::len).sum()
+}
+
 impl Rendezvous {
     fn serve(mut self, mut poller: Poller, must_stop: &AtomicBool) {
         loop {
@@ -113,7 +120,7 @@ impl Rendezvous {
             if must_stop {
                 self.fail("rank 0 aborted".into());
             }
-            let is_over = (self.arrived > 0 && self.arrived >= self.expected)
+            let is_over = (self.arrived > 0 && self.arrived >= count(&self.expected))
                 || must_stop
                 || overdue.is_some()
                 || self.failure.as_ref().is_some_and(|(_, when)| when.elapsed() > LINGER);
@@ -162,13 +169,17 @@ impl Rendezvous {
     }
 
     fn register(&mut self, request: JoinRequest) {
-        let JoinRequest { rank, ranks, timeout, .. } = request;
-        (self.arrived, self.expected) = (self.arrived + 1, self.expected.max(ranks));
+        let JoinRequest { rank, ranks, share, timeout, .. } = request;
+        self.arrived += 1;
+        self.expected = std::cmp::max_by_key(self.expected.clone(), share.visitors(ranks), count);
         let deadline = timeout.and_then(|it| Some((Instant::now().checked_add(it)?, it)));
         self.deadline = self.deadline.into_iter().chain(deadline).min();
         if let Some(other) = self.requests.values().next().filter(|other| other.ranks != ranks) {
             let (other, theirs) = (other.rank, other.ranks);
             self.fail(format!("rank {other} expects {theirs} ranks, but rank {rank} {ranks}"));
+        }
+        if let Some(other) = self.requests.values().next().filter(|other| other.share != share) {
+            self.fail(format!("ranks {} and {rank} have different lists of ids", other.rank));
         }
         if self.requests.insert(rank, request).is_some() {
             self.fail(format!("two ranks both claim to be rank {rank}"));
@@ -180,10 +191,11 @@ impl Rendezvous {
     }
 
     fn missing_ranks(&self) -> String {
-        let absent = (0..self.expected).filter(|&rank| !self.requests.contains_key(&Rank(rank)));
+        let expected = self.expected.clone().into_iter().flatten();
+        let absent = expected.filter(|&rank| !self.requests.contains_key(&Rank(rank)));
         let named: Vec<_> = absent.take(8).map(|rank| rank.to_string()).collect();
         let list = named.join(", ");
-        match self.expected as usize - self.requests.len() - named.len() {
+        match count(&self.expected).saturating_sub(self.requests.len() + named.len()) {
             0 if named.len() == 1 => format!("rank {list}"),
             0 => format!("ranks {list}"),
             more => format!("ranks {list} and {more} more"),

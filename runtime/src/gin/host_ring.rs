@@ -15,7 +15,6 @@ pub struct HostRing<'a> {
     /// The memory of all rings, and this ring's offset in it.
     pub(super) rings: &'a Memory,
     pub(super) start: u64,
-    pub(super) ring: Ring,
     /// The number of descriptors that have been posted.
     pub(super) posted: &'a AtomicU32,
 }
@@ -37,8 +36,8 @@ impl HostRing<'_> {
         bytes: u64,
     ) {
         let number = self.posted.fetch_add(1, Relaxed);
-        let start = Ring::DESCRIPTORS
-            + u64::from(number % self.ring.slots) * size_of::<Descriptor>() as u64;
+        let start =
+            Ring::DESCRIPTORS + u64::from(number % Ring::SLOTS) * size_of::<Descriptor>() as u64;
         let descriptor = Descriptor {
             local,
             remote: u64::from(peer.0) << Descriptor::PEER_SHIFT | offset,

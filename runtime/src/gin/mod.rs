@@ -63,7 +63,6 @@ pub struct Gin {
     /// Whether `memory` is the device's own memory. Otherwise data is staged in host memory.
     is_direct: bool,
     rings: Memory,
-    ring: Ring,
     /// The number of descriptors that the host has posted to each context.
     posted: Vec<AtomicU32>,
     proxies: Arc<Proxies>,
@@ -87,17 +86,17 @@ impl Gin {
         (group, topic): (&Group, u64),
     ) -> Result<Self> {
         let ranks = group.ranks();
-        let (ring, contexts) = (Ring::new(ranks), endpoints.len() as u64);
-        let rings = device.allocate_in_host(u64::from(blocks + 1) * contexts * ring.bytes())?;
+        let contexts = endpoints.len() as u64;
+        let rings = device.allocate_in_host(u64::from(blocks + 1) * contexts * Ring::BYTES)?;
         let is_gpu = device.stream().is_some();
         let options = ProxyOptions {
             gathers_for: if is_gpu && !network.is_rdma { GATHERING } else { Duration::ZERO },
             sink: (is_gpu && is_direct).then(|| memory.bytes - SINK_BYTES),
         };
         let proxy = |(endpoint, context): (_, u64)| {
-            let start = |block| rings.address + (block * contexts + context) * ring.bytes();
+            let start = |block| rings.address + (block * contexts + context) * Ring::BYTES;
             let own = (0..=blocks.into())
-                .map(|block| Memory::new(start(block), ring.bytes(), rings.owner.clone()));
+                .map(|block| Memory::new(start(block), Ring::BYTES, rings.owner.clone()));
             Proxy::new(endpoint, options, ranks, own)
         };
         let proxies = Arc::new(Proxies::new(endpoints.into_iter().zip(0..).map(proxy)));
@@ -108,7 +107,6 @@ impl Gin {
             memory,
             is_direct,
             rings,
-            ring,
             posted: (0..contexts).map(|_| 0.into()).collect(),
             nics: Vec::new(),
             connector: Connector::start(proxies.clone(), group, topic)?,
@@ -201,7 +199,7 @@ impl Gin {
 
     /// The distance in bytes from one block's rings to the next block's rings.
     fn ring_stride(&self) -> u64 {
-        self.contexts().len() as u64 * self.ring.bytes()
+        self.contexts().len() as u64 * Ring::BYTES
     }
 
     /// Returns `work` with the addresses of the network's workspace and of the launch's rings
@@ -210,7 +208,7 @@ impl Gin {
     pub fn add_to(&self, work: Work, other_blocks: u32) -> Work {
         let contexts = self.contexts().len() as u32;
         let rings = self.rings.address + u64::from(1 + other_blocks) * self.ring_stride();
-        Work { network: self.memory.address, rings, ring_slots: self.ring.slots, contexts, ..work }
+        Work { network: self.memory.address, rings, contexts, ..work }
     }
 
     /// Makes the proxies poll the rings that `work` uses from now on.
@@ -225,8 +223,8 @@ impl Gin {
     /// The ring through which the host itself posts to a context.
     pub fn host_ring(&self, context: usize) -> HostRing<'_> {
         self.wake();
-        let start = context as u64 * self.ring.bytes();
-        HostRing { rings: &self.rings, start, ring: self.ring, posted: &self.posted[context] }
+        let start = context as u64 * Ring::BYTES;
+        HostRing { rings: &self.rings, start, posted: &self.posted[context] }
     }
 
     fn wake(&self) {

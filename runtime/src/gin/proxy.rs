@@ -89,7 +89,6 @@ pub struct Proxy {
     /// Whether the current batch has a request that someone is likely to wait for: a signal, a get,
     /// or a put that is still reading its source.
     has_urgent: bool,
-    ring: Ring,
     readers: Vec<Reader>,
     pub regions: Vec<Shared>,
     completed: Vec<Ticket>,
@@ -102,10 +101,10 @@ fn peer_of(remote: u64) -> Rank {
 }
 
 impl Reader {
-    fn next(&self, ring: Ring) -> Option<(Request, Descriptor)> {
+    fn next(&self) -> Option<(Request, Descriptor)> {
         let number = self.retired.wrapping_add(self.issued.len() as u32);
         let start =
-            Ring::DESCRIPTORS + u64::from(number % ring.slots) * size_of::<Descriptor>() as u64;
+            Ring::DESCRIPTORS + u64::from(number % Ring::SLOTS) * size_of::<Descriptor>() as u64;
         // SAFETY: the rings are in host memory, and their words are only accessed atomically.
         let word = |index: u64, order| unsafe { self.memory.word(start + 8 * index) }.load(order);
         let stamp = word(3, Acquire);
@@ -164,7 +163,6 @@ impl Proxy {
             options,
             gathering_since: None,
             has_urgent: false,
-            ring: Ring::new(ranks),
             readers,
             regions: Vec::new(),
             completed: Vec::new(),
@@ -234,7 +232,7 @@ impl Proxy {
     /// or if that descriptor has to wait.
     fn issue(&mut self, index: usize) -> Result<bool> {
         let reader = &self.readers[index];
-        let Some((request, descriptor)) = reader.next(self.ring) else { return Ok(false) };
+        let Some((request, descriptor)) = reader.next() else { return Ok(false) };
         if request == Request::Signal && reader.holds_back(descriptor.remote, self.is_ordered) {
             return Ok(false);
         }
@@ -347,8 +345,8 @@ mod tests {
 
     #[test]
     fn a_get_into_a_gpu_is_over_only_once_the_nic_has_read_it_back() {
-        let (ring, (sender, posted)) = (Ring::new(2), channel());
-        let [rings, memory] = [ring.bytes(), 4096].map(|it| host_memory::allocate(it).unwrap());
+        let (sender, posted) = channel();
+        let [rings, memory] = [Ring::BYTES, 4096].map(|it| host_memory::allocate(it).unwrap());
         let (endpoint, start) = (Box::new(Echo(sender, Vec::new())), memory.address);
         let options = ProxyOptions { sink: Some(4000), ..ProxyOptions::default() };
         let mut proxy = Proxy::new(endpoint, options, 2, [rings.clone()].into_iter());

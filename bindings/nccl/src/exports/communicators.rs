@@ -66,14 +66,10 @@ unsafe fn join(
         if !(1..=ranks as usize).contains(&ids.len()) {
             return invalid(format!("{ranks} ranks cannot have {} ids", ids.len()));
         }
-        // Only the first id is used. One rendezvous is enough for any number of ranks, because it
-        // tells each rank only about its neighbours.
-        let spare = ids.get(rank.index()).filter(|_| rank != Rank(0)).map(read_id).transpose()?;
-        let id = read_id(&ids[0])?;
+        let ids = ids.iter().map(read_id).collect::<Outcome<_>>()?;
         // SAFETY: the caller's promise.
         let comm = make(unsafe { Settings::new(Caller::note().gpu()?, config) }?);
-        let spare = spare.filter(|&spare| spare != id && !spare.is_fixed());
-        group::add(comm, Task::SetUp(SetUp::Join { id, rank, ranks, spare }));
+        group::add(comm, Task::SetUp(SetUp::Join { ids, rank, ranks }));
         Ok(())
     })
 }
@@ -165,7 +161,7 @@ export!(
             let all: Vec<Settings> = (0..ranks).map(settings).collect::<Outcome<_>>()?;
             let id = UniqueId::local().map_err(Error::from)?;
             for (settings, rank) in all.into_iter().zip((0..).map(Rank)) {
-                let task = SetUp::Join { id, rank, ranks, spare: None };
+                let task = SetUp::Join { ids: vec![id], rank, ranks };
                 group::add(make(settings), Task::SetUp(task));
             }
             Ok(())

@@ -41,7 +41,8 @@ use crate::{
 };
 
 const MAX_REQUESTS: usize = 1024;
-const MAX_RANKS: usize = 1 << 14;
+/// The most peers that one endpoint connects to.
+const MAX_PEERS: usize = 1 << 14;
 
 /// How long dropping waits for the close flags to be delivered. With a software provider, that
 /// happens only while the peer calls `progress`.
@@ -81,8 +82,9 @@ struct Fabric {
     close_flags_memory: Memory,
     nic: Nic,
     slots: Slots,
-    /// A close flag for each rank, which that rank sets when it leaves.
+    /// A close flag for each invited peer, which that peer sets when it leaves.
     close_flags: Words,
+    close_flag_of: FxHashMap<Rank, usize>,
     peers: FxHashMap<Rank, Peer>,
     /// Requests that have been accepted but are not with the provider now. A free slot is reserved
     /// for each of them.
@@ -98,7 +100,7 @@ impl Fabric {
         let requests = offer.queue_length().clamp(1, MAX_REQUESTS);
         let max_piece_bytes = offer.max_message_bytes().max(8);
         let slots = Slots::new(requests)?;
-        let close_flags = Words::new(MAX_RANKS)?;
+        let close_flags = Words::new(MAX_PEERS)?;
         let nic = Nic::open(offer)?;
         // SAFETY: neither set of words moves, and both are dropped after the NIC.
         let register = |address, bytes: usize, access| unsafe {
@@ -110,12 +112,13 @@ impl Fabric {
             words_memory: register(words.as_ptr() as u64, size_of_val(words), LOCAL_ACCESS)?,
             close_flags_memory: register(
                 close_flags.as_ptr() as u64,
-                8 * MAX_RANKS,
+                8 * MAX_PEERS,
                 REMOTE_ACCESS,
             )?,
             nic,
             slots,
             close_flags,
+            close_flag_of: FxHashMap::default(),
             peers: FxHashMap::default(),
             waiting: VecDeque::with_capacity(requests),
             max_piece_bytes,
@@ -123,7 +126,8 @@ impl Fabric {
     }
 
     fn has_left(&self, peer: Rank) -> bool {
-        self.close_flags.get(peer.index()).is_some_and(|word| word.load(Ordering::Acquire) != 0)
+        let is_set = |&flag: &usize| self.close_flags[flag].load(Ordering::Acquire) != 0;
+        self.close_flag_of.get(&peer).is_some_and(is_set)
     }
 
     fn requests(&self) -> impl Iterator<Item = &Request> {
@@ -269,11 +273,13 @@ impl Endpoint for Fabric {
     /// The connection info is the key of the peer's close flag, followed by this endpoint's
     /// address.
     fn invite(&mut self, peer: Rank) -> Result<Vec<u8>> {
-        if peer.index() >= MAX_RANKS {
-            return Err(Error::System(format!("libfabric serves at most {MAX_RANKS} ranks")));
+        let next = self.close_flag_of.len();
+        if next == MAX_PEERS {
+            return Err(Error::System(format!("libfabric connects to at most {MAX_PEERS} peers")));
         }
+        let flag = *self.close_flag_of.entry(peer).or_insert(next);
         let Key { base, token } = self.close_flags_memory.key;
-        let key = [base + 8 * u64::from(peer.0), token].map(u64::to_le_bytes);
+        let key = [base + 8 * flag as u64, token].map(u64::to_le_bytes);
         Ok([key.as_flattened(), &self.nic.name()?].concat())
     }
 
