@@ -45,6 +45,10 @@ impl JustInTime {
         self.selector.explain(query, &self.eligible_algorithms(query)?)
     }
 
+    pub fn compare(&self, query: &Query) -> Result<Vec<Candidate>, Error> {
+        self.selector.compare(query, &self.eligible_algorithms(query)?)
+    }
+
     /// Returns the algorithm that a call names. If the call names none, returns all algorithms that
     /// compute its collective.
     fn eligible_algorithms(&self, query: &Query) -> Result<Vec<EligibleAlgorithm>, Error> {

@@ -19,6 +19,8 @@ const MAX_RINGS: usize = 8;
 const MAX_BACKTRACKS: usize = 20_000;
 
 const MAX_ROTATIONS_PER_RANK: usize = 200;
+/// A rotation may move every rank. This limits the moves of one search on a large machine.
+const MAX_ROTATED_RANKS: usize = 1 << 28;
 
 /// A ring, given as positions in a list of ranks.
 type Ring = Vec<usize>;
@@ -199,7 +201,8 @@ fn search_by_rotations(next: &[Vec<usize>]) -> Option<Ring> {
     }
     let (mut path, mut is_used) = (vec![0], vec![false; next.len()]);
     is_used[0] = true;
-    for attempt in 0..MAX_ROTATIONS_PER_RANK * next.len() {
+    let rotations = (MAX_ROTATIONS_PER_RANK * next.len()).min(MAX_ROTATED_RANKS / next.len());
+    for attempt in 0..rotations.max(next.len()) {
         let ways = &next[*path.last()?];
         if let Some(&to) = ways.iter().find(|&&to| !is_used[to]) {
             path.push(to);

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::flags::{Buffers, Execution, Instance, named, size};
 use super::output::{self, Report};
-use super::simulated::Simulated;
+use super::simulated::{Simulated, hardware};
 
 #[derive(Args)]
 pub struct Explain {
@@ -160,15 +160,6 @@ impl Explain {
         query.max_blocks = query.tuning.budget(query.hardware)?;
         Ok(())
     }
-}
-
-fn hardware(machine: &SimulatedMachine) -> Hardware {
-    let mut hardware = machine.hardware().clone();
-    // Ranks in one memory domain use no network. The runtime's set-up reports them in this way too.
-    if hardware.domains.is_whole() {
-        hardware.nic_reach = NicReach::Scratch;
-    }
-    hardware
 }
 
 fn is_staged(recipe: &Recipe, reach: NicReach) -> bool {

@@ -1,7 +1,7 @@
 //! The flags that describe a machine to the simulator.
 
 use clap::{Args, ValueEnum};
-use hocket::{Error, NicReach, Target};
+use hocket::{Error, Hardware, NicReach, Target};
 use hocket_engine::selection::refused;
 use hocket_plan::Shape;
 use hocket_tuner::{SimulatedMachine, assumed_hardware};
@@ -44,4 +44,14 @@ impl Simulated {
         hardware.nic_reach = nic_reach;
         SimulatedMachine::of(hardware).map_err(refused)
     }
+}
+
+/// The hardware that a communicator on this machine would report.
+pub fn hardware(machine: &SimulatedMachine) -> Hardware {
+    let mut hardware = machine.hardware().clone();
+    // Ranks in one memory domain use no network. The runtime's set-up reports them in this way too.
+    if hardware.domains.is_whole() {
+        hardware.nic_reach = NicReach::Scratch;
+    }
+    hardware
 }

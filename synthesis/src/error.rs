@@ -1,6 +1,6 @@
 //! The crate's error type.
 
 /// The reason why a problem cannot be solved.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub(crate) String);

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use crate::Error;
 
 /// The most ranks that an algorithm is synthesized for.
-pub const MAX_RANKS: u32 = 1024;
+const MAX_RANKS: u32 = 1 << 14;
 /// The most ordered pairs of ranks that may have a route.
 pub const MAX_ROUTES: usize = 1 << 18;
 

@@ -68,7 +68,7 @@ pub fn find(phase: &Phase, chunks: u32, bound: f64, budget: &Budget) -> Forest {
             best = (router.highest(), chunk_trees.clone());
         }
     }
-    Forest { chunks, trees: merge(fabric, &best.1, chunks) }
+    Forest { translations: None, chunks, trees: merge(fabric, &best.1, chunks) }
 }
 
 /// Converts the chunks' routes to trees. Chunks of one demand that take the same routes share a

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use crate::fabric::{Fabric, RouteId};
+use crate::translations::Translations;
 
 /// One hop of a tree.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +29,8 @@ pub struct Forest {
     /// The number of chunks in each part.
     pub chunks: u32,
     pub trees: Vec<Tree>,
+    /// If this is set, the trees are only those of rank 0, and every rank uses a shifted copy.
+    pub translations: Option<Translations>,
 }
 
 /// Assigns steps to the routes of a tree, so that each rank forwards a chunk as soon as it arrives.
@@ -48,7 +51,7 @@ impl Forest {
             let (demand, piece) = ((chunk / chunks) as usize, chunk % chunks);
             Tree { demand, pieces: piece..piece + 1, transfers }
         };
-        Self { chunks, trees: (0..).zip(trees).map(tree).collect() }
+        Self { chunks, trees: (0..).zip(trees).map(tree).collect(), translations: None }
     }
 
     pub fn steps(&self) -> u32 {
@@ -59,12 +62,16 @@ impl Forest {
     /// Adds to `links` the microseconds for which the forest keeps each link busy, per byte of a
     /// part.
     pub fn load(&self, fabric: &Fabric, links: &mut [f64]) {
+        let class = |id: RouteId| match &self.translations {
+            Some(translations) => translations.offset(&fabric[id]),
+            None => id.index(),
+        };
         let mut carried = vec![0; fabric.routes.len()];
         for tree in &self.trees {
-            tree.transfers.iter().for_each(|one| carried[one.route.index()] += tree.pieces.len());
+            tree.transfers.iter().for_each(|one| carried[class(one.route)] += tree.pieces.len());
         }
-        for (route, chunks) in fabric.routes.iter().zip(carried) {
-            let parts = chunks as f64 / f64::from(self.chunks);
+        for (id, route) in fabric.route_ids().zip(&fabric.routes) {
+            let parts = carried[class(id)] as f64 / f64::from(self.chunks);
             route.hops.iter().for_each(|hop| links[hop.link.index()] += parts * fabric.cost(hop));
         }
     }

@@ -1,8 +1,9 @@
 //! Synthesizes an algorithm for a collective on a topology, and writes it as an ordinary program.
 //!
-//! A [`Problem`] offers four methods: packing spanning trees, a greedy search over time,
-//! multi-commodity flow and a SAT solver. Every method assigns each chunk a tree of routes. The
-//! result need not be trusted, because the program is compiled and verified like any other.
+//! A [`Problem`] offers five methods: packing spanning trees, a greedy search over time,
+//! multi-commodity flow, shifting one rank's shortest paths, and a SAT solver. Every method assigns
+//! each chunk a tree of routes. The result need not be trusted, because the program is compiled and
+//! verified like any other.
 
 mod budget;
 mod error;
@@ -16,6 +17,7 @@ mod problem;
 mod program;
 mod search;
 mod solution;
+mod translations;
 mod trees;
 
 pub use budget::Budget;

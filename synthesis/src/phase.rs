@@ -11,6 +11,8 @@ use rustc_hash::FxHashMap;
 use crate::Error;
 use crate::fabric::Fabric;
 
+/// The most ranks whose demands are listed.
+const MAX_RANKS: u32 = 1024;
 /// The most demands in a phase.
 pub const MAX_DEMANDS: usize = 1 << 16;
 
@@ -39,23 +41,36 @@ pub fn is_shared(collective: &Collective) -> bool {
     matches!(collective.kind(), Some(AllGather | ReduceScatter | AllReduce | Broadcast | Reduce))
 }
 
-/// The phases of a collective, in the order in which they run.
+/// The phases of a collective, in the order in which they run. Their demands are not listed yet.
 pub fn phases<'a>(collective: &Collective, fabric: Fabric<'a>) -> Result<Vec<Phase<'a>>, Error> {
-    let phase =
-        |collective: &Collective, fabric| Ok(Phase { fabric, demands: demands(collective)? });
-    let Definition::Standard { kind, root } = collective.definition else {
-        return Ok(vec![phase(collective, fabric)?]);
-    };
-    let of = |kind, fabric| phase(&Collective::standard(kind, collective.ranks, root), fabric);
-    Ok(match kind {
-        Kind::ReduceScatter => vec![of(Kind::AllGather, fabric.reversed())?],
-        Kind::Reduce => vec![of(Kind::Broadcast, fabric.reversed())?],
-        Kind::AllReduce => {
-            vec![of(Kind::AllGather, fabric.clone().reversed())?, of(Kind::AllGather, fabric)?]
+    let fabrics = match collective.kind() {
+        Some(Kind::ReduceScatter | Kind::Reduce) => vec![fabric.reversed()],
+        Some(Kind::AllReduce) => vec![fabric.clone().reversed(), fabric],
+        Some(Kind::Barrier) => {
+            return Err(Error("a barrier moves no data, so use `allreduce`".into()));
         }
-        Kind::Barrier => return Err(Error("a barrier moves no data, so use `allreduce`".into())),
-        _ => vec![of(kind, fabric)?],
-    })
+        _ => vec![fabric],
+    };
+    Ok(fabrics.into_iter().map(|fabric| Phase { fabric, demands: Vec::new() }).collect())
+}
+
+/// Lists the demands of a collective's phases.
+pub fn list_demands(collective: &Collective, phases: &mut [Phase]) -> Result<(), Error> {
+    let ranks = collective.ranks;
+    if ranks > MAX_RANKS {
+        return Err(Error(format!(
+            "synthesis takes at most {MAX_RANKS} ranks, not {ranks}, unless it can use the method \
+             `shifts`"
+        )));
+    }
+    let distribution = match collective.definition {
+        Definition::Standard { kind, root } if kind.reduces() => {
+            let kind = if kind.has_root() { Kind::Broadcast } else { Kind::AllGather };
+            &Collective::standard(kind, ranks, root)
+        }
+        _ => collective,
+    };
+    phases.iter_mut().try_for_each(|phase| demands(distribution).map(|it| phase.demands = it))
 }
 
 fn demands(collective: &Collective) -> Result<Vec<Demand>, Error> {

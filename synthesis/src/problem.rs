@@ -9,7 +9,8 @@ use itertools::Itertools;
 use crate::exact::{self, ExactLimits, Verdict};
 use crate::fabric::Fabric;
 use crate::forest::Forest;
-use crate::phase::{Phase, is_shared, phases};
+use crate::phase::{Phase, is_shared, list_demands, phases};
+use crate::translations::Translations;
 use crate::{Budget, Error, Method, Solution, flows, program, search, trees};
 
 /// The most chunks in a part.
@@ -20,10 +21,12 @@ const MAX_ARRIVALS: usize = 1 << 20;
 /// A smaller limit for collectives such as alltoall, in which each chunk takes a path
 /// of its own with several hops.
 const MAX_ROUTED_ARRIVALS: usize = 1 << 16;
+/// The most chunks in a problem that is too large for the other methods.
+const MAX_SHIFTED_CHUNKS: u32 = 4;
 /// The most lanes in a program. With more, each lane would get too few blocks.
 const MAX_LANES: u32 = 16;
-/// The numbers of chunks that the flow method tries.
-const FLOW_CHUNKS: [u32; 9] = [1, 2, 3, 4, 6, 8, 12, 16, 24];
+/// The numbers of chunks that the methods `flow` and `shifts` try.
+const CHUNK_COUNTS: [u32; 9] = [1, 2, 3, 4, 6, 8, 12, 16, 24];
 /// A solution with more chunks is kept only if it is faster by this fraction. The search stops once
 /// a solution is within this fraction of the bound.
 const MIN_GAIN: f64 = 0.01;
@@ -32,6 +35,10 @@ const MIN_GAIN: f64 = 0.01;
 pub struct Problem<'a> {
     collective: Collective,
     pub(crate) phases: Vec<Phase<'a>>,
+    /// Why the phases' demands are not listed. Only [`Self::shifts`] works without them.
+    too_large: Option<Error>,
+    /// The machine's translations, if the collective has them too.
+    translations: Option<Translations>,
     /// For each phase, the least possible microseconds per byte of a part, or zero if no bound is
     /// known.
     pub(crate) bounds: Vec<f64>,
@@ -52,7 +59,13 @@ impl<'a> Problem<'a> {
         if topology.ranks() < 2 {
             return Err(Error("one rank has nothing to send".into()));
         }
-        let phases = phases(&collective, pass("finding routes", || Fabric::new(topology))?)?;
+        let mut phases = phases(&collective, pass("finding routes", || Fabric::new(topology))?)?;
+        let is_rootless = collective.kind().is_some_and(|kind| !kind.has_root());
+        let translations = is_rootless.then(|| Translations::of(&phases[0].fabric)).flatten();
+        let too_large = match list_demands(&collective, &mut phases) {
+            Err(error) if translations.is_none() => return Err(error),
+            outcome => outcome.err(),
+        };
         let is_allreduce = collective.kind() == Some(Kind::AllReduce);
         let parts = f64::from(if is_allreduce { collective.ranks } else { collective.parts() });
         let each: Vec<_> = match collective.definition {
@@ -65,7 +78,7 @@ impl<'a> Problem<'a> {
         };
         let bounds = each.iter().map(|it| it.as_ref().map_or(0.0, |it| parts * it.time_us(1)));
         let (bounds, bound) = (bounds.collect(), each.into_iter().exactly_one().ok().flatten());
-        Ok(Self { collective, phases, bounds, bound, parts, budget })
+        Ok(Self { collective, phases, too_large, translations, bounds, bound, parts, budget })
     }
 
     /// The highest rate that any algorithm can reach, if that is known. An allreduce need not
@@ -85,8 +98,21 @@ impl<'a> Problem<'a> {
         is_shared(&self.collective)
     }
 
+    /// Whether [`Self::shifts`] works for this machine and this collective.
+    pub fn has_shifts(&self) -> bool {
+        self.translations.is_some()
+    }
+
+    /// Fails if the problem is too large for every method but [`Self::shifts`].
+    pub fn check_size(&self) -> Result<(), Error> {
+        self.too_large.clone().map_or(Ok(()), Err)
+    }
+
     /// The most chunks that a solution can have.
     pub fn most_chunks(&self) -> u32 {
+        if self.too_large.is_some() {
+            return MAX_SHIFTED_CHUNKS;
+        }
         let arrivals = self.phases.iter().flat_map(|phase| &phase.demands).map(|it| it.sinks.len());
         let most = if self.is_shared() { MAX_ARRIVALS } else { MAX_ROUTED_ARRIVALS };
         (most / arrivals.sum::<usize>().max(1)).clamp(1, MAX_CHUNKS as usize) as u32
@@ -120,10 +146,26 @@ impl<'a> Problem<'a> {
     /// Runs [`Self::flow`] with growing numbers of chunks, up to `most`. Returns the solutions that
     /// improve on the earlier ones, of which there is at least one.
     pub fn flows(&self, most: u32) -> Vec<Solution> {
+        self.with_growing_chunks(most, |chunks| self.flow(chunks))
+    }
+
+    /// Routes one rank's data along shortest paths that every rank can use a shifted copy of. It
+    /// tries growing numbers of chunks, up to `most`. The result is empty unless
+    /// [`Self::has_shifts`].
+    pub fn shifts(&self, most: u32) -> Vec<Solution> {
+        let Some(translations) = &self.translations else { return Vec::new() };
+        let find = if self.is_shared() { Translations::trees } else { Translations::paths };
+        self.with_growing_chunks(most, |chunks| {
+            let forests = self.phases.iter().map(|phase| find(translations, &phase.fabric, chunks));
+            self.solution(Method::Shifts, forests.collect())
+        })
+    }
+
+    fn with_growing_chunks(&self, most: u32, find: impl Fn(u32) -> Solution) -> Vec<Solution> {
         let mut solutions: Vec<Solution> = Vec::new();
-        let counts = FLOW_CHUNKS.into_iter().filter(|&chunks| chunks < most);
-        for chunks in counts.chain([most]).take(FLOW_CHUNKS.len()) {
-            let next = self.flow(chunks);
+        let counts = CHUNK_COUNTS.into_iter().filter(|&chunks| chunks < most);
+        for chunks in counts.chain([most]).take(CHUNK_COUNTS.len()) {
+            let next = find(chunks);
             let is_enough = self.is_near_bound(&next);
             let gains = |best: &Solution| next.us_per_byte < best.us_per_byte * (1.0 - MIN_GAIN);
             if is_enough || solutions.last().is_none_or(gains) {

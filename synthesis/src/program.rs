@@ -7,12 +7,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hocket_plan::{Collective, Definition, Kind, Rank};
+use hocket_plan::{Axis, Collective, Definition, Kind, Rank};
 use itertools::Itertools;
 
 use crate::Solution;
 use crate::forest::{Forest, Tree};
 use crate::phase::{Phase, is_shared};
+use crate::translations::Translations;
 
 const PASS_ON: &str = "
 # One step. Each transfer names a sender, a receiver, and the chunks that go between them.
@@ -42,6 +43,61 @@ fn carry(relay, lanes, path, from_part, to_part, some) {
 }
 ";
 
+const SHIFTED_CHUNKS: &str = "
+# The chunks that are to rank r what `some` are to rank 0.
+fn shifted_chunks(r, some) {
+    let each = max(len(input[0]), len(output[0])) / ranks
+    return [shifted(r, chunk / each) * each + chunk % each for chunk in some]
+}
+";
+
+const SHIFTED_PASS_ON: &str = "
+# One step. Each transfer names a sender, a receiver and chunks, and is shifted to every rank.
+fn pass_on(transfers) {
+    step {
+        for (from, to, some) in transfers {
+            for r in all {
+                let own = shifted_chunks(r, some)
+                output[shifted(r, to)][own] = output[shifted(r, from)][own]
+            }
+        }
+    }
+}
+";
+
+const SHIFTED_ADD_UP: &str = "
+# One step. Each transfer names a sender, a receiver and sums, and is shifted to every rank.
+fn add_up(sums, transfers) {
+    for (from, to, some) in transfers {
+        step {
+            for r in all {
+                let (sender, receiver) = (shifted(r, from), shifted(r, to))
+                let own = shifted_chunks(r, some)
+                sums[receiver][own] = reduce(sums[receiver][own], sums[sender][own])
+            }
+        }
+    }
+}
+";
+
+const SHIFTED_CARRY: &str = "
+fn hop(relay, by, some) {
+    step {
+        for r in all { relay[shifted(r, by)][some] = relay[r][some] }
+    }
+}
+
+# Takes some chunks from every rank to the rank `end` places away, in hops of these offsets.
+fn carry(relay, lanes, hops, end, some) {
+    for r in all { relay[r][some] = input[r][[shifted(r, end) * chunks + piece for piece in some]] }
+    for (number, by) in enumerate(hops) { lane number % lanes: hop(relay, by, some) }
+    for r in all {
+        let last = shifted(r, end)
+        output[last][[r * chunks + piece for piece in some]] = relay[last][some]
+    }
+}
+";
+
 const WIDTH: usize = 100;
 
 /// Writes the program. `name` must be a valid name in the language. `description` may be any text,
@@ -65,17 +121,25 @@ pub fn write(
         let earlier = forests[..phase].iter().map(Forest::steps).sum();
         steps(&phases[phase], &forests[phase], earlier, call)
     };
+    let translations = forests[0].translations.as_ref();
+    let [pass_on, add_up, carry] = match translations {
+        Some(_) => [SHIFTED_PASS_ON, SHIFTED_ADD_UP, SHIFTED_CARRY],
+        None => [PASS_ON, ADD_UP, CARRY],
+    };
     let own_part = "[r * chunks..(r + 1) * chunks]";
     let (mut text, lines) = match kind {
         _ if !is_shared(collective) => {
-            let lines = paths(&phases[0], &forests[0]);
-            (CARRY.to_string(), [vec!["scratch relay[chunks]".into()], lines].concat())
+            let lines = match translations {
+                Some(translations) => shifted_paths(&phases[0], &forests[0], translations),
+                None => paths(&phases[0], &forests[0]),
+            };
+            (carry.to_string(), [vec!["scratch relay[chunks]".into()], lines].concat())
         }
         Some(Kind::AllReduce) => {
             chunks *= ranks;
             let start = vec!["output[all] = input[all]".into()];
             let lines = [start, steps(0, "add_up(output, "), steps(1, "pass_on(")].concat();
-            ([ADD_UP, PASS_ON].concat(), lines)
+            ([add_up, pass_on].concat(), lines)
         }
         Some(kind) if kind.reduces() => {
             let (size, end) = match kind.has_root() {
@@ -85,17 +149,21 @@ pub fn write(
                 }
             };
             let start = vec![format!("scratch sums[{size}]"), "sums[all] = input[all]".into()];
-            (ADD_UP.into(), [start, steps(0, "add_up(sums, "), vec![end]].concat())
+            (add_up.into(), [start, steps(0, "add_up(sums, "), vec![end]].concat())
         }
         _ => {
             let start = match kind.is_some_and(Kind::has_root) {
                 true => "output[root] = input[root]".into(),
                 false => format!("for r in all {{ output[r]{own_part} = input[r] }}"),
             };
-            (PASS_ON.into(), [vec![start], steps(0, "pass_on(")].concat())
+            (pass_on.into(), [vec![start], steps(0, "pass_on(")].concat())
         }
     };
     body.extend(lines);
+    if let Some(translations) = translations {
+        let of_chunks = if is_shared(collective) { SHIFTED_CHUNKS } else { "" };
+        text = shifting_function(translations) + of_chunks + &text;
+    }
     if kind.is_none() {
         text += &definition_of(collective, &phases[0]);
     }
@@ -135,12 +203,18 @@ fn steps(phase: &Phase, forest: &Forest, earlier: u32, call: &str) -> Vec<String
     let fabric = &phase.fabric;
     let mut steps = vec![BTreeMap::<(Rank, Rank), Vec<u32>>::new(); forest.steps() as usize];
     for Tree { demand, pieces, transfers } in &forest.trees {
-        let first = *demand as u32 * forest.chunks;
         for transfer in transfers {
-            let (from, to) = (fabric[transfer.route].from, fabric[transfer.route].to);
-            let ends = if fabric.is_reversed { (to, from) } else { (from, to) };
-            let sent = steps[transfer.step as usize].entry(ends).or_default();
-            sent.extend(pieces.clone().map(|piece| first + piece));
+            let (mut from, mut to) = (fabric[transfer.route].from, fabric[transfer.route].to);
+            let mut part = Rank::at(*demand);
+            if fabric.is_reversed {
+                (from, to) = (to, from);
+            }
+            // All transfers with one offset are shifted to one sender, and so become one message.
+            if let Some(translations) = &forest.translations {
+                [from, to, part] = [from, to, part].map(|it| translations.seen_from(from, it));
+            }
+            let sent = steps[transfer.step as usize].entry((from, to)).or_default();
+            sent.extend(pieces.clone().map(|piece| part.0 * forest.chunks + piece));
         }
     }
     if fabric.is_reversed {
@@ -151,7 +225,11 @@ fn steps(phase: &Phase, forest: &Forest, earlier: u32, call: &str) -> Vec<String
         lines.push(format!("lane {number} % lanes: {call}["));
         let transfers = step.into_iter().map(|((from, to), mut sent)| {
             sent.sort_unstable();
-            format!("({from}, {to}, {}),", list(&sent))
+            let some = match (&sent[..], &forest.translations) {
+                ([only], None) => only.to_string(),
+                _ => list(&sent),
+            };
+            format!("({from}, {to}, {some}),")
         });
         let fill = |line: String, next: String| match line.len() + next.len() + 9 <= WIDTH {
             true => Ok(line + " " + &next),
@@ -165,7 +243,6 @@ fn steps(phase: &Phase, forest: &Forest, earlier: u32, call: &str) -> Vec<String
 
 fn list(chunks: &[u32]) -> String {
     match chunks {
-        [only] => only.to_string(),
         [first, .., last] if (last - first) as usize + 1 == chunks.len() => {
             range(&(*first..last + 1))
         }
@@ -194,4 +271,27 @@ fn paths(phase: &Phase, forest: &Forest) -> Vec<String> {
         }
     }
     lines
+}
+
+fn shifting_function(Translations(symmetry): &Translations) -> String {
+    let digit = |Axis { size, ranks, .. }| match ranks {
+        1 => format!("(r + by) % {size}"),
+        _ => format!("(r / {ranks} + by / {ranks}) % {size} * {ranks}"),
+    };
+    let mut text = "# The rank that is to rank r what rank `by` is to rank 0.\n".to_string();
+    text += "fn shifted(r, by) {\n";
+    for (position, axis) in symmetry.axes().enumerate() {
+        text += &format!("    let d{position} = {}\n", digit(axis));
+    }
+    let digits = (0..symmetry.axes().len()).map(|position| format!("d{position}")).join(" + ");
+    text + &format!("    return {digits}\n}}\n")
+}
+
+/// Writes one function call for each of rank 0's paths.
+fn shifted_paths(phase: &Phase, forest: &Forest, translations: &Translations) -> Vec<String> {
+    let call = |Tree { demand, pieces, transfers }: &Tree| {
+        let mut hops = transfers.iter().map(|it| translations.offset(&phase.fabric[it.route]));
+        format!("carry(relay, lanes, [{}], {demand}, {})", hops.join(", "), range(pieces))
+    };
+    forest.trees.iter().map(call).collect()
 }

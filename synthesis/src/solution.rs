@@ -15,6 +15,8 @@ pub enum Method {
     },
     /// Multi-commodity flow.
     Flow,
+    /// Shifting the shortest paths of one rank to all ranks.
+    Shifts,
     /// The SAT solver.
     Exact,
 }

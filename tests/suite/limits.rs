@@ -77,9 +77,10 @@ fn flags_that_are_too_large() {
         ("topo ring:262145", "262144"),
         ("topo torus:1000x1000x1000", "262144"),
         ("topo dgx-h100:32769", "262144"),
-        ("synth allgather --topology ring:1025 -o out.coll", "1024"),
+        ("synth allgather --topology mesh:1025 -o out.coll", "1024"),
+        ("synth allgather --topology ring:16385 -o out.coll", "16384"),
         ("synth allgather --topology switch:1024 -o out.coll", "262144"),
-        ("synth alltoall --topology ring:258 -o out.coll", "65536"),
+        ("synth alltoall --topology mesh:258 -o out.coll", "65536"),
         ("synth allgather --topology ring:4 --method search --chunks 129 -o out.coll", "128"),
         ("synth allgather --topology torus:8x8 --steps 40 --chunks 2 -o out.coll", "4194304"),
     ] {

@@ -59,7 +59,8 @@ impl Desk {
 
     /// The rate in GB/s that the simulator finds for what is synthesized, and that of the bound.
     fn ideal_rates(&self, collective: &str, topology: &str) -> (f64, f64) {
-        let found = self.json(&format!("synth {collective} --topology {topology} -o new.coll"));
+        let found =
+            self.json(&format!("synth {collective} --topology {topology} --ideal -o new.coll"));
         let timed = self.json(&format!("sim new.coll --topology {topology} --size 16GiB --ideal"));
         let [claimed, bound] = ["algbw_gbps", "bound_gbps"].map(|it| found[it].as_f64().unwrap());
         let rate = timed["algbw_gbps"].as_f64().unwrap();
@@ -166,7 +167,7 @@ fn a_limit_on_chunks_says_what_it_costs() {
     let found = desk.json("synth allgather --topology dgx-a100:2 --chunks 1");
     let cost = 1.0 - (2400.0 / 7.0) / (1040.0 / 3.0);
     assert!((found["cost_of_chunks"].as_f64().unwrap() - cost).abs() < 1e-9, "{found}");
-    let found = desk.json("synth allgather --topology mi250:2 --chunks 1");
+    let found = desk.json("synth allgather --topology mi250:2 --chunks 1 --ideal");
     assert!((found["algbw_gbps"].as_f64().unwrap() - 320.0).abs() < 1e-9, "{found}");
 }
 
@@ -185,10 +186,41 @@ fn the_search_takes_the_fewest_slots() {
 fn a_size_chooses_between_steps_and_rate() {
     let desk = Desk::new();
     assert!(desk.json("synth allgather --topology one-way --size 1MiB")["time_us"].is_f64());
-    let [small, large] = ["1KiB", "1GiB"]
-        .map(|size| desk.json(&format!("synth allgather --topology cliques --size {size}")));
+    let [small, large] = ["1KiB", "1GiB"].map(|size| {
+        desk.json(&format!("synth allgather --topology cliques --size {size} --chunks 8"))
+    });
     assert_eq!((&small["method"], &small["steps"]), (&json!("search"), &json!(3)));
     assert!(large["of_bound"].as_f64().unwrap() > 0.99, "{large}");
+}
+
+#[test]
+fn shifted_paths_reach_the_bound_and_compile_as_one_rank() {
+    let desk = Desk::new();
+    let collectives = ["allgather", "reduce_scatter", "allreduce", "alltoall"];
+    for (collective, topology) in iproduct!(collectives, ["torus:4x6", "hypercube:5", "ring:19"]) {
+        let flags = format!("--topology {topology}");
+        let found = desk.json(&format!("synth {collective} {flags} --method shifts -o new.coll"));
+        assert!(found["of_bound"].as_f64().unwrap() > 0.95, "{found}");
+        let checked = desk.hocket(&format!("check new.coll {flags}")).stdout;
+        assert!(String::from_utf8(checked).unwrap().contains("ranks compiled: 1\n"), "{found}");
+    }
+}
+
+#[test]
+fn the_program_is_never_much_slower_than_the_best_built_in_algorithm() {
+    let desk = Desk::new();
+    let mut methods = Vec::new();
+    let collectives = ["allgather", "allreduce", "broadcast --root 3"];
+    for (collective, topology) in iproduct!(collectives, ["dgx-a100:2", "torus:3x4"]) {
+        for size in ["64KiB", "1GiB"] {
+            let found =
+                desk.json(&format!("synth {collective} --topology {topology} --size {size}"));
+            let [own, built_in] = [&found, &found["built_in"]].map(|it| it["time_us"].as_f64());
+            assert!(own.unwrap() <= 1.02 * built_in.unwrap(), "{found}");
+            methods.push(found["method"] == "built-in");
+        }
+    }
+    assert!(methods.contains(&true) && methods.contains(&false));
 }
 
 #[test]
@@ -292,13 +324,14 @@ fn a_time_limit_gives_the_best_so_far_or_says_that_nothing_is_known() {
 #[test]
 fn a_seed_decides_the_program() {
     let desk = Desk::new();
-    for flags in ["allgather", "allgather --method search", "alltoall", "allgather --steps 4"] {
+    for method in ["trees", "search", "flow"].map(|it| format!("--method {it}")) {
+        let flags = format!("allgather {method}");
         let [first, again, other] = [1, 1, 2].map(|seed| {
             desk.json(&format!("synth {flags} --topology hypercube:3 --seed {seed} -o new.coll"));
             desk.read("new.coll")
         });
         assert_eq!(first, again, "{flags}");
-        assert!(first != other || flags.contains("--steps"), "{flags}");
+        assert_ne!(first, other, "{flags}");
     }
 }
 
@@ -324,7 +357,9 @@ fn refusals_name_their_cause_and_write_nothing() {
             "allgather --topology dgx-a100:4 --steps 4 --chunks 2 --rounds 60",
             "the exact search takes at most",
         ),
-        ("allgather --topology ring:2000", "at most 1024 ranks"),
+        ("allgather --topology mesh:2000", "at most 1024 ranks"),
+        ("allgather --topology ring:2000 --method trees", "at most 1024 ranks"),
+        ("allgather --topology mesh:3x3 --method shifts", "looks the same from every rank"),
     ] {
         let output = desk.hocket(&format!("synth {arguments} -o new.coll"));
         let message = String::from_utf8_lossy(&output.stderr);

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 
-use hocket_plan::Rank;
+use hocket_plan::{Rank, Symmetry};
 use itertools::{Itertools, chain};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -95,5 +95,20 @@ impl<'a> Automorphisms<'a> {
             (is_new && topology[image] == Link { from, to, ..*link }).then_some(image)
         };
         topology.links().iter().map(image).collect()
+    }
+}
+
+impl Topology {
+    /// Returns a symmetry of the ranks that maps the whole machine onto itself. Whatever holds for
+    /// one of its representatives holds for all the ranks that it stands for.
+    pub(crate) fn symmetry(&self) -> Symmetry {
+        let (automorphisms, ranks) = (Automorphisms::of(self), (0..self.ranks()).map(Rank));
+        let holds = |symmetry: &Symmetry| {
+            symmetry.generators().all(|shift| {
+                let images = ranks.clone().map(|rank| symmetry.rank(rank, shift)).collect_vec();
+                automorphisms.extend(&images).is_some()
+            })
+        };
+        self.target().symmetries().into_iter().map(|it| it.symmetry).find(holds).unwrap_or_default()
     }
 }

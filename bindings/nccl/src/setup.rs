@@ -3,8 +3,8 @@
 use std::sync::{Arc, LazyLock};
 
 use hocket_engine::{Communicator, Error, Library, Rank};
-use hocket_runtime::interop::release_memory;
 use hocket_runtime::Programs;
+use hocket_runtime::interop::release_memory;
 
 use crate::comm::{Comm, Running};
 use crate::failure::{Outcome, misuse};

@@ -13,9 +13,9 @@ use std::num::NonZero;
 use hocket_dsl::{Exceeded, Limits as TraceLimits};
 use hocket_plan::abi::MAX_PLACES;
 use hocket_plan::effort::{in_parallel, pass};
-use hocket_plan::{MAX_CELLS, Protocol};
+use hocket_plan::{Kind, MAX_CELLS, Protocol, Rank};
 use hocket_runtime::{Query, Recipe};
-use hocket_tuner::{Estimate, Launch, Limits, Model};
+use hocket_tuner::{Estimate, Launch, Limits, Model, SimulatedMachine};
 use itertools::{Itertools, chain};
 
 use super::candidates::{self, Candidate, EligibleAlgorithm, Verdict};
@@ -133,6 +133,21 @@ fn recipes(evaluator: &Evaluator, eligible: &EligibleAlgorithm) -> Vec<(usize, R
     all.into_iter().enumerate().collect()
 }
 
+/// The size of the largest trace that is worth compiling.
+///
+/// Forwarding makes a schedule up to the machine's diameter times as large as its trace. Rings need no
+/// forwarding, so that is counted only on a machine that is too large for them.
+fn most_chunks(machine: &SimulatedMachine) -> u64 {
+    let target = machine.hardware().target();
+    match target.domains.is_whole() && u64::from(target.ranks).pow(2) > MOST_CHUNKS {
+        true => {
+            let diameter = machine.topology().step_bound(Kind::Broadcast, Rank(0));
+            MOST_CHUNKS / u64::from(diameter.max(1))
+        }
+        false => MOST_CHUNKS,
+    }
+}
+
 /// Estimates one candidate of each algorithm.
 ///
 /// On a large machine a ring has very many steps, and takes long both to compile and to run. So the
@@ -162,7 +177,8 @@ fn first_entries<'a>(
         })
     };
     let sources = Some(MAX_PLACES as u64 - 1);
-    let mut limits = TraceLimits { chunks: Some(MOST_CHUNKS), hops: Some(FIRST_HOPS), sources };
+    let chunks = Some(most_chunks(&evaluator.cache.machine));
+    let mut limits = TraceLimits { chunks, hops: Some(FIRST_HOPS), sources };
     let mut entries = estimate(algorithms, limits);
     loop {
         let best_us = entries.iter().filter_map(Entry::estimate).reduce(f64::min);

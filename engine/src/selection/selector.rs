@@ -55,6 +55,16 @@ impl Selector {
         Ok(ranking::explained(&self.cached(query.hardware)?.cache, query, algorithms))
     }
 
+    /// Does the same as [`Self::explain`], but simulates only what the choice needs.
+    pub fn compare(
+        &self,
+        query: &Query,
+        algorithms: &[EligibleAlgorithm],
+    ) -> Result<Vec<Candidate>, Error> {
+        let cache = &self.cached(query.hardware)?.cache;
+        Ok(ranking::ranked(cache, query, algorithms, &Schedules::default()))
+    }
+
     /// Chooses how to run a call. If no candidate can run the call, this returns the simplest one,
     /// and the runtime reports why it cannot run.
     pub fn select(

@@ -254,6 +254,7 @@ impl State {
                 if !is_lower {
                     self.join(peer, connect_infos)?;
                 }
+                tracing::trace!(rank = self.group.rank().0, to = peer.0, "connected");
                 self.peers.insert(peer, Peer::Connected);
                 self.proxies.each().for_each(|mut proxy| proxy.links[peer.index()] = Link::Open);
             }

@@ -1,14 +1,16 @@
 //! `hocket synth`.
 
 mod candidates;
+mod choice;
 mod summary;
+mod timing;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use hocket::{Algorithm, Error, Kind, Rank, Target};
+use hocket::{Error, Kind, Rank, Target};
 use hocket_plan::Collective;
 use hocket_synthesis::{Budget, ExactLimits, Problem, Solution, Verdict};
 use hocket_topology::Topology;
@@ -19,8 +21,11 @@ use strum::VariantNames;
 use super::files::write_whole;
 use super::flags::{load, seconds, setting, size, topology};
 use super::output::Report;
-use candidates::{Method, Request};
+use super::simulated::hardware;
+use candidates::{DEFAULT_BYTES, Method, Request};
+use choice::Choice;
 use summary::Summary;
+use timing::Call;
 
 /// The most chunks that `--frontier` tries, unless `--chunks` is given.
 const FRONTIER_CHUNKS: u32 = 8;
@@ -36,9 +41,12 @@ pub struct Synth {
     /// Write the program to a .coll file
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Choose by simulating a call of this size [default: aim for the highest rate]
+    /// Choose by simulating a call of this size [default: 1GiB]
     #[arg(long, value_parser = size)]
     size: Option<u64>,
+    /// Simulate nothing, and aim for the highest rate that the links allow
+    #[arg(long, conflicts_with = "size")]
+    ideal: bool,
     /// The most chunks into which a rank's share of the data is split. With --steps, or with the
     /// method `search` or `flow`, exactly this many are used
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
@@ -88,14 +96,55 @@ impl Synth {
         }
         let mut summary = Summary::new(&collective, problem.bound());
 
-        let mut solutions = match self.steps {
+        let solutions = match self.solve(&problem, &collective, &budget, &mut summary)? {
+            Ok(solutions) => solutions,
+            Err(failure) => return Ok(failure),
+        };
+        let fastest_links = solutions[choice::best(&solutions, &[])].clone();
+        let call = self.bytes().map(|bytes| Call {
+            hardware: hardware(&SimulatedMachine::new(self.topology.clone())),
+            kind: collective.kind(),
+            root: target.root,
+            bytes,
+        });
+        let choice = Choice { problem: &problem, name, target, call, budget };
+        let text = choice.make(solutions, self.takes_any_algorithm(), &mut summary)?;
+        if let Some(path) = &self.output {
+            write_whole(path, text.as_bytes())?;
+        }
+        let is_limited = self.limits_trees(&problem) && self.chunks.is_some_and(|it| it < most);
+        if is_limited && self.size.is_none() && problem.check_size().is_ok() {
+            summary.add_cost_of_limit(&fastest_links, problem.trees(most).as_ref());
+        }
+        Ok(summary.into_report())
+    }
+
+    /// The size of the call that is simulated, if any is.
+    fn bytes(&self) -> Option<u64> {
+        (!self.ideal).then(|| self.size.unwrap_or(DEFAULT_BYTES))
+    }
+
+    /// Finds at least one solution, or else the report that says why there is none.
+    fn solve(
+        &self,
+        problem: &Problem,
+        collective: &Collective,
+        budget: &Budget,
+        summary: &mut Summary,
+    ) -> Result<Result<Vec<Solution>, Report>, Error> {
+        if self.frontier || self.steps.is_some() {
+            problem.check_size().map_err(refused)?;
+        }
+        let most = problem.most_chunks();
+        Ok(Ok(match self.steps {
             _ if self.frontier => {
                 let chunks = self.chunks.unwrap_or(FRONTIER_CHUNKS.min(most));
                 let points = problem.frontier(chunks, self.steps).map_err(refused)?;
                 if points.is_empty() {
                     let is_short = self.steps.is_some_and(|steps| steps < problem.fewest_steps());
                     let verdict = if is_short { Verdict::Impossible } else { Verdict::TimedOut };
-                    return Ok(failure(verdict, format!("{} in so few steps", collective.name())));
+                    let what = format!("{} in so few steps", collective.name());
+                    return Ok(Err(failure(verdict, what)));
                 }
                 summary.add_frontier(&points, chunks);
                 points.into_iter().map(|point| point.solution).collect()
@@ -110,46 +159,23 @@ impl Synth {
                             _ => collective.name(),
                         };
                         let terms = format!("chunks: {chunks}, steps: {steps}, rounds: {rounds}");
-                        return Ok(failure(verdict, format!("{what} with {terms}")));
+                        return Ok(Err(failure(verdict, format!("{what} with {terms}"))));
                     }
                 }
             }
             None => {
-                let request = Request { method: self.method, chunks: self.chunks, size: self.size };
-                candidates::find(&request, &problem, &budget)?
+                // A method that is named without a size is asked for its highest rate.
+                let size = if self.method.is_some() { self.size } else { self.bytes() };
+                let (method, chunks) = (self.method, self.chunks);
+                let request = Request { method, chunks, size, ranks: collective.ranks };
+                candidates::find(&request, problem, budget)?
             }
-        };
-        let program = |solution: &Solution| {
-            let text = problem.program(solution, &name, &summary.description(solution));
-            Ok::<_, Error>((Algorithm::parse(format!("{name}.coll"), &text)?, text))
-        };
-        let mut times = Vec::new();
-        if let Some(bytes) = self.size {
-            let machine = SimulatedMachine::new(self.topology.clone());
-            solutions = candidates::for_simulation(solutions, bytes);
-            for solution in &solutions {
-                times.push(candidates::time(&machine, &program(solution)?.0, &target, bytes)?);
-                if budget.is_spent() {
-                    break;
-                }
-            }
-            solutions.truncate(times.len());
-        }
-        let is_cut_short = budget.is_spent();
-        let best = &solutions[candidates::best(&solutions, &times)];
-        let (algorithm, text) = program(best)?;
-        algorithm.compile(&target)?;
-        if let Some(path) = &self.output {
-            write_whole(path, text.as_bytes())?;
-        }
+        }))
+    }
 
-        summary.add_solution(&name, best, is_cut_short);
-        if self.size.is_some() {
-            summary.add_times(&solutions, &times);
-        } else if self.limits_trees(&problem) && self.chunks.is_some_and(|chunks| chunks < most) {
-            summary.add_cost_of_limit(best, problem.trees(most).as_ref());
-        }
-        Ok(summary.into_report())
+    /// Whether no flag asks for a particular kind of algorithm.
+    fn takes_any_algorithm(&self) -> bool {
+        self.method.is_none() && self.chunks.is_none() && self.steps.is_none() && !self.frontier
     }
 
     fn limits_trees(&self, problem: &Problem) -> bool {

@@ -1,11 +1,12 @@
 //! The report that `hocket synth` prints.
 
-use hocket::Protocol;
+use bytesize::ByteSize;
 use hocket_plan::Collective;
 use hocket_synthesis::{Method, Point, Solution};
 use hocket_topology::Bound;
 use serde_json::{Value, json};
 
+use super::timing::Timed;
 use crate::cli::output::{Report, table};
 
 pub struct Summary {
@@ -31,6 +32,7 @@ fn names(method: Method) -> (&'static str, &'static str) {
         Method::Trees => ("trees", "packing spanning trees"),
         Method::Search { .. } => ("search", "searching the time-expanded graph"),
         Method::Flow => ("flow", "balancing flows"),
+        Method::Shifts => ("shifts", "shifting the shortest paths of one rank"),
         Method::Exact => ("exact", "a SAT solver"),
     }
 }
@@ -81,20 +83,44 @@ impl Summary {
             sizes += &format!(", slots: {slots}");
         }
         let first = format!("{name} is a verified {}, found by {how}", self.subject);
-        let mut lines = vec![first, sizes, self.rate_sentence(solution)];
+        for (key, value) in figures(solution).as_object().into_iter().flatten() {
+            self.json[key] = value.clone();
+        }
+        self.json["of_bound"] = json!(self.of_bound(solution));
+        self.add_program(name, vec![first, sizes, self.rate_sentence(solution)], is_cut_short);
+    }
+
+    /// Says that the program only calls the built-in algorithm `called`.
+    pub fn add_built_in(&mut self, name: &str, called: &str, is_cut_short: bool) {
+        let first = format!("{name} is a verified {}, which calls {called}", self.subject);
+        let why = "synthesis found nothing faster than that built-in algorithm".into();
+        self.json["method"] = json!("built-in");
+        self.add_program(name, vec![first, why], is_cut_short);
+    }
+
+    fn add_program(&mut self, name: &str, mut lines: Vec<String>, is_cut_short: bool) {
         lines.extend(self.bound.iter().map(|bound| {
             format!("the bound is {:.2} GB/s: {}", bound.gigabytes_per_second(), bound.limit)
         }));
         lines.extend(is_cut_short.then(|| "the time limit ended the search early".into()));
         self.paragraphs.insert(0, lines.join("\n"));
-
-        for (key, value) in figures(solution).as_object().into_iter().flatten() {
-            self.json[key] = value.clone();
-        }
         self.json["algorithm"] = json!(name);
         self.json["bound_gbps"] = json!(self.bound.as_ref().map(Bound::gigabytes_per_second));
-        self.json["of_bound"] = json!(self.of_bound(solution));
         self.json["cut_short"] = json!(is_cut_short);
+    }
+
+    /// Adds the simulated times of the program and of the best built-in algorithm.
+    pub fn add_comparison(&mut self, bytes: u64, own: Option<&Timed>, built_in: Option<&Timed>) {
+        let (size, text) = (ByteSize(bytes), &mut self.paragraphs[0]);
+        *text += &match own {
+            Some(own) => format!("\na call of {size} takes {:.2} us in simulation", own.time_us),
+            None => format!("\nno launch can run a call of {size}; `hocket explain` says why"),
+        };
+        if let Some(Timed { algorithm, time_us, .. }) = built_in {
+            *text += &format!("\nthe best built-in algorithm, {algorithm}, takes {time_us:.2} us");
+            self.json["built_in"] = json!({ "algorithm": algorithm, "time_us": time_us });
+        }
+        self.json["time_us"] = json!(own.map(|it| it.time_us));
     }
 
     pub fn add_cost_of_limit(&mut self, limited: &Solution, free: Option<&Solution>) {
@@ -110,11 +136,12 @@ impl Summary {
         self.json["cost_of_chunks"] = json!(cost);
     }
 
-    pub fn add_times(&mut self, solutions: &[Solution], times: &[(f64, Protocol)]) {
+    pub fn add_times(&mut self, solutions: &[Solution], times: &[Option<Timed>]) {
         let header =
             ["method", "chunks", "steps", "lanes", "links (GB/s)", "protocol", "simulated (us)"];
         let (mut table, mut rows) = (table(header), Vec::new());
-        for (solution, &(time, protocol)) in solutions.iter().zip(times) {
+        for (solution, timed) in solutions.iter().zip(times) {
+            let Some(Timed { protocol, time_us: time, .. }) = timed else { continue };
             let [chunks, steps, lanes] =
                 [solution.chunks(), solution.steps(), solution.lanes].map(|it| it.to_string());
             let method = names(solution.method).0.into();
@@ -125,7 +152,6 @@ impl Summary {
             rows.push(row);
         }
         self.paragraphs.push(table.trim_fmt());
-        self.json["time_us"] = json!(times.iter().map(|it| it.0).reduce(f64::min));
         self.json["candidates"] = rows.into();
     }
 

@@ -57,7 +57,11 @@ impl Planner<'_> {
         loop {
             let capacities = self.switches.divide(least * (1.0 + extra), &roots, budget)?;
             if let Some(packing) = Packing::new(&self.phase.fabric, &capacities, &roots) {
-                return Some(Forest { chunks, trees: packing.pack(self.phase, chunks, budget)? });
+                return Some(Forest {
+                    translations: None,
+                    chunks,
+                    trees: packing.pack(self.phase, chunks, budget)?,
+                });
             }
             extra = (2.0 * extra).max(MIN_GAIN);
         }

@@ -39,7 +39,6 @@ impl Topology {
 
     fn bound(&self, kind: Kind, root: Rank, multicasts: bool) -> Option<Bound> {
         let all = (0..self.ranks()).map(Rank).collect_vec();
-        let ranks = u128::from(self.ranks());
         let lowest = |bounds: Vec<Option<Bound>>| {
             bounds.into_iter().flatten().min_by_key(|bound| bound.bytes_per_us)
         };
@@ -64,8 +63,10 @@ impl Topology {
             Kind::AllToAll => {
                 let paths = self.paths_by_steps(false);
                 let steps =
-                    |&from: &Rank| paths.tree(from).distances[..all.len()].iter().sum::<u64>();
-                let sends = Ratio::new(all.iter().map(steps).sum::<u64>().into(), ranks);
+                    |from: Rank| paths.tree(from).distances[..all.len()].iter().sum::<u64>();
+                let starts = self.starts(kind, root).0;
+                let total = starts.iter().copied().map(steps).sum::<u64>();
+                let sends = Ratio::new(total.into(), starts.len() as u128);
                 let cut = cuts::sparsest(self, cuts::divisions(self));
                 let simple = lowest(vec![cut, volume(Limit::Gpus, self.gpu_egress(), sends)])?;
                 let Some(prices) = prices::find(self, simple.gigabytes_per_second() * 1e3) else {
@@ -105,13 +106,14 @@ impl Topology {
         steps.max().unwrap_or(0) as u32
     }
 
-    /// Returns the ranks whose data must reach all other ranks. If the returned flag is set, the
-    /// direction is reversed: data from all other ranks must reach these ranks.
+    /// Returns the ranks whose data must reach all other ranks, leaving out those that a symmetry
+    /// makes alike. If the returned flag is set, the direction is reversed: data from all other ranks
+    /// must reach these ranks.
     fn starts(&self, kind: Kind, root: Rank) -> (Vec<Rank>, bool) {
         match kind {
             Kind::Broadcast | Kind::Scatter => (vec![root], false),
             Kind::Reduce | Kind::Gather => (vec![root], true),
-            _ => ((0..self.ranks()).map(Rank).collect(), false),
+            _ => (self.symmetry().representatives(self.ranks()).collect(), false),
         }
     }
 

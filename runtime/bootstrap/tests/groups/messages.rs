@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::sync::mpsc;
 
-use hocket_bootstrap::Error;
+use hocket_bootstrap::{Attempt, Error};
 
 use super::*;
 
@@ -216,4 +216,27 @@ fn an_id_survives_text_and_keeps_its_secret() {
     assert_eq!(error("12".parse::<UniqueId>()), "an id is 256 hex digits");
     assert!(error(UniqueId::reachable(Some("no-such"))).contains("name one of"));
     Group::join(id, Rank(0), 1, &options(LONG)).unwrap();
+}
+
+#[test]
+fn several_ids_form_one_group() {
+    for (ranks, count) in [(1, 1), (7, 2), (7, 7), (20, 3)] {
+        let mut ids: Vec<_> = (0..count).map(|_| UniqueId::local().unwrap()).collect();
+        ids.extend((count < ranks).then_some(ids[0]));
+        let groups = each(0..ranks, |rank| {
+            Attempt::default().join_by_many(&ids, Rank(rank), ranks, &options(LONG)).unwrap()
+        });
+        let gathered = each(&groups, |group| group.allgather("test", &(group.rank().0 / 3)));
+        let expected: Vec<_> = (0..ranks).map(|rank| rank / 3).collect();
+        assert!(gathered.into_iter().all(|it| it.unwrap() == expected));
+        assert!(groups.iter().all(|group| group.id() == groups[0].id()));
+    }
+}
+
+#[test]
+fn a_rank_that_is_missing_at_one_of_several_ids_fails_all() {
+    let ids = [(); 3].map(|()| UniqueId::local().unwrap());
+    let join = |rank| Attempt::default().join_by_many(&ids, Rank(rank), 12, &options(SHORT));
+    let errors = each(0..11, |rank| error(join(rank)));
+    assert!(errors.iter().any(|it| it.contains("for rank 11 to join")), "{errors:?}");
 }
