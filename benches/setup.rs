@@ -18,7 +18,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 const RANKS_ON_NODE: u32 = 8;
 const RANKS_FOR_EACH_ID: u32 = 64;
 const ELEMENTS: usize = 1024;
-const PROCESSES: u32 = 4;
+const PROCESSES: u32 = 8;
 /// The variable that tells a child process its share, the number of ranks and the ids.
 const SHARE: &str = "SHARE_OF_RANKS";
 
@@ -55,12 +55,14 @@ impl<S: tracing::Subscriber> tracing_subscriber::Layer<S> for Counts {
 }
 
 impl Counts {
-    /// The messages that a rank has sent, the links that it has dialled for them, and the peers that
-    /// it has connected to for data.
-    fn of(&self, rank: u32) -> [u32; 3] {
+    /// The messages and the notices that a rank has sent, the links that it has dialled for them, and
+    /// the peers that it has connected to for data. Notices are sent at a steady rate while any rank
+    /// is compiling.
+    fn of(&self, rank: u32) -> [u32; 4] {
         let counts = self.0.lock().expect("no panic");
         let count = |message: &str| counts.get(&(message.into(), rank.into())).copied();
-        ["sending a message", "dialling", "connected"].map(|it| count(it).unwrap_or(0))
+        let logged = ["sending a message", "sending a notice", "dialling", "connected"];
+        logged.map(|it| count(it).unwrap_or(0))
     }
 }
 
@@ -79,6 +81,8 @@ fn run_share(share: u32, ranks: u32, ids: &[UniqueId]) {
         communicator.allreduce(buffer.view(), buffer.view(), Operator::Sum)?;
         assert_eq!(buffer.view().read::<f32>()?, [(ranks * (ranks - 1) / 2) as f32; ELEMENTS]);
         println!("{:?}", [after_set_up, counts.of(rank)]);
+        // No rank leaves until all have been counted.
+        communicator.host_group().allgather("finish", &())?;
         Ok::<_, Error>(())
     };
     std::thread::scope(|scope| {
@@ -95,7 +99,7 @@ fn measure(ranks: u32) -> Result<(), Box<dyn std::error::Error>> {
         let setting = format!("{share} {ranks} {}", ids.iter().join(" "));
         Command::new(&program).env(SHARE, setting).stdout(Stdio::piped()).spawn()
     };
-    let mut all: Vec<[[u32; 3]; 2]> = Vec::new();
+    let mut all: Vec<[[u32; 4]; 2]> = Vec::new();
     for child in (0..PROCESSES).map(spawn).collect_vec() {
         let output = child?.wait_with_output()?;
         for line in String::from_utf8(output.stdout)?.lines() {
@@ -106,8 +110,10 @@ fn measure(ranks: u32) -> Result<(), Box<dyn std::error::Error>> {
     println!("{ranks} ranks take {:.1} s. The busiest rank has", start.elapsed().as_secs_f64());
     for (stage, name) in ["set-up", "the allreduce"].into_iter().enumerate() {
         let most = |kind: usize| all.iter().map(|it| it[stage][kind]).fold(0, u32::max);
-        let [messages, links, peers] = [0, 1, 2].map(most);
-        println!("  after {name}: {messages} messages, {links} links, {peers} network peers");
+        let [messages, notices, links, peers] = [0, 1, 2, 3].map(most);
+        println!(
+            "  after {name}: {messages} messages, {notices} notices, {links} links, {peers} peers"
+        );
     }
     Ok(())
 }

@@ -29,6 +29,8 @@ const MOST_COMPARED: usize = 64;
 /// or `MOST_ATTEMPTS` attempts.
 const MOST_TRANSFERS: usize = 1 << 20;
 const MOST_ATTEMPTS: usize = 32;
+/// Every slot examines every route, and the attempts also end after this many examinations.
+const MOST_ROUTE_SLOTS: usize = 1 << 22;
 
 /// The duration of a slot and the size of a chunk.
 #[derive(Clone, Copy)]
@@ -77,7 +79,8 @@ pub fn find(
     let transfers = phase.demands.len() * chunks as usize * fabric.ranks();
     let mut random = budget.random();
     let mut best = Search::new(phase, chunks, scale).run(&mut random);
-    for _ in 1..(MOST_TRANSFERS / transfers).min(MOST_ATTEMPTS) {
+    let affordable = MOST_ROUTE_SLOTS / (fabric.routes.len() * best.1.max(1) as usize);
+    for _ in 1..(MOST_TRANSFERS / transfers).min(affordable).min(MOST_ATTEMPTS) {
         if best.1 <= fewest || budget.is_spent() {
             break;
         }

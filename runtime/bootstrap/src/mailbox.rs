@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::Instant;
 
 use crate::command::{Command, EventLoopHandle};
-use crate::message::{Message, WorldRank};
+use crate::message::{Body, Message, WorldRank};
 use crate::state::State;
 use crate::timeout_pause::TimeoutPauses;
 
@@ -58,7 +58,9 @@ impl Mailbox {
     }
 
     pub fn post(&self, to: WorldRank, message: Message) {
-        tracing::trace!(rank = self.world_rank.0, to = to.0, "sending a message");
+        let is_notice = matches!(message.body, Body::Notice { .. } | Body::Ack(_));
+        let kind = if is_notice { "notice" } else { "message" };
+        tracing::trace!(rank = self.world_rank.0, to = to.0, "sending a {kind}");
         match &self.route {
             Route::Network(event_loop) if to != self.world_rank => {
                 event_loop.command(Command::Post(to, message))

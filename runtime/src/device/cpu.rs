@@ -26,12 +26,17 @@ const SPINS: u32 = 20_000;
 const YIELDS: u32 = 20;
 /// The longest time that a rank sleeps before it polls again. A limit is needed because a peer
 /// sends a wake-up only when its own kernel blocks or ends, and the network never sends one.
-const SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
-const NETWORK_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
+const SLEEP: Duration = Duration::from_millis(2);
+const NETWORK_SLEEP: Duration = Duration::from_micros(100);
+/// With more ranks than this on each core, ranks sleep longer in proportion. Their polls would
+/// otherwise leave no time for the ranks that have work.
+const POLLING_RANKS_ON_CORE: u32 = 8;
 
 pub struct Cpu {
     cores: usize,
     spins: AtomicU32,
+    /// The factor by which sleeps are longer than usual.
+    sleep_factor: AtomicU32,
     /// The saved state of each block. The first vector is for ordinary launches. The second is for
     /// the launches that the `side` function of `side_by_side` makes.
     frames: [Mutex<Vec<Frame>>; 2],
@@ -40,7 +45,7 @@ pub struct Cpu {
 impl Cpu {
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { cores, spins: SPINS.into(), frames: Default::default() }
+        Self { cores, spins: SPINS.into(), sleep_factor: 1.into(), frames: Default::default() }
     }
 }
 
@@ -74,11 +79,17 @@ impl Launch<'_> {
     /// Goes to sleep in two steps. The first call sets the doorbell to announce that this rank will
     /// sleep, and the next call sleeps. The caller polls between the two calls, and so sees
     /// whatever a peer stored before the announcement became visible to that peer.
-    fn sleep(&self, has_announced: bool) {
+    fn sleep(&self, has_announced: bool, factor: u32) {
         let doorbell = self.doorbell(self.team.rank()).expect("a rank is in its own domain");
         if has_announced && doorbell.load(Ordering::Relaxed) == 1 {
-            let limit = if self.network.is_some() { &NETWORK_SLEEP } else { &SLEEP };
-            futex::wait(doorbell, futex::Flags::empty(), 1, Some(limit)).ok();
+            let limit = factor * if self.network.is_some() { NETWORK_SLEEP } else { SLEEP };
+            futex::wait(
+                doorbell,
+                futex::Flags::empty(),
+                1,
+                Timespec::try_from(limit).ok().as_ref(),
+            )
+            .ok();
         } else {
             doorbell.store(1, Ordering::Relaxed);
             fence(Ordering::SeqCst);
@@ -135,6 +146,8 @@ impl Device for Cpu {
     fn share_with(&self, ranks: u32) {
         self.spins
             .fetch_min(if ranks as usize <= self.cores { SPINS } else { 0 }, Ordering::Relaxed);
+        let factor = ranks / (POLLING_RANKS_ON_CORE * self.cores as u32);
+        self.sleep_factor.fetch_max(factor, Ordering::Relaxed);
     }
 
     unsafe fn write(&self, address: u64, data: &[u8]) -> Result<()> {
@@ -230,7 +243,7 @@ impl Device for Cpu {
                     std::thread::yield_now()
                 }
             } else {
-                launch.sleep(idle_since.is_some());
+                launch.sleep(idle_since.is_some(), self.sleep_factor.load(Ordering::Relaxed));
                 let since = idle_since.get_or_insert_with(Instant::now);
                 has_expired = launch.team.group().has_outlasted(timeout, since);
             }

@@ -67,8 +67,11 @@ impl ThreadKey {
             (Some(_), 0) => (Duration::from_millis(100), Duration::from_micros(50)),
             // Short calls use only the first context, and are slower if the others keep polling.
             (Some(_), _) => (Duration::from_millis(2), Duration::from_micros(50)),
-            // A rank on the CPU polls its proxies itself during a call, and needs the core.
-            (None, _) => (Duration::from_micros(50), Duration::from_millis(1)),
+            // A rank on the CPU polls its proxies itself during a call, and needs the core. Very
+            // many ranks on one host sleep longer, so that their threads do not take all its time.
+            (None, _) => {
+                (Duration::from_micros(50), Duration::from_millis(1 + self.sharer as u64 / 16))
+            }
         }
     }
 }
@@ -92,7 +95,7 @@ impl State {
                     last_call = now;
                 }
                 let sleep =
-                    ((now - last_call) / IDLE_TO_SLEEP).clamp(shortest_sleep, LONGEST_SLEEP);
+                    ((now - last_call) / IDLE_TO_SLEEP).min(LONGEST_SLEEP).max(shortest_sleep);
                 self.is_in_long_sleep.store(sleep > shortest_sleep, SeqCst);
                 if !self.was_called.load(SeqCst) {
                     std::thread::park_timeout(sleep);

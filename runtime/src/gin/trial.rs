@@ -136,7 +136,7 @@ impl<'a> Trial<'a> {
                 .or(late)
                 .map_or(Ok(()), |why| Err(Error::System(why)))?;
             if !gin.drive() {
-                std::thread::sleep(Duration::from_micros(20));
+                std::thread::sleep((start.elapsed() / 16).max(Duration::from_micros(20)));
             }
         }
         let (took, mut found) = (start.elapsed(), pattern());

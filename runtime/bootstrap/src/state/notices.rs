@@ -1,9 +1,9 @@
 //! Broadcasts notices along a group's tree. A *notice* says that the group has failed, or that a
 //! rank has paused the timeouts.
 //!
-//! Each receiver acknowledges the notice. If a receiver is gone or does not answer, the sender
-//! forwards the notice to that receiver's other neighbours itself. The notice thus reaches every
-//! rank that can be reached.
+//! Each receiver acknowledges the notice. If a receiver is gone, or does not answer the notice of a
+//! failure, the sender forwards the notice to that receiver's other neighbours itself. A failure thus
+//! reaches every rank that can be reached.
 
 use std::time::{Duration, Instant};
 
@@ -53,7 +53,11 @@ impl State {
 
     /// Does the periodic work. The event loop calls this once in each tick.
     pub fn tick(&mut self) {
-        self.bypass(|pending| pending.sent.elapsed() > ACK_TIMEOUT);
+        // Hosts that are busy compiling answer late. Going round them with every notice of a pause
+        // would connect all ranks to each other, and slow them further.
+        let is_late = |pending: &PendingNotice| pending.sent.elapsed() > ACK_TIMEOUT;
+        self.pending_notices.retain(|_, it| it.notice != Notice::TimeoutPause || !is_late(it));
+        self.bypass(is_late);
         if self.pauses.is_active() {
             self.announce_pause();
         }
