@@ -51,7 +51,8 @@ bench: build
 		--dtype f32,bf16 --buffers plain,registered --vs nccl
 
 bench-compiler: dependencies
-	cargo bench --bench compiling --bench bundling --bench setup --bench synthesis --locked
+	cargo bench --bench compiling --bench clusters --bench bundling --bench setup \
+		--bench synthesis --locked
 
 # The table and the plot in docs/synthesis.md. Needs matplotlib.
 study: build

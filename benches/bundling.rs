@@ -12,7 +12,7 @@ use hocket_runtime::{Bundle, Programs, Query};
 use itertools::Itertools;
 use wait4::Wait4;
 
-const NODES: u32 = 128;
+const NODES: u32 = 2048;
 const RANKS: u32 = 8 * NODES;
 
 /// Starts with no kernel in the cache.
@@ -68,8 +68,7 @@ fn main() -> Result<(), Error> {
     }
     let path = folder.join("many-ranks.hocket");
     if is_wanted("many-ranks") {
-        let calls = "--collective allreduce --dtype f32 --table benches/many-ranks.ron";
-        make(&format!("--topology dgx-h100:{NODES} {calls}"), &path);
+        make(&format!("--topology dgx-h100:{NODES}"), &path);
     }
     if is_wanted("parts") { read_parts(&path) } else { Ok(()) }
 }

@@ -1,14 +1,12 @@
 //! The time and memory of checking, simulating and choosing, for large machines and long programs.
 
-use std::process::{Command, Stdio};
-use std::time::Instant;
+mod timing;
 
-use bytesize::ByteSize;
 use hocket::{Algorithm, DataType, Operator, Rank, Target};
 use hocket_kernels::Processor;
 use hocket_plan::abi::{KernelSpec, RankProgram};
 use itertools::Itertools;
-use wait4::Wait4;
+use timing::time;
 
 const MACHINES: [&str; 4] = [
     "allreduce_ring --ranks 128",
@@ -16,19 +14,6 @@ const MACHINES: [&str; 4] = [
     "allreduce_ring --ranks 1024",
     "allreduce_hierarchical --ranks 4096 --nodes 512",
 ];
-
-/// Prints the figures, and returns the seconds.
-fn time(subcommand: &str, arguments: &str) -> f64 {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_hocket"));
-    command.arg(subcommand).args(arguments.split(' ')).stdout(Stdio::null());
-    let start = Instant::now();
-    let outcome = command.spawn().and_then(|mut child| child.wait4()).expect("hocket starts");
-    let seconds = start.elapsed().as_secs_f64();
-    assert!(outcome.status.success(), "hocket {subcommand} {arguments} failed");
-    let memory = ByteSize(outcome.rusage.maxrss).to_string();
-    println!("{seconds:6.2} s {memory:>10}  {subcommand} {arguments}");
-    seconds
-}
 
 fn ring_kernels(ranks: u32) -> Result<(), hocket::Error> {
     let ring = Algorithm::load("allreduce_ring")?.compile(&Target::new(ranks))?;

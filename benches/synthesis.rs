@@ -1,4 +1,5 @@
-//! The time that synthesis takes, beside that of `hocket synth`, which also verifies the program.
+//! The time that synthesis takes, beside that of `hocket synth`, which also verifies the program,
+//! and simulates it beside the built-in algorithms unless it is given `--ideal`.
 
 use std::fs::File;
 use std::process::{Command, Stdio};
@@ -34,15 +35,20 @@ fn describe(solution: &Solution) -> String {
 }
 
 fn main() {
-    time(Kind::AllGather, "torus:8x8x8", "--method search --chunks 1", |problem| {
+    for kind in [Kind::AllGather, Kind::AllReduce, Kind::AllToAll] {
+        time(kind, "torus:16x16x16", "", |problem| {
+            describe(problem.shifts(problem.most_chunks()).last().expect("a torus has shifts"))
+        });
+    }
+    time(Kind::AllGather, "torus:8x8x8", "--method search --chunks 1 --ideal", |problem| {
         describe(&problem.search(1, 1 << 30))
     });
     for name in ["dgx-a100:2", "dgx-a100:16", "mi250:2"] {
-        time(Kind::AllGather, name, "", |problem| {
+        time(Kind::AllGather, name, "--ideal", |problem| {
             describe(&problem.trees(problem.most_chunks()).expect("there is no deadline"))
         });
     }
-    time(Kind::AllToAll, "torus:3x3x3", "", |problem| {
+    time(Kind::AllToAll, "torus:3x3x3", "--method flow --ideal", |problem| {
         describe(problem.flows(problem.most_chunks()).last().expect("there is at least one"))
     });
     for (kind, [chunks, steps, rounds]) in [

@@ -7,6 +7,7 @@ use hocket::{
     Protocol, Rank, Transport,
 };
 use hocket_engine::trial::Trial;
+use hocket_plan::abi::Ring;
 use hocket_testing::ignore;
 use itertools::{Itertools, iproduct};
 
@@ -94,6 +95,23 @@ fn several_contexts_over_a_network_that_reorders(backend: Backend) {
 
 fn memory_of_the_host(backend: Backend) {
     everything(&over(backend, Transport::Shm, Some(2)), &[PUSH]);
+}
+
+#[test]
+fn a_rank_has_more_remote_peers_than_one_batch_of_its_ring() {
+    let ranks = Ring::PEERS_IN_BATCH + 3;
+    let config = over(Backend::Cpu, Transport::Tcp, Some(ranks));
+    let communicators = Library::new().communicators(ranks, &config).unwrap();
+    let results = hocket::on_each_rank(communicators, |communicator| {
+        let buffer = communicator.allocate(DataType::U32, 1)?;
+        buffer.view().write(&[communicator.rank().0 + 7])?;
+        let call = Call::algorithm("broadcast_direct");
+        for _ in 0..3 {
+            communicator.run(&call, Some(buffer.view()), Some(buffer.view()))?;
+        }
+        buffer.view().read::<u32>()
+    });
+    assert_eq!(results.unwrap(), vec![[7]; ranks as usize]);
 }
 
 #[test]

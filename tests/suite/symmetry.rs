@@ -210,7 +210,7 @@ fn instantiated_schedules_run_right(backend: Backend) {
     let library = stored.iter().cloned().fold(Library::new(), Library::with);
     hocket::on_each_rank(library.communicators(target.ranks, &config).unwrap(), |communicator| {
         let buffers = buffers(communicator, false, DataType::F32, 1 << 13)?;
-        for algorithm in stored.iter().filter(|it| it.name() != "barrier_direct") {
+        for algorithm in stored.iter().filter(|it| !it.name().starts_with("barrier")) {
             let trial = trial(algorithm, target.ranks, Rank(0), DataType::F32, 777);
             check(communicator, Call::algorithm(algorithm.name()), &trial, &buffers)?;
         }

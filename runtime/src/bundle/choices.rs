@@ -23,6 +23,9 @@ const WIDEST_GAP: u32 = 4;
 /// With more ranks than this, a simulation takes so long that only every second power of two is
 /// sampled.
 const MOST_RANKS_FOR_EVERY_SIZE: u32 = 32;
+/// With more ranks than this, each choice takes seconds. Only every fourth power of two is then
+/// sampled, and registered buffers get the schedules of plain ones, which suit any buffers.
+const MOST_RANKS_FOR_EVERY_BUFFER: u32 = 1024;
 
 /// Makes the choices for one shape, and lists the schedules that those choices need.
 pub fn draft<'c>(
@@ -84,10 +87,12 @@ fn by_size(
     compiler: &dyn Compiler,
     has_table: bool,
 ) -> Result<Vec<(u64, Choice)>> {
-    let (widest, narrowest) = match smallest.hardware.ranks {
-        _ if has_table => (1, 1),
-        ..=MOST_RANKS_FOR_EVERY_SIZE => (WIDEST_GAP, 1),
-        _ => (WIDEST_GAP, 2),
+    let plain = Query { registered: Registered::NEITHER, in_place: true, ..*smallest };
+    let (smallest, widest, narrowest) = match smallest.hardware.ranks {
+        _ if has_table => (smallest, 1, 1),
+        ..=MOST_RANKS_FOR_EVERY_SIZE => (smallest, WIDEST_GAP, 1),
+        ranks if ranks <= MOST_RANKS_FOR_EVERY_BUFFER => (smallest, WIDEST_GAP, 2),
+        _ => (&plain, 2 * WIDEST_GAP, WIDEST_GAP),
     };
     let least = smallest.bytes.ilog2();
     let largest = match smallest.kind {
