@@ -343,3 +343,11 @@ fn a_bundle_of_version_2_still_opens() {
     let ranks = library.communicators(2, &on_cpu(1)).unwrap();
     assert_eq!(hocket::on_each_rank(ranks, work).unwrap()[0], "allreduce_ring");
 }
+
+#[test]
+fn a_bundle_of_version_3_gives_every_rank_its_part_of_a_symmetric_schedule() {
+    let library = Library::new().with_bundle("tests/stored/bundle-3.hocket").unwrap();
+    let ranks = library.communicators(18, &on_cpu(1)).unwrap();
+    let work = |own: &mut Communicator| Ok(allreduce(own, 256, false)?.recipe.algorithm);
+    assert_eq!(hocket::on_each_rank(ranks, work).unwrap()[17], "allreduce_direct");
+}

@@ -124,8 +124,10 @@ fn a_compiled_schedule_runs_and_is_verified_again() {
 }
 
 #[test]
-fn a_schedule_of_format_version_1_still_runs() {
-    assert_eq!(json("run tests/stored/schedule-1.ron --backend cpu --op avg")["wrong"], 0);
+fn schedules_of_every_format_version_still_run() {
+    for stored in ["schedule-1.ron", "schedule-2.ron --nodes 3"] {
+        assert_eq!(json(&format!("run tests/stored/{stored} --backend cpu --op avg"))["wrong"], 0);
+    }
 }
 
 #[test]
