@@ -28,7 +28,8 @@ fn cluster(nodes: u32) -> Arc<Topology> {
     Arc::new(topology.expect("it is a preset"))
 }
 
-/// Checks renamed copies of built-in algorithms, so that nothing can depend on their being built in.
+/// Checks renamed copies of built-in algorithms, so that nothing can depend on their being built
+/// in.
 fn check() -> Result<(), Error> {
     let folder = tempfile::tempdir().expect("there is a temporary folder");
     let library = hocket_algorithms::files().map(|(_, text)| text).join("\n");
@@ -70,7 +71,8 @@ fn first_calls() -> Result<(), Error> {
     Ok(())
 }
 
-/// Compares the simulated time of the default choice for 1 GiB with the bound and the best candidate.
+/// Compares the simulated time of the default choice for 1 GiB with the bound and the best
+/// candidate.
 fn defaults() -> Result<(), Error> {
     for (nodes, kind) in iproduct!([16, 24, 32, 64, 128], KINDS) {
         let (machine, bytes) = (SimulatedMachine::new(cluster(nodes)), 1 << 30);

@@ -55,9 +55,9 @@ impl<S: tracing::Subscriber> tracing_subscriber::Layer<S> for Counts {
 }
 
 impl Counts {
-    /// The messages and the notices that a rank has sent, the links that it has dialled for them, and
-    /// the peers that it has connected to for data. Notices are sent at a steady rate while any rank
-    /// is compiling.
+    /// The messages and the notices that a rank has sent, the links that it has dialled for them,
+    /// and the peers that it has connected to for data. Notices are sent at a steady rate while any
+    /// rank is compiling.
     fn of(&self, rank: u32) -> [u32; 4] {
         let counts = self.0.lock().expect("no panic");
         let count = |message: &str| counts.get(&(message.into(), rank.into())).copied();

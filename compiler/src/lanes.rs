@@ -54,7 +54,8 @@ fn merge_signals(step: &mut Step) {
     step.signals.dedup_by_key(|signal| signal.to);
 }
 
-/// Returns the kind of the signal that the step which `wait` names sends to `waiter`, if it sends one.
+/// Returns the kind of the signal that the step which `wait` names sends to `waiter`, if it sends
+/// one.
 pub fn signal_for(
     ranks: &[Vec<Lane>],
     symmetry: &Symmetry,

@@ -10,8 +10,8 @@
 //! 2. *Tasks* are moves with a rank, a lane and places in memory, but without waits or signals.
 //! 3. *Steps* are the groups of tasks that a lane runs together.
 //!
-//! If the trace has a symmetry, each form holds only what the representative ranks do, and refers to
-//! the other ranks' values, tasks and steps as images of those.
+//! If the trace has a symmetry, each form holds only what the representative ranks do, and refers
+//! to the other ranks' values, tasks and steps as images of those.
 //!
 //! Each [`Pass`] is a module, which opens with what the pass guarantees. [`print_after`] shows the
 //! program after any pass, and the files in `tests/passes` test each pass in that way.
@@ -69,7 +69,8 @@ pub fn print_after(last: Pass, trace: Trace, target: &Target) -> String {
     outcome.break_value().expect("`run_passes` can stop after every pass")
 }
 
-/// Returns the dataflow graph after fusion, in Graphviz's language. The trace must have no symmetry.
+/// Returns the dataflow graph after fusion, in Graphviz's language. The trace must have no
+/// symmetry.
 pub fn graphviz(trace: &Trace, target: &Target) -> String {
     let graph = run_graph_passes(trace, target, &Stop::NEVER).continue_value();
     graphviz::write(&graph.expect("nothing stops the passes"), trace)

@@ -4,8 +4,8 @@
 //! switch needs one address for all ranks. Placement calls [`assign`] to arrange that. The pass
 //! itself is [`mark_sides`], which runs after the passes that can add or move destinations.
 //!
-//! The *hub* of a multicast is the rank that reads or writes all the others. Chunks are given as they
-//! are in the image of the multicast whose hub is a representative.
+//! The *hub* of a multicast is the rank that reads or writes all the others. Chunks are given as
+//! they are in the image of the multicast whose hub is a representative.
 
 use hocket_plan::{Action, Area, Direction, Image, Sides, Target};
 use itertools::Itertools;

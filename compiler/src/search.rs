@@ -18,8 +18,8 @@ pub const BUDGET: usize = 200;
 /// A tile's number, and a step as it runs in that tile.
 pub type StepInTile = (u32, StepRef);
 
-/// Remembers most of the steps that a search has reached. A step that is forgotten is only looked at
-/// twice, so each slot holds one step, and nothing has to be cleared between searches.
+/// Remembers most of the steps that a search has reached. A step that is forgotten is only looked
+/// at twice, so each slot holds one step, and nothing has to be cleared between searches.
 #[derive(Default)]
 struct Seen {
     /// Each step with the number of the search that reached it.

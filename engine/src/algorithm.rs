@@ -322,8 +322,8 @@ impl Algorithm {
         if is_as_wanted { Ok(stored.clone()) } else { written_out(stored) }
     }
 
-    /// Compiles and verifies a trace of this algorithm. The trace may have been expanded for a target
-    /// with another protocol, direction or kind of buffer.
+    /// Compiles and verifies a trace of this algorithm. The trace may have been expanded for a
+    /// target with another protocol, direction or kind of buffer.
     pub(crate) fn compile_trace(
         &self,
         trace: Trace,

@@ -95,8 +95,8 @@ impl Library {
         Ok((candidates, stored))
     }
 
-    /// Returns the candidates that the default selection compares for a call, with its choice first.
-    /// Unlike [`Self::explain`], this simulates only those that could be the fastest.
+    /// Returns the candidates that the default selection compares for a call, with its choice
+    /// first. Unlike [`Self::explain`], this simulates only those that could be the fastest.
     pub fn compare(&self, query: &Query) -> Result<Vec<Candidate>, Error> {
         self.just_in_time().compare(query)
     }

@@ -49,7 +49,8 @@ impl SymmetricProgram {
         Self { text, target: symmetric_target(nodes, width, random) }
     }
 
-    /// Generates a correct allreduce. Each chunk is reduced up a random tree and shared down another.
+    /// Generates a correct allreduce. Each chunk is reduced up a random tree and shared down
+    /// another.
     pub fn correct(random: &mut impl Rng) -> Self {
         Self::new(random, |ranks, random| {
             let mut lines = vec!["for s in all { partial[s][r] = input[s][r] }".to_string()];
@@ -80,8 +81,8 @@ impl SymmetricProgram {
         })
     }
 
-    /// Generates a program that moves chunks at random. Some of its loops depend on their order, and
-    /// some of its statements single out a rank.
+    /// Generates a program that moves chunks at random. Some of its loops depend on their order,
+    /// and some of its statements single out a rank.
     pub fn arbitrary(random: &mut impl Rng) -> Self {
         Self::new(random, |ranks, random| {
             let header = ["alltoall", "allreduce(chunks = ranks)"].choose(random).unwrap();
@@ -158,8 +159,8 @@ fn arbitrary_loop<R: Rng>(ranks: u32, random: &mut R) -> String {
     if random.random() { format!("step {{\n{outer}\n}}") } else { outer }
 }
 
-/// Returns whether the algorithm has a symmetry on `target`, or `None` if it then does something else
-/// than without.
+/// Returns whether the algorithm has a symmetry on `target`, or `None` if it then does something
+/// else than without.
 pub fn expands_alike(algorithm: &hocket_dsl::Algorithm, target: &Target) -> Option<bool> {
     let mut plain = target.clone();
     plain.uses_symmetry = false;
@@ -174,8 +175,8 @@ fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
-/// Hashes the whole history of every output chunk of every rank: which inputs were combined in which
-/// order, on which ranks, in which lanes and by which lines.
+/// Hashes the whole history of every output chunk of every rank: which inputs were combined in
+/// which order, on which ranks, in which lanes and by which lines.
 fn outputs(trace: &Trace) -> HashMap<(Rank, u32), u64> {
     let action = &trace.action;
     let shifts = (0..trace.collective.ranks).map(|rank| action.split(Rank(rank)).shift).unique();

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray, VariantNames};
 
-use crate::{Area, Rank, Sum, Symmetry};
+use crate::{Area, Rank, Registered, Sum, Symmetry};
 
 /// The standard collectives.
 #[derive(
@@ -150,7 +150,8 @@ impl Collective {
         )
     }
 
-    /// Whether the definition treats all ranks alike, so that a schedule for it may have a symmetry.
+    /// Whether the definition treats all ranks alike, so that a schedule for it may have a
+    /// symmetry.
     pub fn is_symmetric(&self) -> bool {
         self.kind().is_some_and(|kind| !kind.has_root())
     }
@@ -232,5 +233,19 @@ impl Collective {
         let input = i64::from(chunk) + self.in_place_shift(rank) * i64::from(pieces);
         let exists = (0..i64::from(self.input_parts()) * i64::from(pieces)).contains(&input);
         (exists && self.uses_input(rank)).then_some(input as u32)
+    }
+}
+
+impl Registered {
+    /// Returns the buffers that can be registered in a collective of this kind.
+    ///
+    /// A buffer that only the root has cannot be registered. Neither can the other buffer of a
+    /// gather or a scatter, because its offset in the window depends on whether the root calls in
+    /// place.
+    pub fn all_of(kind: Option<Kind>) -> Self {
+        Self {
+            input: !matches!(kind, Some(Kind::Broadcast | Kind::Gather | Kind::Scatter)),
+            output: !matches!(kind, Some(Kind::Reduce | Kind::Gather | Kind::Scatter)),
+        }
     }
 }

@@ -52,9 +52,9 @@ impl Verified {
     }
 }
 
-/// Adds the chunks that a move sends to each representative's count in `sent`. In a multicast, every source
-/// sends one chunk to the switch, even on the rank that makes the move. All destinations together
-/// cost that rank only one chunk.
+/// Adds the chunks that a move sends to each representative's count in `sent`. In a multicast,
+/// every source sends one chunk to the switch, even on the rank that makes the move. All
+/// destinations together cost that rank only one chunk.
 fn count_sends(symmetry: &Symmetry, mover: Rank, one: &Move, sent: &mut [u32]) {
     for source in one.from.iter().filter(|place| place.rank != mover || one.multicast.from) {
         sent[symmetry.position(source.rank)] += 1;

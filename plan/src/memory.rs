@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Rank};
+use crate::Rank;
 
 /// A kind of memory that every rank has.
 #[derive(
@@ -104,18 +104,6 @@ impl Registered {
     pub const NEITHER: Self = Self { input: false, output: false };
     /// Peers can address both the input and the output.
     pub const BOTH: Self = Self { input: true, output: true };
-
-    /// Returns the buffers that can be registered in a collective of this kind.
-    ///
-    /// A buffer that only the root has cannot be registered. Neither can the other buffer of a
-    /// gather or a scatter, because its offset in the window depends on whether the root calls in
-    /// place.
-    pub fn all_of(kind: Option<Kind>) -> Self {
-        Self {
-            input: !matches!(kind, Some(Kind::Broadcast | Kind::Gather | Kind::Scatter)),
-            output: !matches!(kind, Some(Kind::Reduce | Kind::Gather | Kind::Scatter)),
-        }
-    }
 
     /// Whether peers can address `area`.
     pub fn exposes(self, area: Area) -> bool {

@@ -9,9 +9,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::stored::{StoredMove, StoredSchedule};
 use crate::{
-    Action, Area, AxisSet, Collective, LaneId, Links, NicReach, OriginId, Partition, Place, Rank,
+    Area, AxisSet, Collective, LaneId, Links, NicReach, OriginId, Partition, Place, Rank,
     Registered, Scratch, StepId, Symmetry,
 };
 
@@ -67,8 +66,7 @@ impl Function {
 
 /// A copy or a reduction of one chunk. It reduces its sources in order, and writes the result to
 /// every destination. A move with a place in another domain is a put or a get over the network.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "StoredMove")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Move {
     /// The sources.
     pub from: SmallVec<[Place; 2]>,
@@ -174,8 +172,7 @@ pub struct Lane {
 
 /// An algorithm that has been compiled for one target. The kernels and the runtime know nothing
 /// else about the algorithm.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[serde(try_from = "StoredSchedule")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
     /// The algorithm's name.
     pub name: String,
@@ -235,27 +232,6 @@ impl Schedule {
             let rank = self.symmetry.representative(position);
             lanes.iter().enumerate().map(move |(id, lane)| (rank, LaneId::at(id), lane))
         })
-    }
-
-    /// Returns the way in which the schedule's symmetry maps its places.
-    pub fn action(&self) -> Action {
-        Action::new(self.symmetry.clone(), &self.collective, self.pieces)
-    }
-
-    /// Returns the lanes of any rank. The schedule must be within bounds.
-    pub fn lanes_of(&self, rank: Rank) -> Vec<Lane> {
-        let (action, mut lanes) = (self.action(), self.ranks[self.symmetry.position(rank)].clone());
-        lanes.iter_mut().for_each(|lane| action.shift_lane(lane, action.split(rank).shift));
-        lanes
-    }
-
-    /// Returns the schedule with the lanes of the representatives of a smaller symmetry written out.
-    /// Every shift of `symmetry` must be one of the schedule's own. Unless `symmetry` is trivial, the
-    /// other ranks may then reduce their sources in another order.
-    pub fn restricted_to(&self, symmetry: Symmetry) -> Self {
-        let ranks = symmetry.representatives(self.collective.ranks);
-        let ranks = ranks.map(|rank| self.lanes_of(rank)).collect();
-        Self { symmetry, ranks, ..self.without_lanes() }
     }
 
     /// The number of steps and moves that are stored.

@@ -1,12 +1,12 @@
 //! The stored form of a schedule, and the migration from its earlier version.
 //!
 //! Version 2 added the symmetry. It also lists the caller's buffers by name, each with its type and
-//! the source of its length, and names the function that a move applies. More kinds of buffer and of
-//! function can so be added without changing the meaning of any file.
+//! the source of its length, and names the function that a move applies. More kinds of buffer and
+//! of function can so be added without changing the meaning of any file.
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 use thiserror::Error;
 
@@ -57,7 +57,7 @@ const BUFFERS: [&str; 2] = ["input", "output"];
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename = "Schedule")]
-pub(crate) struct StoredSchedule<'a> {
+struct StoredSchedule<'a> {
     version: u32,
     name: String,
     collective: Collective,
@@ -80,7 +80,7 @@ pub(crate) struct StoredSchedule<'a> {
     ranks: Cow<'a, [Vec<Lane>]>,
 }
 
-fn present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Registered>, D::Error> {
+fn present<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Registered>, D::Error> {
     Registered::deserialize(from).map(Some)
 }
 
@@ -111,6 +111,12 @@ impl Serialize for Schedule {
             ranks: Cow::Borrowed(&self.ranks),
         };
         stored.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Schedule {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        StoredSchedule::deserialize(from)?.try_into().map_err(serde::de::Error::custom)
     }
 }
 
@@ -146,7 +152,7 @@ impl TryFrom<StoredSchedule<'_>> for Schedule {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename = "Move")]
-pub(crate) struct StoredMove {
+struct StoredMove {
     from: SmallVec<[Place; 2]>,
     to: SmallVec<[Place; 2]>,
     piece: u32,
@@ -162,12 +168,12 @@ pub(crate) struct StoredMove {
     origin: OriginId,
 }
 
-impl From<StoredMove> for Move {
-    fn from(stored: StoredMove) -> Self {
+impl<'de> Deserialize<'de> for Move {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let StoredMove { from, to, piece, applies, completes, multicast, keeps_order, origin } =
-            stored;
+            StoredMove::deserialize(deserializer)?;
         let applies = if completes { Function::Finish } else { applies };
-        Self { from, to, piece, applies, multicast, keeps_order, origin }
+        Ok(Self { from, to, piece, applies, multicast, keeps_order, origin })
     }
 }
 

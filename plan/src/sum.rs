@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 use thiserror::Error;
 
-use crate::{Action, Area, Rank, Shift};
+use crate::Rank;
 
 /// The same input chunk of each rank in a range of ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -63,17 +63,6 @@ impl Sum {
         Self(self.0.iter().map(renumber).collect())
     }
 
-    /// Returns the image of the sum under a shift.
-    pub(crate) fn shifted(&self, action: &Action, shift: Shift) -> Self {
-        let mut terms = SmallVec::<[Term; 8]>::new();
-        for Term { chunk, ranks, times } in &self.0 {
-            let (chunk, times) = (action.chunk(Area::Input, *chunk, shift), *times);
-            let ranges = action.ranges(ranks.clone(), shift);
-            terms.extend(ranges.into_iter().map(|ranks| Term { chunk, ranks, times }));
-        }
-        Self::tally(terms.iter().map(|term| (term, 1))).expect("a shift changes no count")
-    }
-
     /// The terms, in order of chunk and then rank.
     pub fn terms(&self) -> &[Term] {
         &self.0
@@ -86,7 +75,9 @@ impl Sum {
 
     /// Adds up terms, each of which has a sign of 1 or -1. It sweeps over the ends of the terms'
     /// ranges, and keeps the ranges in which the total count is positive.
-    fn tally<'a>(terms: impl Iterator<Item = (&'a Term, i128)>) -> Result<Self, CountOverflow> {
+    pub(crate) fn tally<'a>(
+        terms: impl Iterator<Item = (&'a Term, i128)>,
+    ) -> Result<Self, CountOverflow> {
         let mut edges: SmallVec<[(u32, u32, i128); 16]> = SmallVec::new();
         for (term, sign) in terms.filter(|(term, _)| !term.ranks.is_empty()) {
             let times = sign * i128::from(term.times);

@@ -1,8 +1,8 @@
 //! The trace, which is the flat list of copies and reductions that remains when a program's loops
 //! and calls have been run.
 //!
-//! Each source of an operation names the earlier write whose value it reads, so the buffers are only
-//! names. If the trace has a symmetry, each operation also stands for all its images.
+//! Each source of an operation names the earlier write whose value it reads, so the buffers are
+//! only names. If the trace has a symmetry, each operation also stands for all its images.
 
 use std::ops::Range;
 
@@ -33,8 +33,8 @@ pub struct Cell {
 pub struct Read {
     /// The cell.
     pub cell: Cell,
-    /// The write that gave the cell its value, or an image of which did. It means nothing for a cell
-    /// of the input.
+    /// The write that gave the cell its value, or an image of which did. It means nothing for a
+    /// cell of the input.
     pub write: WriteId,
 }
 

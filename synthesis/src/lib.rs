@@ -16,6 +16,7 @@ mod phase;
 mod problem;
 mod program;
 mod search;
+mod shifts;
 mod solution;
 mod translations;
 mod trees;

@@ -11,7 +11,7 @@ use crate::fabric::Fabric;
 use crate::forest::Forest;
 use crate::phase::{Phase, is_shared, list_demands, phases};
 use crate::translations::Translations;
-use crate::{Budget, Error, Method, Solution, flows, program, search, trees};
+use crate::{Budget, Error, Method, Solution, flows, program, search, shifts, trees};
 
 /// The most chunks in a part.
 const MAX_CHUNKS: u32 = 128;
@@ -98,11 +98,6 @@ impl<'a> Problem<'a> {
         is_shared(&self.collective)
     }
 
-    /// Whether [`Self::shifts`] works for this machine and this collective.
-    pub fn has_shifts(&self) -> bool {
-        self.translations.is_some()
-    }
-
     /// Fails if the problem is too large for every method but [`Self::shifts`].
     pub fn check_size(&self) -> Result<(), Error> {
         self.too_large.clone().map_or(Ok(()), Err)
@@ -150,11 +145,11 @@ impl<'a> Problem<'a> {
     }
 
     /// Routes one rank's data along shortest paths that every rank can use a shifted copy of. It
-    /// tries growing numbers of chunks, up to `most`. The result is empty unless
-    /// [`Self::has_shifts`].
+    /// tries growing numbers of chunks, up to `most`. The result is empty if the machine or the
+    /// collective does not look the same from every rank.
     pub fn shifts(&self, most: u32) -> Vec<Solution> {
         let Some(translations) = &self.translations else { return Vec::new() };
-        let find = if self.is_shared() { Translations::trees } else { Translations::paths };
+        let find = if self.is_shared() { shifts::trees } else { shifts::paths };
         self.with_growing_chunks(most, |chunks| {
             let forests = self.phases.iter().map(|phase| find(translations, &phase.fabric, chunks));
             self.solution(Method::Shifts, forests.collect())

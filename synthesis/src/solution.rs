@@ -40,6 +40,11 @@ impl Solution {
         self.forests[0].chunks
     }
 
+    /// The number of time slots, if the algorithm was found by [`Method::Search`].
+    pub fn slots(&self) -> Option<u32> {
+        if let Method::Search { slots } = self.method { Some(slots) } else { None }
+    }
+
     /// The number of consecutive steps in the algorithm.
     pub fn steps(&self) -> u32 {
         self.forests.iter().map(Forest::steps).sum()

@@ -1,8 +1,9 @@
-//! Extends a permutation of the GPUs to all devices and links, if the machine looks the same after it.
+//! Extends a permutation of the GPUs to all devices and links, if the machine looks the same after
+//! it.
 //!
 //! Devices are matched level by level, going outwards from the GPUs. A device's image is one whose
-//! links to the lower levels are the images of the device's own. Hashes find the candidates, and the
-//! result is then checked link by link.
+//! links to the lower levels are the images of the device's own. Hashes find the candidates, and
+//! the result is then checked link by link.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;

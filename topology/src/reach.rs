@@ -1,4 +1,5 @@
-//! Finds which ranks are linked, in time that grows with the answer and not with all pairs of ranks.
+//! Finds which ranks are linked, in time that grows with the answer and not with all pairs of
+//! ranks.
 
 use hocket_plan::Rank;
 use itertools::{Itertools, chain};
@@ -52,7 +53,8 @@ impl Topology {
         members.clone().count() == 1 || self.switches_join(members, LinkKind::carries_memory)
     }
 
-    /// Takes the ports of some ranks. Ranks whose ports are on the same switches are looked at once.
+    /// Takes the ports of some ranks. Ranks whose ports are on the same switches are looked at
+    /// once.
     fn switches_join(
         &self,
         ports: impl Iterator<Item = Vec<DeviceId>> + Clone,

@@ -20,9 +20,9 @@ impl Topology {
         self.links().iter().any(|link| self.rank_of(link.from).and(self.rank_of(link.to)).is_some())
     }
 
-    /// Lists which ranks are linked, and at what rates. There is no list if switches link every rank
-    /// to every other, because the compiler then needs none. Returns `None` if the list would have
-    /// more than `most` links.
+    /// Lists which ranks are linked, and at what rates. There is no list if switches link every
+    /// rank to every other, because the compiler then needs none. Returns `None` if the list would
+    /// have more than `most` links.
     pub(crate) fn find_wiring(&self, most: usize) -> Option<Option<Arc<Wiring>>> {
         let (ranks, domains) = ((0..self.ranks()).map(Rank), self.domains());
         let has_network = domains.is_whole() || self.switches_join_domains();

@@ -20,6 +20,9 @@ pub(crate) type Routes = FxHashMap<(Rank, Rank), Option<Route>>;
 
 type Lazy<T> = Arc<OnceLock<T>>;
 
+/// The size and the stride of each axis of a symmetry.
+type RankAxes = Vec<(u32, u32)>;
+
 /// A machine on which schedules are simulated: ranks, a topology and the simulator's constants.
 #[derive(Clone)]
 pub struct SimulatedMachine {
@@ -31,7 +34,7 @@ pub struct SimulatedMachine {
     rank_gpus: Arc<[Rank]>,
     pub(crate) routes: Arc<Mutex<Routes>>,
     /// The orbits under each symmetry so far, by the sizes and the strides of its axes.
-    orbits: Arc<Mutex<FxHashMap<Vec<(u32, u32)>, Lazy<Arc<Orbits>>>>>,
+    orbits: Arc<Mutex<FxHashMap<RankAxes, Lazy<Arc<Orbits>>>>>,
     intact: Lazy<Option<Self>>,
 }
 

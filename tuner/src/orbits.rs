@@ -1,8 +1,8 @@
 //! Divides a machine's resources into *orbits*, which are the sets that a symmetry maps onto
 //! themselves.
 //!
-//! If a schedule and a machine have the same symmetry, all resources of an orbit are equally busy at
-//! all times. So only the representatives' steps are simulated, and one resource stands for each
+//! If a schedule and a machine have the same symmetry, all resources of an orbit are equally busy
+//! at all times. So only the representatives' steps are simulated, and one resource stands for each
 //! orbit. A machine may have less symmetry than a schedule, for example if each leaf switch joins
 //! only some nodes. The simulation then has more representatives than the schedule.
 
@@ -42,8 +42,8 @@ pub(crate) struct Orbits {
     of_link: Vec<ResourceId>,
     /// For each representative, the orbits of its memory, its proxy and its blocks.
     of_rank: Vec<[ResourceId; 3]>,
-    /// The first resource of each orbit, with the number of a step's images that use it for each use
-    /// that the step itself makes of the orbit.
+    /// The first resource of each orbit, with the number of a step's images that use it for each
+    /// use that the step itself makes of the orbit.
     pub all: Vec<(Resource, f64)>,
     pub links: usize,
 }

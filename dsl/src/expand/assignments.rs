@@ -7,9 +7,8 @@ use smallvec::SmallVec;
 
 use super::expander::{Assignment, Expander, Pending};
 use super::outcome::{Outcome, Stop, fail, mismatch};
-use super::region::Region;
 use super::request::Exceeded;
-use super::value::Value;
+use super::value::{Region, Value};
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::sources::Span;
 
@@ -280,8 +279,8 @@ impl Expander<'_> {
     }
 }
 
-/// Appends, for each destination of an operation, the most hops between ranks that lead to it. Fails
-/// if that is more than `most`.
+/// Appends, for each destination of an operation, the most hops between ranks that lead to it.
+/// Fails if that is more than `most`.
 fn count_hops(
     hops: &mut Vec<u32>,
     sources: &[Read],

@@ -8,8 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::memo::{Context, Memo};
 use super::outcome::{Outcome, fail};
-use super::region::Region;
-use super::value::{List, Value};
+use super::value::{List, Region, Value};
 use crate::ast::Predefined;
 use crate::sources::Span;
 

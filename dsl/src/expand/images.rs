@@ -1,13 +1,13 @@
 //! Proves that an assignment's images are what the program does on the other ranks.
 //!
 //! The program makes the assignment once for each shift along the axes that loops are running over,
-//! with the indices that the [`Number`]s give. The trace holds it once, and means its images. The two
-//! are the same if, along each axis, every list of ranks or chunks does one of two things:
+//! with the indices that the [`Number`]s give. The trace holds it once, and means its images. The
+//! two are the same if, along each axis, every list of ranks or chunks does one of two things:
 //!
 //! - It *follows* the axis, which means that each index is replaced by its image.
-//! - It *stays*, which means that it does not change, but holds the image of each of its indices. The
-//!   shift then permutes the positions of the list, and lists that are paired up position by position
-//!   must be permuted alike.
+//! - It *stays*, which means that it does not change, but holds the image of each of its indices.
+//!   The shift then permutes the positions of the list, and lists that are paired up position by
+//!   position must be permuted alike.
 //!
 //! Along a free axis, the program makes the assignment only once, so that must be its own image.
 
@@ -19,8 +19,7 @@ use rustc_hash::FxHashMap;
 
 use super::expander::{Assignment, Expander};
 use super::number::Number;
-use super::region::Region;
-use super::value::List;
+use super::value::{List, Region};
 
 /// For each axis along which a list stays, the position of the image of each of its indices.
 type Permutations = Vec<(usize, Vec<u32>)>;
@@ -158,8 +157,8 @@ impl Expander<'_> {
         let Some(Trace { pieces, .. }) = self.trace else { return };
         let (mut guess, symmetry) = (self.guess.clone(), self.symmetry());
         let firsts = chain(sources.iter(), [target]).map(|it| it.chunks.number_at(0)).collect_vec();
-        // What is left of a chunk's stride without the parts is the stride of a piece. The other axes
-        // of a family are taken to be the neighbouring digits.
+        // What is left of a chunk's stride without the parts is the stride of a piece. The other
+        // axes of a family are taken to be the neighbouring digits.
         let of_family = |Digit { axis, stride }| {
             let family = self.guess.machine.families.iter().find(|it| it.contains(axis))?;
             let (stride, own) = (u64::from(stride % pieces), u64::from(symmetry.axis(axis).ranks));

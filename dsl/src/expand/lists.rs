@@ -1,9 +1,9 @@
 //! Indexes lists with numbers that vary.
 //!
-//! If a shift rotates a digit of the index, the item is a function of the shift too. That function is
-//! found by looking at every item that the index can reach, and checking that the items differ as the
-//! values of one [`Number`] do. The result is called the *lifted* list. Item `i` of the lifted list is,
-//! under every shift, the item of the original list at the image of `i`.
+//! If a shift rotates a digit of the index, the item is a function of the shift too. That function
+//! is found by looking at every item that the index can reach, and checking that the items differ
+//! as the values of one [`Number`] do. The result is called the *lifted* list. Item `i` of the
+//! lifted list is, under every shift, the item of the original list at the image of `i`.
 
 use std::rc::Rc;
 
@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::number::{Number, Term};
-use super::value::{List, Value};
+use super::value::{List, Region, Value};
 
 /// The cache is emptied when it holds this many lists, because most of them are temporary.
 const MAX_CACHED: usize = 256;
@@ -129,8 +129,8 @@ struct Positions<'a> {
 }
 
 impl Positions<'_> {
-    /// Takes an item for each position, and returns one for each kept position. Items that are lists
-    /// are lifted column by column.
+    /// Takes an item for each position, and returns one for each kept position. Items that are
+    /// lists are lifted column by column.
     fn lift(&self, items: &[Value]) -> Option<Vec<Value>> {
         let Value::List(first) = &items[0] else {
             return self
@@ -193,5 +193,16 @@ impl Positions<'_> {
             terms.push(Term { axis, size: size as u32, phase: phase as u32, factor });
         }
         Some(terms)
+    }
+}
+
+impl Region {
+    /// Applies the next index. Fails if the result cannot be written for all shifts.
+    pub fn index(&mut self, indices: &List, lifter: &mut Lifter) -> Option<()> {
+        match std::mem::replace(&mut self.has_ranks, true) {
+            true => self.chunks = lifter.select(&self.chunks, indices, self.unit)?,
+            false => self.ranks = lifter.select(&self.ranks, indices, 1)?,
+        }
+        Some(())
     }
 }

@@ -1,8 +1,9 @@
 //! Runs `for` loops, with one iteration for each set of iterations that are images of each other.
 //!
 //! A loop runs *along* some axes if they rotate digits of the position in its list. Along a free
-//! axis, only the iterations whose digit is zero are run. Along an axis that an outer loop is running
-//! over, all iterations are run, but each image of the outer iteration takes them in its own order.
+//! axis, only the iterations whose digit is zero are run. Along an axis that an outer loop is
+//! running over, all iterations are run, but each image of the outer iteration takes them in its
+//! own order.
 //!
 //! Nothing says which axes a loop is about, so the possibilities are tried in turn. Most wrong ones
 //! fail at the first assignment. The last possibility is to run the loop as it is written.
@@ -62,7 +63,8 @@ impl Expander<'_> {
         self.for_each_item(pattern, &items, list.span, &mut |this| this.block(body))
     }
 
-    /// Lists the digits that the positions of a list could have, with those first that save the most.
+    /// Lists the digits that the positions of a list could have, with those first that save the
+    /// most.
     fn ways_to_run(&self, len: u64) -> Vec<Digits> {
         let (symmetry, families) = (self.symmetry(), &self.guess.machine.families);
         let divides = |family: &&AxisSet| len.is_multiple_of(symmetry.order_of(**family).into());

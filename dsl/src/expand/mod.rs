@@ -3,10 +3,10 @@
 //! Every piece of work is charged to a *budget* of steps, so that a runaway program is rejected
 //! before it takes much time or memory.
 //!
-//! Expansion first tries the machine's symmetries, from the largest to the smallest. With a symmetry,
-//! one iteration of a loop stands for many, and the interpreter proves that the others do the same on
-//! other ranks (see `loops`, `number`, `images` and `store`). If the proof fails, the next symmetry is
-//! tried. The last is the trivial one, for which there is nothing to prove.
+//! Expansion first tries the machine's symmetries, from the largest to the smallest. With a
+//! symmetry, one iteration of a loop stands for many, and the interpreter proves that the others do
+//! the same on other ranks (see `loops`, `number`, `images` and `store`). If the proof fails, the
+//! next symmetry is tried. The last is the trivial one, for which there is nothing to prove.
 //!
 //! With one symmetry, expansion may start again from the beginning, for three reasons:
 //!
@@ -37,6 +37,7 @@ mod number;
 mod operators;
 mod outcome;
 mod region;
+mod remembering;
 mod request;
 mod statements;
 mod store;

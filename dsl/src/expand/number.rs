@@ -1,8 +1,9 @@
 //! Numbers that depend on a shift, and exact arithmetic on them.
 //!
-//! When one iteration of a loop stands for all its images, the loop's variable is not one number but
-//! a function of the shift. A [`Number`] is such a function: a constant plus multiples of digits that
-//! rotate. On 16 nodes of 8 ranks, for example, the fourth rank of a node is `3 + 8 * node`.
+//! When one iteration of a loop stands for all its images, the loop's variable is not one number
+//! but a function of the shift. A [`Number`] is such a function: a constant plus multiples of
+//! digits that rotate. On 16 nodes of 8 ranks, for example, the fourth rank of a node is `3 + 8 *
+//! node`.
 //!
 //! Every operation either gives the right result for all shifts, or gives `None`.
 
@@ -257,7 +258,8 @@ impl Number {
         }
     }
 
-    /// Says whether the order of two numbers is one that `holds`, if that is the same for all shifts.
+    /// Says whether the order of two numbers is one that `holds`, if that is the same for all
+    /// shifts.
     pub fn compare(&self, other: &Self, holds: fn(Ordering) -> bool) -> Option<bool> {
         let (least, most) = self.subtract(other)?.bounds().into_inner();
         let answers = [least, 0.clamp(least, most), most].map(|it| holds(it.cmp(&0)));
@@ -286,7 +288,8 @@ mod tests {
         number.value + number.terms().iter().map(added).sum::<i64>()
     }
 
-    /// Applies every operation to a growing set of numbers, and evaluates each result at all shifts.
+    /// Applies every operation to a growing set of numbers, and evaluates each result at all
+    /// shifts.
     #[test]
     fn every_result_is_right_under_every_shift() {
         type Case = (fn(&Number, i64) -> Option<Number>, fn(i64, i64) -> i64);

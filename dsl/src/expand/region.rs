@@ -1,27 +1,9 @@
 //! Regions. A *region* is a selection of ranks and chunks of one buffer, written as
 //! `buffer[ranks][chunks]`.
 
-use std::rc::Rc;
-
 use hocket_plan::{BufferId, Cell, Rank};
 
-use super::lists::Lifter;
-use super::value::List;
-
-#[derive(Clone, Debug)]
-pub struct Region {
-    /// The buffer's name in the program.
-    pub name: Rc<str>,
-    pub buffer: BufferId,
-    /// The selected ranks.
-    pub ranks: List,
-    /// The selected chunks of the trace. One chunk in the program is `unit` of them.
-    pub chunks: List,
-    pub unit: u32,
-    /// Whether the ranks have been selected already, so that the next index selects chunks.
-    pub has_ranks: bool,
-    pub is_input: bool,
-}
+use super::value::{List, Region};
 
 impl Region {
     /// A whole buffer, to which no index has been applied.
@@ -52,15 +34,6 @@ impl Region {
     /// The number of valid values for the next index.
     pub fn extent(&self) -> u32 {
         if self.has_ranks { self.chunk_count() / self.unit } else { self.rank_count() }
-    }
-
-    /// Applies the next index. Fails if the result cannot be written for all shifts.
-    pub fn index(&mut self, indices: &List, lifter: &mut Lifter) -> Option<()> {
-        match std::mem::replace(&mut self.has_ranks, true) {
-            true => self.chunks = lifter.select(&self.chunks, indices, self.unit)?,
-            false => self.ranks = lifter.select(&self.ranks, indices, 1)?,
-        }
-        Some(())
     }
 
     /// Narrows the region to one of its ranks.

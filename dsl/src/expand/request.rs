@@ -17,8 +17,8 @@ pub struct Request {
 /// Limits for a caller that has no use for a large or a slow algorithm, and wants to know soon.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Limits {
-    /// The most chunks that the representatives' buffers may have, and that their assignments may read
-    /// and write.
+    /// The most chunks that the representatives' buffers may have, and that their assignments may
+    /// read and write.
     pub chunks: Option<u64>,
     /// The most times that data may pass from one rank to another on its way to an output.
     pub hops: Option<u32>,

@@ -1,19 +1,20 @@
-//! Keeps track of the write whose value each cell holds, and proves that the iterations of a loop do
-//! not depend on each other.
+//! Keeps track of the write whose value each cell holds, and proves that the iterations of a loop
+//! do not depend on each other.
 //!
-//! An axis is *free* until a loop over it starts. Whatever happens while an axis is free is the same
-//! along that axis, so one entry serves a cell and its images along all free axes.
+//! An axis is *free* until a loop over it starts. Whatever happens while an axis is free is the
+//! same along that axis, so one entry serves a cell and its images along all free axes.
 //!
 //! One iteration can stand for others only if the order of the iterations does not matter. So each
-//! iteration of such a loop writes to a *scope* of its own. When the loop ends, the scopes are merged,
-//! and the loop fails if an iteration has read a cell that another one, or an image of one, writes. A
-//! cell that several iterations write, as they do with temporary values, may not be read afterwards.
+//! iteration of such a loop writes to a *scope* of its own. When the loop ends, the scopes are
+//! merged, and the loop fails if an iteration has read a cell that another one, or an image of one,
+//! writes. A cell that several iterations write, as they do with temporary values, may not be read
+//! afterwards.
 
 use hocket_plan::{AxisSet, BufferId, Cell, Digits, Rank, Read, Shift, Symmetry, Trace, WriteId};
 use rustc_hash::FxHashMap;
 
-/// The contents of a cell. It is zero for a cell without a value, and otherwise one more than the id
-/// of the write.
+/// The contents of a cell. It is zero for a cell without a value, and otherwise one more than the
+/// id of the write.
 type Entry = u32;
 
 /// This bit of an entry says that the value depends on the order of a loop's iterations.

@@ -2,8 +2,9 @@
 
 use std::rc::Rc;
 
+use hocket_plan::BufferId;
+
 use super::number::Number;
-use super::region::Region;
 use crate::ast::{Builtin, ItemId};
 
 #[derive(Clone, Debug)]
@@ -20,6 +21,22 @@ pub enum Value {
     Builtin(Builtin),
     /// The result of a function that returns nothing.
     Nothing,
+}
+
+/// Some chunks of a buffer on some ranks.
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// The buffer's name in the program.
+    pub name: Rc<str>,
+    pub buffer: BufferId,
+    /// The selected ranks.
+    pub ranks: List,
+    /// The selected chunks of the trace. One chunk in the program is `unit` of them.
+    pub chunks: List,
+    pub unit: u32,
+    /// Whether the ranks have been selected already, so that the next index selects chunks.
+    pub has_ranks: bool,
+    pub is_input: bool,
 }
 
 /// A list. A range stores only its bounds, so even a huge one costs nothing until it is used.

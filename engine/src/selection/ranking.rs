@@ -26,8 +26,8 @@ use crate::{Error, Hardware, NetworkKind};
 
 /// The number of algorithms that are estimated with all their candidates.
 const FULLY_ESTIMATED_ALGORITHMS: usize = 4;
-/// Further algorithms are not estimated with all their candidates once the traces of those that have
-/// been add up to this size.
+/// Further algorithms are not estimated with all their candidates once the traces of those that
+/// have been add up to this size.
 const FULLY_ESTIMATED_SIZE: usize = 1 << 15;
 
 /// The most candidates that are simulated at a call's size. Further ones are not simulated once the
@@ -38,8 +38,8 @@ const SIMULATED_STEPS: usize = 1 << 16;
 /// At first, an algorithm is expanded only as long as its data makes at most this many hops.
 const FIRST_HOPS: u32 = 1 << 8;
 
-/// A built-in algorithm is left out if its trace is larger than this, unless no other can run the call.
-/// Such an algorithm would take seconds to compile.
+/// A built-in algorithm is left out if its trace is larger than this, unless no other can run the
+/// call. Such an algorithm would take seconds to compile.
 const MOST_CHUNKS: u64 = 1 << 21;
 
 /// A candidate is dropped if its estimate is more than this many times the best estimate.
@@ -135,8 +135,8 @@ fn recipes(evaluator: &Evaluator, eligible: &EligibleAlgorithm) -> Vec<(usize, R
 
 /// The size of the largest trace that is worth compiling.
 ///
-/// Forwarding makes a schedule up to the machine's diameter times as large as its trace. Rings need no
-/// forwarding, so that is counted only on a machine that is too large for them.
+/// Forwarding makes a schedule up to the machine's diameter times as large as its trace. Rings need
+/// no forwarding, so that is counted only on a machine that is too large for them.
 fn most_chunks(machine: &SimulatedMachine) -> u64 {
     let target = machine.hardware().target();
     match target.domains.is_whole() && u64::from(target.ranks).pow(2) > MOST_CHUNKS {
@@ -151,8 +151,8 @@ fn most_chunks(machine: &SimulatedMachine) -> u64 {
 /// Estimates one candidate of each algorithm.
 ///
 /// On a large machine a ring has very many steps, and takes long both to compile and to run. So the
-/// algorithms with few hops are estimated first. The others are expanded only until their hops alone
-/// take longer than the best estimate.
+/// algorithms with few hops are estimated first. The others are expanded only until their hops
+/// alone take longer than the best estimate.
 fn first_entries<'a>(
     evaluator: &Evaluator<'a>,
     algorithms: &[&'a EligibleAlgorithm],
@@ -288,8 +288,8 @@ fn time_limit(estimate: &Estimate, least_us: f64) -> f64 {
     least_us * (1.0 + if is_link_bound(estimate) { LINK_BOUND_GAIN } else { BLOCKS_GAIN })
 }
 
-/// Puts the chosen entry first. `entries` must be in order of preference, because the first one that
-/// is nearly as fast as all the others is chosen.
+/// Puts the chosen entry first. `entries` must be in order of preference, because the first one
+/// that is nearly as fast as all the others is chosen.
 fn choose(evaluator: &Evaluator, entries: &mut [Entry]) {
     let Hardware { gpus, network, ranks, .. } = evaluator.cache.machine.hardware();
     let is_rough = (1..*ranks).contains(gpus) || *network == NetworkKind::Tcp;

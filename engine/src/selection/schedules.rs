@@ -15,9 +15,12 @@ use crate::{Algorithm, Error, Verified};
 /// Verified schedules, by their recipes.
 pub(crate) type Schedules = Memo<Recipe, Arc<Verified>>;
 
-/// The traces for one machine, by the name and the origin of the algorithm, the root and the limits.
+/// The name of an algorithm, whether it is built in, the root, and the limits on its expansion.
+type TraceKey = (String, bool, Rank, Limits);
+
+/// The traces for one machine.
 #[derive(Default)]
-pub(crate) struct Traces(Memo<(String, bool, Rank, Limits), Result<Arc<Trace>, Exceeded>>);
+pub(crate) struct Traces(Memo<TraceKey, Result<Arc<Trace>, Exceeded>>);
 
 impl Traces {
     /// Returns the size of the algorithm's trace, or the limit that the trace exceeds.

@@ -7,9 +7,11 @@
 use std::ops::Deref;
 
 use itertools::{Itertools, chain};
+use smallvec::SmallVec;
 
 use super::{AxisSet, Digit, Digits, Image, Shift, Symmetry};
-use crate::{Area, Collective, Lane, Place, Rank, Step};
+use crate::sum::Term;
+use crate::{Area, Collective, Lane, Place, Rank, Schedule, Step, Sum};
 
 /// A symmetry together with the layout of a collective's buffers.
 #[derive(Clone, Debug)]
@@ -96,5 +98,41 @@ impl Action {
                 one.piece = self.piece(one.piece, shift);
             }
         }
+    }
+}
+
+impl Sum {
+    /// Returns the image of the sum under a shift.
+    pub(crate) fn shifted(&self, action: &Action, shift: Shift) -> Self {
+        let mut terms = SmallVec::<[Term; 8]>::new();
+        for Term { chunk, ranks, times } in self.terms() {
+            let (chunk, times) = (action.chunk(Area::Input, *chunk, shift), *times);
+            let ranges = action.ranges(ranks.clone(), shift);
+            terms.extend(ranges.into_iter().map(|ranks| Term { chunk, ranks, times }));
+        }
+        Self::tally(terms.iter().map(|term| (term, 1))).expect("a shift changes no count")
+    }
+}
+
+impl Schedule {
+    /// Returns the way in which the schedule's symmetry maps its places.
+    pub fn action(&self) -> Action {
+        Action::new(self.symmetry.clone(), &self.collective, self.pieces)
+    }
+
+    /// Returns the lanes of any rank. The schedule must be within bounds.
+    pub fn lanes_of(&self, rank: Rank) -> Vec<Lane> {
+        let (action, mut lanes) = (self.action(), self.ranks[self.symmetry.position(rank)].clone());
+        lanes.iter_mut().for_each(|lane| action.shift_lane(lane, action.split(rank).shift));
+        lanes
+    }
+
+    /// Returns the schedule with the lanes of the representatives of a smaller symmetry written
+    /// out. Every shift of `symmetry` must be one of the schedule's own. Unless `symmetry` is
+    /// trivial, the other ranks may then reduce their sources in another order.
+    pub fn restricted_to(&self, symmetry: Symmetry) -> Self {
+        let ranks = symmetry.representatives(self.collective.ranks);
+        let ranks = ranks.map(|rank| self.lanes_of(rank)).collect();
+        Self { symmetry, ranks, ..self.without_lanes() }
     }
 }

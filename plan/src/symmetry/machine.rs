@@ -1,8 +1,8 @@
 //! Finds the symmetries of a machine, which are those that map nodes onto nodes, domains onto
 //! domains and links onto links. A program may have any of them.
 //!
-//! The digits of a rank's number are guessed from the first ranks, and every axis is then checked on
-//! all ranks.
+//! The digits of a rank's number are guessed from the first ranks, and every axis is then checked
+//! on all ranks.
 
 use std::cmp::Reverse;
 

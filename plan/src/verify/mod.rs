@@ -19,9 +19,9 @@
 //!   it finishes, which makes consecutive calls safe.
 //! - **Result** ([`contents`]): Each output chunk holds the required multiset of input chunks.
 //!
-//! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs visit
-//! only the representatives. The first proof shows that every shift maps the domains, the links and
-//! the collective's definition onto themselves. A shift maps the schedule onto itself by
+//! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs
+//! visit only the representatives. The first proof shows that every shift maps the domains, the
+//! links and the collective's definition onto themselves. A shift maps the schedule onto itself by
 //! construction, so it maps any fault to a fault. Every fault therefore has an image in the memory
 //! or the lanes of a representative. Chains of waits are still followed through the other ranks,
 //! whose events are named as [images](crate::Image).

@@ -210,8 +210,8 @@ impl Trees<'_> {
 
 /// Checks that all reduced outputs of a correct schedule have the same tree.
 ///
-/// It is enough that the representatives' outputs have one tree, and that a step along any axis maps
-/// that tree onto itself.
+/// It is enough that the representatives' outputs have one tree, and that a step along any axis
+/// maps that tree onto itself.
 pub(super) fn find(reductions: &Reductions) -> Result<ReductionOrder, NotInvariant> {
     let (schedule, action) = (reductions.events.schedule, &reductions.events.action);
     if reductions.is_empty() {

@@ -1,7 +1,8 @@
 //! The rendezvous, which is the server that a group's id points to, like NCCL's bootstrap root.
 //!
 //! It waits for a request from every rank, tells each rank the addresses of its neighbours in the
-//! tree, and then ends. A large group can have several rendezvous, each for a [`Share`] of the ranks.
+//! tree, and then ends. A large group can have several rendezvous, each for a [`Share`] of the
+//! ranks.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;

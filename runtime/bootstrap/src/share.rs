@@ -1,7 +1,7 @@
 //! Divides the ranks of a group among several rendezvous.
 //!
-//! Each rendezvous is the *home* of a run of consecutive ranks. A rank goes to its own home, where it
-//! meets its children in the tree, and to its parent's home, where it meets its parent.
+//! Each rendezvous is the *home* of a run of consecutive ranks. A rank goes to its own home, where
+//! it meets its children in the tree, and to its parent's home, where it meets its parent.
 
 use std::ops::Range;
 

@@ -5,15 +5,16 @@ use hocket::Error;
 use hocket_synthesis::{Budget, Problem, Solution};
 use itertools::Itertools;
 
-use super::refused;
-
 /// The size of the call that is optimised if no size is given.
 pub const DEFAULT_BYTES: u64 = 1 << 30;
-/// With more ranks than this, the other methods are not tried if `shifts` comes near the bound. Their
-/// programs have no symmetry, and so take long to simulate.
+/// With more ranks than this, the other methods are not tried if `shifts` comes near the bound.
+/// Their programs have no symmetry, and so take long to simulate.
 const MOST_RANKS_FOR_ALL_METHODS: u32 = 128;
 /// The numbers of chunks that the search is tried with.
 const SEARCH_CHUNKS: [u32; 4] = [1, 2, 4, 8];
+/// A search may examine every pair of ranks in every slot. Once it has made this many examinations,
+/// more chunks are not tried.
+const MOST_PAIR_SLOTS: u64 = 1 << 21;
 /// The limits on the number of chunks that tree packing is tried with.
 const TREE_LIMITS: [u32; 3] = [1, 8, u32::MAX];
 
@@ -38,6 +39,10 @@ pub struct Request {
     pub ranks: u32,
 }
 
+pub fn refused(error: hocket_synthesis::Error) -> Error {
+    Error::Usage(error.to_string())
+}
+
 /// Runs the methods of synthesis that suit the request. The result has at least one solution.
 pub fn find(request: &Request, problem: &Problem, budget: &Budget) -> Result<Vec<Solution>, Error> {
     let most = request.chunks.unwrap_or(u32::MAX).min(problem.most_chunks());
@@ -54,7 +59,11 @@ pub fn find(request: &Request, problem: &Problem, budget: &Budget) -> Result<Vec
     let search = |chunks| problem.search(chunks, request.size.unwrap_or(DEFAULT_BYTES));
     let searches = || {
         let wanted = |&chunks: &u32| chunks == 1 || chunks <= most && !budget.is_spent();
-        SEARCH_CHUNKS.into_iter().take_while(wanted).map(search)
+        let was_quick = |solution: &Solution| {
+            let pairs = u64::from(request.ranks).pow(2);
+            solution.slots().is_some_and(|slots| pairs * u64::from(slots) <= MOST_PAIR_SLOTS)
+        };
+        SEARCH_CHUNKS.into_iter().take_while(wanted).map(search).take_while_inclusive(was_quick)
     };
     let trees = || {
         let limits = &TREE_LIMITS[if request.size.is_some() { 0 } else { TREE_LIMITS.len() - 1 }..];

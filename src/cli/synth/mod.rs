@@ -22,7 +22,7 @@ use super::files::write_whole;
 use super::flags::{load, seconds, setting, size, topology};
 use super::output::Report;
 use super::simulated::hardware;
-use candidates::{DEFAULT_BYTES, Method, Request};
+use candidates::{DEFAULT_BYTES, Method, Request, refused};
 use choice::Choice;
 use summary::Summary;
 use timing::Call;
@@ -76,10 +76,6 @@ pub struct Synth {
     /// Stop after this many seconds, and take the best algorithm found so far
     #[arg(long, default_value = "60", value_parser = seconds)]
     time_limit: Duration,
-}
-
-fn refused(error: hocket_synthesis::Error) -> Error {
-    Error::Usage(error.to_string())
 }
 
 impl Synth {

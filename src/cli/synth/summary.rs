@@ -38,13 +38,12 @@ fn names(method: Method) -> (&'static str, &'static str) {
 }
 
 fn figures(solution: &Solution) -> Value {
-    let slots = if let Method::Search { slots } = solution.method { Some(slots) } else { None };
     json!({
         "method": names(solution.method).0,
         "chunks": solution.chunks(),
         "steps": solution.steps(),
         "lanes": solution.lanes,
-        "slots": slots,
+        "slots": solution.slots(),
         "algbw_gbps": rate(solution),
     })
 }

@@ -107,8 +107,8 @@ impl Topology {
     }
 
     /// Returns the ranks whose data must reach all other ranks, leaving out those that a symmetry
-    /// makes alike. If the returned flag is set, the direction is reversed: data from all other ranks
-    /// must reach these ranks.
+    /// makes alike. If the returned flag is set, the direction is reversed: data from all other
+    /// ranks must reach these ranks.
     fn starts(&self, kind: Kind, root: Rank) -> (Vec<Rank>, bool) {
         match kind {
             Kind::Broadcast | Kind::Scatter => (vec![root], false),

@@ -18,8 +18,8 @@ use costs::{Dependency, LaneCost, Load, StepCost};
 use demands::Demands;
 use dependencies::Dependencies;
 
-/// A machine with failed parts has less symmetry than its schedules. If simulating it would take more
-/// steps and moves than this, it is simulated as if nothing had failed.
+/// A machine with failed parts has less symmetry than its schedules. If simulating it would take
+/// more steps and moves than this, it is simulated as if nothing had failed.
 const MOST_WITH_FAILURES: u64 = 1 << 20;
 
 /// The most steps and moves that are written out for a machine that lacks a schedule's symmetry.

@@ -8,8 +8,8 @@
 //!
 //! - Each thread has a [`View`], which says which earlier accesses are ordered before the thread's
 //!   next one. Barriers, fences and strong accesses pass views between threads (`block_order`).
-//! - Each 16 bytes of memory have a *cell*, which remembers the last write and the reads since then.
-//!   A new access is compared with those (`cell`).
+//! - Each 16 bytes of memory have a *cell*, which remembers the last write and the reads since
+//!   then. A new access is compared with those (`cell`).
 //!
 //! Strong accesses do not race, but they need not be seen at once. A cell therefore also remembers
 //! the values that recent strong writes replaced, and a strong load may return one of them.

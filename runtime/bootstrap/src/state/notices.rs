@@ -2,8 +2,8 @@
 //! rank has paused the timeouts.
 //!
 //! Each receiver acknowledges the notice. If a receiver is gone, or does not answer the notice of a
-//! failure, the sender forwards the notice to that receiver's other neighbours itself. A failure thus
-//! reaches every rank that can be reached.
+//! failure, the sender forwards the notice to that receiver's other neighbours itself. A failure
+//! thus reaches every rank that can be reached.
 
 use std::time::{Duration, Instant};
 
