@@ -96,7 +96,8 @@ impl Library {
     }
 
     /// Returns the candidates that the default selection compares for a call, with its choice
-    /// first. Unlike [`Self::explain`], this simulates only those that could be the fastest.
+    /// first. Unlike [`Self::explain`], this simulates only those that could be the fastest, and
+    /// each has its fastest launch.
     pub fn compare(&self, query: &Query) -> Result<Vec<Candidate>, Error> {
         self.just_in_time().compare(query)
     }

@@ -14,7 +14,7 @@ use crate::support::HOCKET;
 const WRITERS: [&str; 4] = [
     "compile allreduce_ring --ranks 32",
     "report allreduce_ring",
-    "synth allgather --topology torus:8x8",
+    "synth allgather --topology torus:8x8 --method trees --ideal",
     "bundle --topology switch:2 --collective allgather --dtype f32 --backend cpu",
 ];
 

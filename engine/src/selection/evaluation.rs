@@ -99,9 +99,15 @@ pub(crate) struct Evaluator<'a> {
     pub query: &'a Query<'a>,
     /// The schedules that have been compiled for this call.
     pub schedules: Schedules,
+    /// Whether the chosen candidate gives up the blocks that gain little.
+    pub saves_blocks: bool,
 }
 
 impl<'a> Evaluator<'a> {
+    pub fn new(cache: &'a MachineCache, query: &'a Query<'a>) -> Self {
+        Self { cache, query, schedules: Schedules::default(), saves_blocks: true }
+    }
+
     /// Creates the entry for a recipe, with either a rough estimate or the reason why it is ruled
     /// out.
     pub fn new_entry(
@@ -237,8 +243,9 @@ impl<'a> Evaluator<'a> {
 
     /// Gives a simulated entry the fewest blocks with which it keeps to `time_limit`.
     pub fn reduce_blocks(&self, entry: &mut Entry, time_limit: impl Fn(&Estimate) -> f64) {
-        if let (Verdict::Simulated(fastest, _), Ok(model)) =
-            (&entry.verdict, self.model(entry.eligible, &entry.recipe, entry.limits))
+        if self.saves_blocks
+            && let (Verdict::Simulated(fastest, _), Ok(model)) =
+                (&entry.verdict, self.model(entry.eligible, &entry.recipe, entry.limits))
         {
             let call = (self.query.bytes, candidates::limits(self.query));
             let estimate = model.with_fewest_blocks(call, *fastest, time_limit(fastest));

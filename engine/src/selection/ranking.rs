@@ -77,7 +77,7 @@ pub(crate) fn ranked(
     algorithms: &[EligibleAlgorithm],
     kept: &Schedules,
 ) -> Vec<Candidate> {
-    let evaluator = Evaluator { cache, query, schedules: Schedules::default() };
+    let evaluator = Evaluator::new(cache, query);
     let candidates = sorted(query, chosen_first(&evaluator, algorithms));
     // The other schedules would take much memory, and their models are all that later calls need.
     if let Some(Candidate { choice, .. }) = candidates.first()
@@ -95,11 +95,21 @@ pub(crate) fn explained(
     query: &Query,
     algorithms: &[EligibleAlgorithm],
 ) -> Vec<Candidate> {
-    let evaluator = Evaluator { cache, query, schedules: Schedules::default() };
+    let evaluator = Evaluator::new(cache, query);
     let mut entries = chosen_first(&evaluator, algorithms);
     let others = entries.iter().positions(|entry| entry.estimate().is_some()).collect_vec();
     simulate(&evaluator, &mut entries, &others);
     sorted(query, entries)
+}
+
+/// Returns the same candidates as [`ranked`], but the chosen one keeps its fastest launch.
+pub(crate) fn compared(
+    cache: &MachineCache,
+    query: &Query,
+    algorithms: &[EligibleAlgorithm],
+) -> Vec<Candidate> {
+    let evaluator = Evaluator { saves_blocks: false, ..Evaluator::new(cache, query) };
+    sorted(query, chosen_first(&evaluator, algorithms))
 }
 
 fn chosen_first<'a>(

@@ -62,7 +62,7 @@ impl Selector {
         algorithms: &[EligibleAlgorithm],
     ) -> Result<Vec<Candidate>, Error> {
         let cache = &self.cached(query.hardware)?.cache;
-        Ok(ranking::ranked(cache, query, algorithms, &Schedules::default()))
+        Ok(ranking::compared(cache, query, algorithms))
     }
 
     /// Chooses how to run a call. If no candidate can run the call, this returns the simplest one,

@@ -44,6 +44,7 @@ pub struct Prologue<'k, 'a> {
     peers_done: Var<'a>,
     /// Whether the lane may have to wait for a peer's post before its first stage.
     agrees_first: bool,
+    has_many_peers: bool,
     is_first_block: Val<'a>,
     /// The offsets in a workspace of the progress words, and of this call's posts.
     progress_row: Val<'a>,
@@ -69,6 +70,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
             ring,
             peers_done,
             agrees_first: variant.shape().agrees_first(),
+            has_many_peers: variant.shape().has_many_peers(),
             is_first_block: block.index().is(0),
             progress_row: workspace::row(block, block.ir.u32(0)),
             post_row: workspace::row(block, call.half() + 1),
@@ -170,12 +172,8 @@ impl<'k, 'a> Prologue<'k, 'a> {
             });
             done.set(ir.u32(0));
         };
-        let are_few = peers.count.constant().is_some_and(|count| count <= batch);
-        if self.network.is_supported() {
-            self.network.when_present(|| {
-                ir.when(self.is_first_block, || if are_few { all_at_once() } else { in_batches() })
-            });
-        }
+        let post_all = || if self.has_many_peers { in_batches() } else { all_at_once() };
+        self.network.when_present(|| ir.when(self.is_first_block, post_all));
     }
 
     /// Waits until a peer has started the previous call, and checks the peer's history.

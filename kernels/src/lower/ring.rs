@@ -36,7 +36,7 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
         let (block, index) = (self.block, self.block.index());
         let contexts = work!(block, contexts);
         let ring = index * contexts + (index - index / contexts * contexts);
-        work!(block, rings) + ring.wide() * Ring::BYTES
+        work!(block, rings) + (ring * Ring::BYTES).wide()
     }
 
     fn retired(&self) -> Val<'a> {

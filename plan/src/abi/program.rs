@@ -94,6 +94,7 @@ impl RankProgram {
             _ => Walk::Looped(stages.iter().filter_map(|stage| stage.shape).collect()),
         };
         let (table, blame) = rows.into_iter().unzip();
+        let uses_network = peers.iter().any(|&peer| local_ranks.of(peer).is_none());
         Ok(Self {
             name: schedule.name.clone(),
             digest: preamble.digest,
@@ -111,7 +112,8 @@ impl RankProgram {
             shape: KernelShape {
                 walk,
                 agrees_first: lanes.iter().any(|lane| !lane.agree_first.is_empty()),
-                uses_network: peers.iter().any(|&peer| local_ranks.of(peer).is_none()),
+                uses_network,
+                has_many_peers: uses_network && peers.len() > super::Ring::PEERS_IN_BATCH as usize,
             },
             table,
             copies: super::Copies::new(part),

@@ -197,6 +197,7 @@ pub struct KernelShape {
     pub(super) walk: Walk,
     pub(super) uses_network: bool,
     pub(super) agrees_first: bool,
+    pub(super) has_many_peers: bool,
 }
 
 impl KernelShape {
@@ -215,6 +216,12 @@ impl KernelShape {
         self.agrees_first
     }
 
+    /// Whether the rank uses the network, and has more peers than
+    /// [one batch](super::Ring::PEERS_IN_BATCH).
+    pub fn has_many_peers(&self) -> bool {
+        self.has_many_peers
+    }
+
     /// Returns the distinct shapes of the kernel's moves.
     pub fn moves(&self) -> BTreeSet<MoveShape> {
         match &self.walk {
@@ -226,6 +233,6 @@ impl KernelShape {
     /// Returns the shape of a kernel that can run any table whose moves have these `shapes`.
     pub(super) fn looping_over(shapes: impl IntoIterator<Item = MoveShape>) -> Self {
         let walk = Walk::Looped(shapes.into_iter().collect());
-        Self { walk, uses_network: true, agrees_first: true }
+        Self { walk, uses_network: true, agrees_first: true, has_many_peers: true }
     }
 }

@@ -68,8 +68,9 @@ impl Gpu {
         let process = ProcessGpus::current();
         let SharedGpu { context, side_stream, share, modules, tracker } = process.gpu(ordinal)?;
         let multiprocessors = context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let stream = Stream::new(&context)?;
-        let (streams, pool) = (Arc::new(CallStreams::new(stream.clone())), Pool::new(&context)?);
+        let pool = Pool::new(&context)?;
+        let stream = pool.stream(&context)?;
+        let streams = Arc::new(CallStreams::new(stream.clone()));
         tracker.add_rank(&streams);
         let mapper = Mapper {
             context: context.clone(),

@@ -48,8 +48,15 @@ impl Pool {
         }
     }
 
+    /// Creates a stream on which the pool's memory may be freed. The stream keeps the pool, because
+    /// the driver crashes or hangs if two threads destroy the two at once, and another rank's
+    /// thread may be the last to hold the stream.
+    pub fn stream(&self, context: &Arc<Context>) -> Result<Stream> {
+        Stream::outlived_by(context, Some(self.owner.clone()))
+    }
+
     /// Allocates memory in stream order on `stream`. When the result is dropped, the memory is
-    /// freed in stream order on `user`.
+    /// freed in stream order on `user`, which must come from [`Self::stream`].
     ///
     /// # Safety
     /// `stream` is alive.
@@ -65,9 +72,8 @@ impl Pool {
             output(|address| cuda!(cuMemAllocFromPoolAsync(address, bytes as usize, raw, stream)))
         };
         let address = address.map_err(sized(bytes))?;
-        let (user, pool) = (user.clone(), self.owner.clone());
+        let user = user.clone();
         let owner = Cleanup::new(move || {
-            let _outlives_the_free = pool;
             // SAFETY: the memory is freed once, after the work that is queued on `user`.
             unsafe { cuda!(cuMemFreeAsync(address, user.raw()?)) }
         });

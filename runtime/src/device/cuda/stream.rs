@@ -64,12 +64,21 @@ impl Event {
 
 impl Stream {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::outlived_by(context, None)
+    }
+
+    /// Creates a stream that keeps `resource` until the stream has been destroyed.
+    pub(super) fn outlived_by(
+        context: &Arc<Context>,
+        resource: Option<Arc<Cleanup>>,
+    ) -> Result<Self> {
         context.bind()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes the stream's handle.
         let raw = unsafe { output(|raw| cuda!(cuStreamCreate(raw, flags))) }? as usize;
         let keep = context.clone();
         let owner = Cleanup::new(move || {
+            let _outlives_the_stream = resource;
             // SAFETY: the last user is gone, and the context is still retained.
             keep.bind().and_then(|()| unsafe { cuda!(cuStreamDestroy_v2(raw as _)) })
         });
