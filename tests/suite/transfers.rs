@@ -165,6 +165,30 @@ fn packets_outlast_their_flags(backend: Backend) {
     });
 }
 
+/// A sender is slowest between a header and its packets when it first touches a slot, and when it
+/// shares its core. Each pair of ranks has slots of its own.
+#[test]
+fn a_receiver_on_the_cpu_waits_for_late_packets() {
+    const RANKS: u32 = 16;
+    for _ in 0..4 {
+        on_ranks(&Library::new(), Backend::Cpu, RANKS, |communicator| {
+            communicator.set_tuning(forcing(Protocol::Packets));
+            let me = communicator.rank().0;
+            let [from, to] = buffers(communicator, false, DataType::I32, 20_000)?;
+            for distance in 1..RANKS {
+                let (next, previous) = ((me + distance) % RANKS, (me + RANKS - distance) % RANKS);
+                from.view().write(&message(me, next, 20_000).collect::<Vec<_>>())?;
+                communicator.group([
+                    Operation::Send(from.view(), Rank(next)),
+                    Operation::Receive(to.view(), Rank(previous)),
+                ])?;
+                assert!(to.view().read::<i32>()?.into_iter().eq(message(previous, me, 20_000)));
+            }
+            Ok(())
+        });
+    }
+}
+
 fn unequal_lengths_are_an_error(backend: Backend) {
     for (sent, received) in [(100, 99), (0, 1), (1, 0), (1 << 20, 1), (1, 1 << 20)] {
         let config = config(backend, Duration::from_secs(20));

@@ -212,10 +212,16 @@ impl<'k, 'a> LaneEnd<'k, 'a> {
         (length, is_leased)
     }
 
-    /// A header normally follows the step's data. Packets have flags of their own, so their header
-    /// is written at once, and the receiver can prepare its step while the data is being sent.
+    /// Whether a header of packets is written before its step's data. Packets have flags of their
+    /// own, so the receiver can then prepare its step while the data is being sent. A kernel that
+    /// returns from its waits must not do this: it would resume after the step had been counted.
+    fn has_early_headers(&self) -> bool {
+        !self.block.backend.is_resumable()
+    }
+
     fn send_header(&self, address: Val<'a>, header: Val<'a>) {
-        let (block, is_early) = (self.block, self.message.has_packets());
+        let block = self.block;
+        let is_early = self.message.has_packets() & block.ir.bool(self.has_early_headers());
         block.ir.when(is_early & !block.backend.has_failed(), || {
             block.atomics().store_word(address, header)
         });
@@ -226,6 +232,10 @@ impl<'k, 'a> LaneEnd<'k, 'a> {
         let memory = &self.memory;
         let slot = memory.peer_address(memory.packet_slot(memory.own_local_rank()));
         self.set_move(Row::ToPackets, self.share.address, slot, length);
+        if !self.has_early_headers() {
+            let ir = self.block.ir;
+            self.entries.set(Row::Put, 1, ir.u64(0), ir.u64(notify_flags::FENCES.into()));
+        }
         // Once in each period, the rest of both slots is zeroed, so that no flag survives until its
         // value comes round again.
         let in_period = self.counts.packets & (LaneState::REFRESH_PERIOD - 2);
