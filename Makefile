@@ -2,13 +2,14 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 HOCKET := target/release/hocket
 
-.PHONY: demo test test-gpu test-virtual test-verbs lint bench bench-compiler study book package build dependencies
+.PHONY: demo test test-gpu test-virtual test-verbs test-python lint bench bench-compiler study book \
+	package wheel build dependencies
 
 # Compile, verify and run an allreduce: on the GPU if there is one, and otherwise on the CPU.
 demo: build
 	$(HOCKET) run allreduce_ring --ranks 4 --size 1MiB
 
-test test-gpu test-virtual test-verbs: export HOCKET_CACHE := $(CURDIR)/target/kernels
+test test-gpu test-virtual test-verbs test-python: export HOCKET_CACHE := $(CURDIR)/target/kernels
 
 test: dependencies
 	cargo test --workspace --locked
@@ -28,21 +29,39 @@ test-verbs: dependencies
 		grep -oE 'target/debug/deps/(hocket_network|conformance|suite)-[0-9a-f]+') && \
 	SOFTROCE_TIMEOUT=1500 tools/with-softroce sh -ec 'for binary; do $$binary verbs:: over_verbs; done' - $$binaries
 
-# Tools are scripts without an extension. The checkers come in wheels.
-PYTHON_SOURCE = $(shell grep -ls '^\#!/usr/bin/env python3' tools/*) $(wildcard examples/*/*.py)
+# The Python package's tests, on a wheel that is installed outside the checkout. That environment gets
+# PyTorch and the other packages from target/venv.
+test-python: dependencies target/venv/has-packages
+	PATH=$(VENV):$$PATH tools/build-wheel dev target/wheel-dev
+	fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && \
+	python3 -m venv --without-pip $$fresh && \
+	echo $(CURDIR)/target/venv/lib/*/site-packages >$$(echo $$fresh/lib/*/site-packages)/tests.pth && \
+	$$fresh/bin/python -m pip install -q target/wheel-dev/hocket-*.whl && \
+	$$fresh/bin/python -B -m pytest bindings/python/tests $(PYTEST_FLAGS)
+
+VENV := $(CURDIR)/target/venv/bin
+
+target/venv/bin/maturin:
+	tools/install-dependencies python3-venv python3-dev
+	python3 -m venv target/venv
+	$(VENV)/pip install -q 'maturin==1.*'
+
+target/venv/has-packages: | target/venv/bin/maturin
+	$(VENV)/pip install -q 'ruff==0.17.*' 'mypy==2.5.*' pytest numpy matplotlib 'torch==2.16.*'
+	touch $@
+
+# Tools are scripts without an extension.
+PYTHON_SOURCE = $(shell grep -ls '^\#!/usr/bin/env python3' tools/*) $(wildcard examples/*/*.py) \
+	bindings/python/hocket
 PYTHON_TESTS = $(wildcard bindings/*/tests/*.py)
 
-target/python/bin/ruff:
-	tools/install-dependencies python3-pip
-	python3 -m pip install -q --target target/python 'ruff==0.17.*' 'mypy==2.5.*'
-
-lint: dependencies target/python/bin/ruff
+lint: dependencies target/venv/has-packages
 	cargo fmt --all --check
 	tools/check-imports
 	cargo clippy --workspace --all-targets --locked -- --deny warnings
-	target/python/bin/ruff check --no-cache --line-length 100 --select E,F,W,I,UP \
-		$(PYTHON_SOURCE) $(PYTHON_TESTS)
-	PYTHONPATH=target/python python3 -m mypy --cache-dir target/mypy --scripts-are-modules \
+	$(VENV)/ruff check --no-cache --line-length 100 --select E,F,W,I,UP --target-version py310 \
+		--config 'src = ["bindings/python"]' $(PYTHON_SOURCE) $(PYTHON_TESTS)
+	$(VENV)/mypy --cache-dir target/mypy --scripts-are-modules \
 		--ignore-missing-imports --disallow-untyped-defs $(PYTHON_SOURCE)
 
 # The table in docs/performance.md. Needs a GPU, and NCCL in HOCKET_NCCL or the loader's path.
@@ -80,6 +99,10 @@ book: target/mdbook/bin/mdbook target/lychee/bin/lychee
 # A tarball and a Debian package.
 package: build
 	tools/package target/release target/package
+
+# The Python package, with the command and the library that replaces NCCL.
+wheel: dependencies target/venv/bin/maturin
+	PATH=$(VENV):$$PATH tools/build-wheel release target/wheel
 
 build: dependencies
 	cargo build --release --locked

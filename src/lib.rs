@@ -15,6 +15,15 @@
 //! # Ok::<(), hocket::Error>(())
 //! ```
 
+// The command uses the library under its public name, as any other program would.
+#[cfg(feature = "cli")]
+extern crate self as hocket;
+
+/// The command, which the executable and the Python package share. It may change in any release.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
 pub use hocket_engine::{
     Activity, Algorithm, Backend, Buffer, Call, Capability, Communicator, Config, Costs, DataType,
     Direction, Distance, Element, Engine, Error, Factor, Family, Filter, Graph, Hardware, Kernels,

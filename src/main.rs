@@ -1,52 +1,12 @@
 //! The `hocket` command.
 
-mod cli;
-
-use std::io::{Write, stderr};
 use std::process::ExitCode;
 
-use clap::Parser;
-use hocket::Error;
-use hocket_allocator::{Allocator, OomExit};
+use hocket_allocator::Allocator;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
 fn main() -> ExitCode {
-    let wants_json = std::env::args_os().any(|argument| argument == "--json");
-    let output = |cause: &str| match wants_json {
-        true => format!("{}\n", serde_json::json!({ "error": cause })),
-        false => String::new(),
-    };
-    let exhausted = cli::memory::exhausted();
-    hocket_allocator::set_oom_exit(OomExit {
-        output: output(&exhausted.to_string()),
-        message: message(&exhausted),
-        status: status(&exhausted),
-    });
-    let arguments = cli::Arguments::try_parse().unwrap_or_else(|error| {
-        if error.use_stderr() {
-            let cause = error.to_string().lines().next().unwrap_or_default().replace("error: ", "");
-            write!(std::io::stdout(), "{}", output(&cause)).ok();
-        }
-        error.exit()
-    });
-    cli::memory::watch();
-    let Err(error) = cli::run(&arguments) else { return ExitCode::SUCCESS };
-    // The message is written in one piece, so that the lines of several ranks do not mix. If the
-    // write fails, the exit status still reports the error.
-    stderr().write_all(message(&error).as_bytes()).ok();
-    status(&error).into()
-}
-
-fn message(error: &Error) -> String {
-    format!("error: {error}\n")
-}
-
-fn status(error: &Error) -> u8 {
-    match error {
-        Error::Algorithm(_) => 1,
-        Error::Usage(_) | Error::OutOfMemory(_) | Error::Uncovered(_) | Error::Damaged(_) => 2,
-        _ => 3,
-    }
+    hocket::cli::main().into()
 }

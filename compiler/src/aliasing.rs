@@ -65,8 +65,8 @@ fn stage(tasks: &mut Tasks, location: LocationId, level: u32) -> LocationId {
     let output = tasks.add_location(Area::Output, rank, chunk);
     let writer = tasks[location].writer.expect("an output has a writer");
     let copy = Task { rank, lane: tasks[writer.of].lane, level, is_remote: false };
-    let Attributes { piece, origin, .. } = tasks.attributes(writer.of);
-    let piece = tasks.action().piece(piece, writer.shift);
+    let piece = tasks.action().piece(tasks.attributes(writer.of).piece, writer.shift);
+    let origin = tasks.origin_of(location);
     tasks.add(
         copy,
         Attributes { piece, origin, ..Default::default() },

@@ -235,6 +235,13 @@ impl Builder<'_> {
             Source::Input(chunk) => chunk % self.trace.pieces,
             _ => self.graph.piece(operands[0]),
         };
+        // The line that first read an input may only have given it another name.
+        for operand in operands {
+            let is_input = matches!(self.graph[operand.of].source, Source::Input(_));
+            if is_input && self.graph.uses(operand.of).next().is_none() {
+                self.graph[operand.of].origin = at.origin;
+            }
+        }
         let (lane, origin, outputs) = (at.hints.lane, at.origin, Default::default());
         self.graph.add(Value { rank, source, lane, origin, piece, outputs }, operands)
     }
@@ -283,8 +290,7 @@ impl Builder<'_> {
             }
             let (value, position) = self.written[write.index()];
             let (operation, ..) = self.trace.operation(position as usize);
-            self.graph.add_output(value, chunk);
-            self.graph[value].origin = operation.origin;
+            self.graph.add_output(value, chunk, operation.origin);
             if let Source::Input(_) = self.graph[value].source {
                 let back = action.inverse(action.split(self.trace.written(write).rank).shift);
                 self.graph[value].lane = self.graph.shift_lane(operation.hints.lane, back);

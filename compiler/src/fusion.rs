@@ -6,6 +6,7 @@
 //! it. A reduction whose images keep the order of their operands is not fused, because the partial
 //! result would be in a different position on each rank.
 
+use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::graph::{Graph, Source, ValueId};
@@ -35,6 +36,9 @@ pub fn fuse_reductions(graph: &mut Graph) {
             reversed.reverse();
             graph.set_operands(last, &reversed);
             reversed.clear();
+            let lines = absorbed.iter().map(|&inner| graph[inner].origin);
+            let others = lines.filter(|&it| it != graph[last].origin).unique().collect_vec();
+            graph.absorbed_origins.extend((!others.is_empty()).then_some((last, others)));
             absorbed.drain(..).for_each(|inner| graph[inner].source = Source::Removed);
         }
     }

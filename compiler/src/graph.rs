@@ -14,6 +14,7 @@ use std::ops::{Index, IndexMut, Range};
 
 use hocket_plan::{Action, Area, AxisSet, Digits, Direction, Image, LaneId, OriginId, Rank, Shift};
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::arena::{List, Lists, id, narrow};
@@ -62,6 +63,7 @@ pub struct Value {
     pub rank: Rank,
     pub source: Source,
     pub lane: LaneId,
+    /// The line that computes the value. An input has that of its first use.
     pub origin: OriginId,
     /// The position, within its part, of the chunk that the value derives from.
     pub piece: u32,
@@ -100,7 +102,10 @@ pub struct Graph {
     operands: Vec<ValueRef>,
     /// For each value, the values that have it as an operand, with the newest first.
     users: Lists<ValueRef>,
-    outputs: Lists<u32>,
+    /// For each value, the output chunks that hold it, each with the line that wrote it last.
+    outputs: Lists<(u32, OriginId)>,
+    /// For each reduction that has absorbed reductions of other lines, those lines.
+    pub absorbed_origins: FxHashMap<ValueId, Vec<OriginId>>,
     pub batches: Vec<Batch>,
 }
 
@@ -115,6 +120,7 @@ impl Graph {
             operands: Vec::with_capacity(values),
             users: Lists::with_capacity(values),
             outputs: Lists::default(),
+            absorbed_origins: FxHashMap::default(),
             batches: Vec::new(),
         }
     }
@@ -163,8 +169,8 @@ impl Graph {
     }
 
     /// Records that output chunk `chunk` holds `value`. The chunk comes first in the value's list.
-    pub fn add_output(&mut self, value: ValueId, chunk: u32) {
-        self.outputs.push_front(&mut self.nodes[value.index()].value.outputs, chunk);
+    pub fn add_output(&mut self, value: ValueId, chunk: u32, origin: OriginId) {
+        self.outputs.push_front(&mut self.nodes[value.index()].value.outputs, (chunk, origin));
     }
 
     /// Replaces the operands of `value`, and updates the users of the old and the new operands.
@@ -246,7 +252,12 @@ impl Graph {
     pub fn outputs(&self, value: impl Into<ValueRef>) -> impl Iterator<Item = u32> {
         let Image { of, shift } = value.into();
         let stored = self.outputs.iter(self[of].outputs);
-        stored.map(move |chunk| self.action.chunk(Area::Output, chunk, shift))
+        stored.map(move |(chunk, _)| self.action.chunk(Area::Output, chunk, shift))
+    }
+
+    /// Returns the line that wrote each of [`Self::outputs`].
+    pub fn output_origins(&self, value: ValueId) -> impl Iterator<Item = OriginId> {
+        self.outputs.iter(self[value].outputs).map(|(_, origin)| origin)
     }
 
     pub fn multicast(&self, value: ValueId) -> Option<BatchId> {

@@ -39,6 +39,7 @@ mod search;
 mod steps;
 mod tasks;
 mod text;
+mod transposition;
 mod uses;
 mod waves;
 
@@ -53,6 +54,7 @@ use steps::Steps;
 
 pub use pass::Pass;
 pub use text::{print_schedule, print_trace};
+pub use transposition::transpose;
 
 /// Compiles a trace. `target` must be the one that the trace was expanded for.
 pub fn compile(trace: Trace, target: &Target) -> Schedule {

@@ -9,16 +9,21 @@
 //! it. "Receive, reduce and send" is thus one move, and a value that is only read where it already
 //! lies gets no task. Transfers over the network or in other lanes get tasks of their own.
 
-use hocket_plan::{Area, AxisSet, Image, Place, Protocol, Rank, Shift, Sides, Target};
+use std::iter::repeat;
+
+use hocket_plan::{
+    Area, AxisSet, Fused, Image, OriginId, Place, Protocol, Rank, Shift, Sides, Target,
+};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::graph::{BatchId, Graph, Source, ValueId, ValueRef};
 use crate::multicast;
 use crate::tasks::{Attributes, LocationRef, Multicast, Task, TaskId, Tasks};
-use crate::uses::{UseAnalysis, UseTable, Uses, by_lane};
+use crate::uses::{Transfer, UseAnalysis, UseTable, Uses, by_lane};
 
 type Locations = SmallVec<[LocationRef; 10]>;
+type Origins = SmallVec<[OriginId; 12]>;
 
 /// The number of values whose uses are analysed in one batch. A batch is large enough to be worth
 /// waking a thread, and small enough to stay in that thread's cache.
@@ -49,6 +54,10 @@ pub fn place(graph: &Graph, target: &Target) -> Tasks {
         ((), analysed) = rayon::join(place, || analysis.analyse(next));
     }
     placer.tasks
+}
+
+fn transfer_origins(graph: &Graph, transfers: &[Transfer]) -> impl Iterator<Item = OriginId> {
+    transfers.iter().map(|transfer| graph[transfer.id.of].origin)
 }
 
 struct Placer<'a> {
@@ -105,9 +114,15 @@ impl Placer<'_> {
             true => (&[][..], uses.pushes),
             false => (uses.pushes, &[][..]),
         };
+        let origins_of = |pushes| transfer_origins(graph, pushes);
+        let outputs = graph.output_origins(id).skip(arrived_in_output.into());
+        let own = outputs.chain(repeat(graph[id].origin)).take(to.len());
+        let origins = own.chain(origins_of(pushes));
         pushes.iter().for_each(|push| to.push(self.add_destination(rank, push.id)));
         if !to.is_empty() {
-            self.add_task(rank, id.into(), &from, &to);
+            let task = self.add_task(rank, id.into(), &from, &to);
+            let is_computed = graph[id].is_reduction() || local.is_none();
+            self.credit(task, is_computed.then_some(id), origins);
         }
         let later =
             [(read_from, multicasts), (read_from, uses.other_lanes), (send_buffer, uses.puts)];
@@ -115,7 +130,8 @@ impl Placer<'_> {
             for pushes in by_lane(transfers) {
                 let to: Locations =
                     pushes.iter().map(|push| self.add_destination(rank, push.id)).collect();
-                self.add_task(rank, pushes[0].id, from.as_slice(), &to);
+                let task = self.add_task(rank, pushes[0].id, from.as_slice(), &to);
+                self.credit(task, None, origins_of(pushes));
             }
         }
         for (put, &source) in uses.messages.iter().zip(&message_sources) {
@@ -123,6 +139,33 @@ impl Placer<'_> {
             let task = self.add_task(rank, put.id, &[source], &[destination]);
             let message = graph.message(put.id.of).expect("that is why it is among these");
             self.tasks.messages[message.index()].push(task);
+        }
+    }
+
+    /// Records the lines whose work a task does. `computed` is the value that the task reduces or
+    /// pulls, if it does more than pass a value on. `to` has the line of each destination.
+    fn credit(
+        &mut self,
+        task: TaskId,
+        computed: Option<ValueId>,
+        to: impl Iterator<Item = OriginId>,
+    ) {
+        let (graph, tasks, to) = (self.graph, &mut self.tasks, Origins::from_iter(to));
+        let origin = computed.map_or(to[0], |id| graph[id].origin);
+        tasks.attributes_mut(task).origin = origin;
+        let is_own = |&source: &LocationRef| tasks.place(source).rank == tasks[task].rank;
+        let reduction = computed.filter(|&id| graph[id].is_reduction());
+        let mut places = match reduction {
+            Some(id) => (graph.operands(id).zip(tasks.from(task)))
+                .map(|(operand, at)| if is_own(at) { origin } else { graph[operand.of].origin })
+                .collect(),
+            None => Origins::from_slice(&[origin]),
+        };
+        places.extend(to);
+        let absorbed = reduction.and_then(|id| graph.absorbed_origins.get(&id));
+        if absorbed.is_some() || places.iter().any(|&it| it != origin) {
+            let reductions = absorbed.cloned().unwrap_or_default();
+            tasks.set_fused(task, Fused { places: places.into_vec(), reductions });
         }
     }
 

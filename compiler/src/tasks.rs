@@ -10,7 +10,7 @@
 use std::ops::{Index, IndexMut};
 
 use hocket_plan::{
-    Action, Area, AxisSet, Function, Image, LaneId, Move, OriginId, Place, Rank, Sides,
+    Action, Area, AxisSet, Function, Fused, Image, LaneId, Move, OriginId, Place, Rank, Sides,
 };
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -89,6 +89,8 @@ struct Extent {
 pub struct Moves {
     action: Action,
     attributes: Vec<Attributes>,
+    /// The origins of the tasks that do the work of several lines.
+    fused: FxHashMap<TaskId, Fused>,
     extents: Vec<Extent>,
     /// The place of each location. A chunk number in scratch means nothing until slots are
     /// allocated.
@@ -129,6 +131,7 @@ impl Moves {
             multicast,
             keeps_order,
             origin,
+            fused: self.fused.get(&id).cloned().map(Box::new),
         }
     }
 }
@@ -161,6 +164,7 @@ impl Tasks {
         let moves = Moves {
             action,
             attributes: Vec::with_capacity(values),
+            fused: FxHashMap::default(),
             extents: Vec::with_capacity(values),
             places: Vec::with_capacity(2 * values),
             operands: Vec::with_capacity(3 * values),
@@ -320,6 +324,20 @@ impl Tasks {
 
     pub fn attributes_mut(&mut self, task: TaskId) -> &mut Attributes {
         &mut self.moves.attributes[task.index()]
+    }
+
+    pub fn set_fused(&mut self, task: TaskId, fused: Fused) {
+        self.moves.fused.insert(task, fused);
+    }
+
+    /// Returns the line that asked for a location to be written.
+    pub fn origin_of(&self, location: LocationId) -> OriginId {
+        let writer = self[location].writer.expect("only an input has no writer").of;
+        let Some(fused) = self.moves.fused.get(&writer) else {
+            return self.attributes(writer).origin;
+        };
+        let position = self.to(writer).iter().position(|it| it.of == location);
+        fused.places[self.from(writer).len() + position.expect("the writer writes it")]
     }
 
     pub fn readers(&self, location: impl Into<LocationRef>) -> impl Iterator<Item = TaskRef> {

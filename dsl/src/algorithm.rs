@@ -1,15 +1,16 @@
 //! Looks up an algorithm in a program, and expands it.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use hocket_plan::{Kind, Origin, Target, Trace, effort};
+use hocket_plan::{Kind, Origin, Rank, Target, Trace, effort};
 
 use crate::ast::{Binding, ItemId, ItemKind};
 use crate::diagnostic::{Diagnostic, Diagnostics, did_you_mean};
 use crate::expand::{self, Exceeded, Inputs, Limits, Request};
 use crate::program::Program;
-use crate::sources::{FileId, Span};
+use crate::sources::{FileId, Location, Span};
 use crate::stack::with_large_stack;
 
 /// One algorithm of a program. A collective's definition can also be used as an algorithm.
@@ -17,6 +18,17 @@ use crate::stack::with_large_stack;
 pub struct Algorithm {
     program: Arc<Program>,
     item: ItemId,
+}
+
+/// An output chunk that does not hold what the collective requires.
+#[derive(Clone, Debug)]
+pub struct WrongChunk {
+    /// The rank that has the chunk.
+    pub rank: Rank,
+    /// The chunk's index in the output.
+    pub chunk: u32,
+    /// The error, with the chunk's history.
+    pub diagnostics: Diagnostics,
 }
 
 impl Program {
@@ -34,15 +46,19 @@ impl Program {
         })
     }
 
+    /// The algorithms and collectives that the main file itself defines, in the file's order.
+    pub fn own_algorithms(self: &Arc<Self>) -> impl DoubleEndedIterator<Item = Algorithm> {
+        self.own.clone().filter_map(|item| self.runnable(ItemId(item)))
+    }
+
     /// The last algorithm or collective that the main file defines.
     pub fn main(self: &Arc<Self>) -> Result<Algorithm, Diagnostics> {
-        let last = self.own.clone().rev().find_map(|item| self.runnable(ItemId(item)));
+        let last = self.own_algorithms().next_back();
         last.ok_or_else(|| self.fail(Diagnostic::new(None, "the file defines no algorithm")))
     }
 
     fn runnable(self: &Arc<Self>, item: ItemId) -> Option<Algorithm> {
-        let is_function = matches!(self.item(item).kind, ItemKind::Function);
-        (!is_function).then(|| Algorithm { program: self.clone(), item })
+        self.item(item).kind.is_runnable().then(|| Algorithm { program: self.clone(), item })
     }
 }
 
@@ -50,6 +66,18 @@ impl Algorithm {
     /// The algorithm's name.
     pub fn name(&self) -> &str {
         &self.program.item(self.item).name.text
+    }
+
+    /// The algorithm's name, and the path and the text of every file in its program. Two
+    /// algorithms are the same if these are.
+    pub fn identity(&self) -> (&str, Vec<(&Path, &str)>) {
+        (self.name(), self.program.sources.iter().map(|it| (&*it.path, &*it.text)).collect())
+    }
+
+    /// The place of the algorithm's name in its header.
+    pub fn location(&self) -> Location {
+        let span = self.program.item(self.item).name.span;
+        self.program.source(span).locate(span)
     }
 
     /// The text of the `##` comment above the algorithm.
@@ -88,6 +116,27 @@ impl Algorithm {
         let expand = || expand::expand(inputs, self.item, is_symmetric);
         effort::pass("expanding the program", || with_large_stack(expand))
             .map_err(|list| Diagnostics { list, sources: self.program.sources.clone() })
+    }
+
+    /// Returns the lines that the program prints, up to its first fatal error.
+    pub fn printed(&self, target: &Target, request: &Request) -> Vec<String> {
+        // Most programs print nothing, and need not be run again.
+        if !self.program.has_print {
+            return Vec::new();
+        }
+        with_large_stack(|| expand::printed(&self.program, target, request, self.item))
+    }
+
+    /// Finds the first wrong output chunk and the likely cause. Returns `None` if no chunk is
+    /// wrong, or if the program is too large to be run for every rank.
+    pub fn wrong_chunk(&self, target: &Target, request: &Request) -> Option<WrongChunk> {
+        let find = || expand::find_wrong_chunk(&self.program, target, request, self.item);
+        let (cell, error) = with_large_stack(find)?;
+        Some(WrongChunk {
+            rank: cell.rank,
+            chunk: cell.chunk,
+            diagnostics: self.program.fail(error),
+        })
     }
 
     /// The name and text of the algorithm's own file, followed by those of the other files that

@@ -2,7 +2,7 @@
 //! [`Binding`].
 
 use hocket_plan::Kind;
-use strum::{EnumString, IntoStaticStr, VariantNames};
+use strum::{EnumMessage, EnumString, IntoStaticStr, VariantNames};
 
 use crate::sources::Span;
 
@@ -10,35 +10,65 @@ use crate::sources::Span;
 pub struct ItemId(pub u32);
 
 /// A predefined name, which is visible in every algorithm and in the functions that it calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, VariantNames)]
+/// Editors show the comments on the variants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, EnumString, VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum Predefined {
+    /// The list of all ranks.
     All,
+    /// The number of chunks in each part, as given in the algorithm's header.
     Chunks,
+    /// The input buffers. `input[r][c]` is chunk `c` of rank `r`. They cannot be written.
     Input,
+    /// `neighbours[r]` is the list of the ranks to which rank `r` has a link.
     Neighbours,
+    /// For each node, the list of its ranks.
     Nodes,
+    /// The output buffers. `output[r][c]` is chunk `c` of rank `r`.
     Output,
+    /// For each position in a node, the list of the ranks at that position.
     Rails,
+    /// The number of ranks.
     Ranks,
+    /// A list of rings that follow the machine's links, with the best first.
     Rings,
+    /// The root rank of a `broadcast`, `reduce`, `gather` or `scatter`.
     Root,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr, VariantNames)]
+/// A built-in function. Editors show the comments on the variants.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, EnumMessage, EnumString, IntoStaticStr, VariantNames,
+)]
 #[strum(serialize_all = "snake_case")]
 pub enum Builtin {
+    /// `abs(n)` is the absolute value of a number.
+    Abs,
+    /// `enumerate(list)` pairs each position with the item at that position.
     Enumerate,
+    /// `len(x)` counts the items of a list, or the ranks or the chunks of a buffer.
     Len,
+    /// `log2(n)` is the base-2 logarithm of a positive number, rounded up.
     Log2,
+    /// `max(a, b, ...)` is the largest of several numbers, or of a list of numbers.
     Max,
+    /// `min(a, b, ...)` is the smallest of several numbers, or of a list of numbers.
     Min,
+    /// `pairs(list)` pairs each item with the next one.
     Pairs,
+    /// `powers_of_two(n)` lists the powers of two that are less than `n`.
     PowersOfTwo,
+    /// `print(a, b, ...)` shows values and texts when the program is checked.
+    Print,
+    /// `reduce(a, b, ...)` combines chunks with the caller's operator, in the order given.
     Reduce,
+    /// `reverse(list)` has the items in the opposite order.
     Reverse,
+    /// `rotate(list, k)` starts the list at position `k` and wraps around.
     Rotate,
+    /// `uniform(lists)` tests whether all the lists have the same length.
     Uniform,
+    /// `zip(a, b)` pairs the items of two lists of the same length.
     Zip,
 }
 
@@ -71,7 +101,7 @@ impl Name {
     }
 }
 
-/// A definition at the top level of a file: an algorithm, a collective or a function.
+/// A definition at the top level of a file: an algorithm, a collective, a function or a constant.
 #[derive(Debug)]
 pub struct Item {
     pub name: Name,
@@ -85,9 +115,24 @@ pub struct Item {
 
 #[derive(Debug)]
 pub enum ItemKind {
-    Algorithm { collective: Name, arguments: Vec<Argument> },
-    Collective { input_parts: Expr, output_parts: Expr },
+    Algorithm {
+        collective: Name,
+        arguments: Vec<Argument>,
+    },
+    Collective {
+        input_parts: Expr,
+        output_parts: Expr,
+    },
     Function,
+    /// A constant, whose body is one `return` statement. Naming the constant calls it.
+    Constant,
+}
+
+impl ItemKind {
+    /// Whether the item is an algorithm, or a collective, which is its own default algorithm.
+    pub fn is_runnable(&self) -> bool {
+        matches!(self, Self::Algorithm { .. } | Self::Collective { .. })
+    }
 }
 
 #[derive(Debug)]
@@ -138,6 +183,16 @@ pub enum Pattern {
     Tuple(Vec<Pattern>, Span),
 }
 
+impl Pattern {
+    /// The variables that the pattern declares, from left to right.
+    pub fn names(&self) -> Vec<&Name> {
+        match self {
+            Self::Name(name) => vec![name],
+            Self::Tuple(parts, _) => parts.iter().flat_map(Self::names).collect(),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Expr {
     pub kind: ExprKind,
@@ -148,6 +203,8 @@ pub struct Expr {
 pub enum ExprKind {
     Integer(i64),
     Boolean(bool),
+    /// A text in quotes, which only `print` takes.
+    Text(Box<str>),
     Name(Name),
     List(Vec<Expr>),
     Comprehension(Box<Expr>, Vec<Clause>),
@@ -163,6 +220,17 @@ pub enum ExprKind {
         end: Option<Box<Expr>>,
     },
     Call(Box<Expr>, Vec<Argument>),
+}
+
+impl Expr {
+    /// Returns the variable in an expression of the form `variable[a][b]...`.
+    pub fn indexed_variable(&self) -> Option<&Name> {
+        let ExprKind::Index(pair) = &self.kind else { return None };
+        match &pair[0].kind {
+            ExprKind::Name(name @ Name { binding: Binding::Local(_), .. }) => Some(name),
+            _ => pair[0].indexed_variable(),
+        }
+    }
 }
 
 #[derive(Debug)]

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
-use crate::sources::{Source, Span};
+use crate::sources::{Location, Source, Span};
 
 /// No more errors than this are reported at once.
 pub const MAX_ERRORS: usize = 10;
@@ -15,6 +15,9 @@ pub const MAX_ERRORS: usize = 10;
 pub struct Diagnostic {
     pub message: String,
     pub span: Option<Span>,
+    /// The words beside the carets.
+    pub label: Option<String>,
+    pub notes: Vec<String>,
     pub hint: Option<String>,
     /// The calls that led here, innermost first.
     pub calls: Vec<Span>,
@@ -25,7 +28,8 @@ pub struct Diagnostic {
 impl Diagnostic {
     pub fn new(span: impl Into<Option<Span>>, message: impl Into<String>) -> Self {
         let (span, message) = (span.into(), message.into());
-        Self { message, span, hint: None, calls: Vec::new(), is_algorithms_fault: false }
+        let (label, notes, hint, calls) = Default::default();
+        Self { message, span, label, notes, hint, calls, is_algorithms_fault: false }
     }
 
     pub fn hint(self, hint: impl Into<Option<String>>) -> Self {
@@ -33,15 +37,18 @@ impl Diagnostic {
     }
 
     fn render(&self, sources: &[Arc<Source>], renderer: &Renderer) -> String {
-        let snippet = |span: Span, kind: AnnotationKind, label: Option<&'static str>| {
+        let snippet = |span: Span, kind: AnnotationKind, label: Option<String>| {
             let source = &sources[span.file.0 as usize];
             let annotation = kind.span(span.bytes()).label(label);
             Snippet::source(&source.text).path(source.path.to_string_lossy()).annotation(annotation)
         };
-        let primary = self.span.map(|span| snippet(span, AnnotationKind::Primary, None));
+        let primary =
+            self.span.map(|span| snippet(span, AnnotationKind::Primary, self.label.clone()));
         let calls = self.calls.iter().unique().filter(|&&call| Some(call) != self.span).take(3);
-        let calls = calls.map(|&call| snippet(call, AnnotationKind::Context, Some("called here")));
+        let calls =
+            calls.map(|&call| snippet(call, AnnotationKind::Context, Some("called here".into())));
         let group = (Level::ERROR.primary_title(&self.message).elements(primary).elements(calls))
+            .elements(self.notes.iter().map(|note| Level::NOTE.message(note)))
             .elements(self.hint.iter().map(|hint| Level::HELP.message(hint)));
         renderer.render(&[group])
     }
@@ -53,6 +60,15 @@ pub fn did_you_mean<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) ->
         known.into_iter().map(|known| (strsim::damerau_levenshtein(name, known), known));
     let (distance, nearest) = distances.min()?;
     (distance <= name.len().div_ceil(3)).then(|| format!("did you mean `{nearest}`?"))
+}
+
+/// One error, in the form in which an editor shows it.
+#[derive(Clone, Debug)]
+pub struct Message {
+    /// What is wrong, with any notes and advice on further lines.
+    pub text: String,
+    /// The place of the error and then those of the calls that led there, where they are known.
+    pub locations: Vec<Location>,
 }
 
 /// One or more errors, each shown with its source line.
@@ -67,6 +83,16 @@ impl Diagnostics {
     /// be read or parsed, or if the request does not suit the algorithm.
     pub fn is_algorithms_fault(&self) -> bool {
         self.list.iter().all(|error| error.is_algorithms_fault)
+    }
+
+    /// Returns each error without its source line.
+    pub fn messages(&self) -> impl Iterator<Item = Message> {
+        self.list.iter().map(|Diagnostic { message, span, label, notes, hint, calls, .. }| {
+            let locate = |span: &Span| self.sources[span.file.0 as usize].locate(*span);
+            let help = hint.as_ref().map(|hint| format!("help: {hint}"));
+            let text = chain!([message], label, notes, &help).join("\n");
+            Message { text, locations: chain(span, calls).map(locate).collect() }
+        })
     }
 }
 

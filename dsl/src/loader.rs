@@ -8,21 +8,24 @@ use std::sync::Arc;
 
 use hocket_files::Limit;
 
-use crate::ast::{Item, ItemId, ItemKind};
+use crate::ast::{Item, ItemId};
 use crate::diagnostic::{Diagnostic, Diagnostics, MAX_ERRORS};
-use crate::names::{self, Scope};
+use crate::names::{self, Reference, Scope};
+use crate::outline::Outline;
 use crate::parse;
 use crate::program::Program;
 use crate::sources::{FileId, Source};
 use crate::stack::with_large_stack;
 
-const LIMIT: Limit = Limit { of: "a program", mebibytes: 16 };
+/// The limit on the size of one file.
+pub const LIMIT: Limit = Limit { of: "a program", mebibytes: 16 };
 
 const MAX_FILES: usize = 1024;
 
 impl Program {
     /// Builds a library from the names and texts of its files. Those files can all see each other's
-    /// items. Files that are added later see the library's algorithms, but not its functions.
+    /// items. Files that are added later see the library's algorithms, but not its functions or
+    /// its constants.
     pub fn library<'a>(
         files: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, Diagnostics> {
@@ -34,7 +37,7 @@ impl Program {
         loader.program.scope = everything;
         let mut library = loader.finish()?;
         let items = &library.items;
-        library.scope.retain(|_, id| !matches!(items[id.0 as usize].kind, ItemKind::Function));
+        library.scope.retain(|_, id| items[id.0 as usize].kind.is_runnable());
         Ok(library)
     }
 
@@ -60,6 +63,24 @@ impl Program {
             loader.follow_imports();
             let (scope, own) = (loader.scope_of(0), loader.files[0].items.clone());
             Ok(Self { scope, own, ..loader.finish()? })
+        })
+    }
+
+    /// Finds what the names in a text refer to. Unlike [`Self::with_text`], this accepts a text
+    /// that has errors. After a syntax error, only the library's names are known.
+    pub fn outline(&self, path: &Path, text: &str) -> Outline {
+        let text = if LIMIT.check(text.len() as u64).is_ok() { text } else { "" };
+        with_large_stack(|| {
+            let (mut loader, mut references) = (Loader::new(self.clone()), Vec::new());
+            let file = FileId(self.sources.len() as u32);
+            loader.add(Source::new(path, text));
+            loader.follow_imports();
+            if loader.errors.is_empty() {
+                loader.resolve_names(Some(&mut references));
+                loader.program.scope = loader.scope_of(0);
+            }
+            references.retain(|reference| reference.span.file == file);
+            Outline::new(loader.program, file, references)
         })
     }
 }
@@ -147,15 +168,23 @@ impl Loader {
         scope
     }
 
+    fn resolve_names(&mut self, mut references: Option<&mut Vec<Reference>>) {
+        for file in 0..self.files.len() {
+            let scope = self.scope_of(file);
+            for mut item in std::mem::take(&mut self.files[file].parsed.items) {
+                let references = references.as_deref_mut();
+                self.program.has_print |=
+                    names::resolve(&mut item, &scope, &mut self.errors, references);
+                self.program.items.push(Arc::new(item));
+            }
+        }
+    }
+
     fn finish(mut self) -> Result<Program, Diagnostics> {
         // Skip name resolution after an error, because the items of a file that did not parse would
         // all be reported as unknown.
-        for file in 0..if self.errors.is_empty() { self.files.len() } else { 0 } {
-            let scope = self.scope_of(file);
-            for mut item in std::mem::take(&mut self.files[file].parsed.items) {
-                names::resolve(&mut item, &scope, &mut self.errors);
-                self.program.items.push(Arc::new(item));
-            }
+        if self.errors.is_empty() {
+            self.resolve_names(None);
         }
         if self.errors.is_empty() {
             return Ok(self.program);

@@ -8,13 +8,33 @@ use strum::VariantNames;
 
 use crate::ast::*;
 use crate::diagnostic::{Diagnostic, MAX_ERRORS, did_you_mean};
+use crate::habits;
+use crate::sources::Span;
 
 /// The items that a file can see.
 pub type Scope = BTreeMap<Box<str>, ItemId>;
 
-pub fn resolve(item: &mut Item, scope: &Scope, errors: &mut Vec<Diagnostic>) {
+/// A use of a name, as an editor needs to know it.
+pub struct Reference {
+    pub span: Span,
+    pub binding: Binding,
+    /// For a variable, the place where it is declared.
+    pub declaration: Option<Span>,
+}
+
+/// Resolves the names in `item`. If `references` is given, every name is added to it. Returns
+/// whether the item names the built-in function `print`.
+pub fn resolve(
+    item: &mut Item,
+    scope: &Scope,
+    errors: &mut Vec<Diagnostic>,
+    references: Option<&mut Vec<Reference>>,
+) -> bool {
+    let (locals, slots) = Default::default();
     let mut resolver =
-        Resolver { scope, errors, locals: Vec::new(), slots: BTreeMap::new(), most: 0 };
+        Resolver { scope, errors, references, locals, slots, most: 0, has_print: false };
+    let own = Binding::Item(scope[&item.name.text]);
+    resolver.bind(&mut item.name, own);
     for parameter in &mut item.parameters {
         parameter
             .default
@@ -32,33 +52,49 @@ pub fn resolve(item: &mut Item, scope: &Scope, errors: &mut Vec<Diagnostic>) {
             resolver.expression(input_parts);
             resolver.expression(output_parts);
         }
-        ItemKind::Function => {}
+        ItemKind::Function | ItemKind::Constant => {}
     }
     resolver.block(&mut item.body);
     item.locals = resolver.most;
+    resolver.has_print
 }
 
 struct Resolver<'a> {
     scope: &'a Scope,
     errors: &'a mut Vec<Diagnostic>,
+    references: Option<&'a mut Vec<Reference>>,
     /// The variables in scope, each with the slot of the outer variable that it shadows, if any.
-    locals: Vec<(Box<str>, Option<u32>)>,
+    locals: Vec<(Box<str>, Span, Option<u32>)>,
     slots: BTreeMap<Box<str>, u32>,
     most: u32,
+    has_print: bool,
 }
 
 impl Resolver<'_> {
+    fn bind(&mut self, name: &mut Name, binding: Binding) {
+        name.binding = binding;
+        self.has_print |= binding == Binding::Builtin(Builtin::Print);
+        if let Some(references) = &mut self.references {
+            let declaration = match binding {
+                Binding::Local(slot) => Some(self.locals[slot as usize].1),
+                _ => None,
+            };
+            references.push(Reference { span: name.span, binding, declaration });
+        }
+    }
+
     fn declare(&mut self, name: &mut Name) {
         let slot = self.locals.len() as u32;
-        name.binding = Binding::Local(slot);
-        self.locals.push((name.text.clone(), self.slots.insert(name.text.clone(), slot)));
+        let hidden = self.slots.insert(name.text.clone(), slot);
+        self.locals.push((name.text.clone(), name.span, hidden));
+        self.bind(name, Binding::Local(slot));
         self.most = self.most.max(slot + 1);
     }
 
     fn scoped(&mut self, inside: impl FnOnce(&mut Self)) {
         let outer = self.locals.len();
         inside(self);
-        for (name, hidden) in self.locals.drain(outer..).rev() {
+        for (name, _, hidden) in self.locals.drain(outer..).rev() {
             match hidden {
                 Some(slot) => self.slots.insert(name, slot),
                 None => self.slots.remove(&name),
@@ -70,7 +106,8 @@ impl Resolver<'_> {
         if self.errors.len() < MAX_ERRORS {
             let error =
                 Diagnostic::new(name.span, format!("there is no {what} named `{}`", name.text));
-            self.errors.push(error.hint(did_you_mean(&name.text, known)));
+            let habit = habits::for_name(&name.text).map(String::from);
+            self.errors.push(error.hint(habit.or_else(|| did_you_mean(&name.text, known))));
         }
     }
 
@@ -78,7 +115,7 @@ impl Resolver<'_> {
         let scope = self.scope;
         let own = scope.get(&name.text).map(|&item| Binding::Item(item));
         match name.text.parse().ok().map(Binding::Standard).or(own) {
-            Some(binding) => name.binding = binding,
+            Some(binding) => self.bind(name, binding),
             None => {
                 let known = Kind::VARIANTS.iter().copied().chain(scope.keys().map(|name| &**name));
                 self.unknown(name, "collective", known);
@@ -93,7 +130,7 @@ impl Resolver<'_> {
             .or_else(|| text.parse().ok().map(Binding::Predefined))
             .or_else(|| text.parse().ok().map(Binding::Builtin));
         match binding {
-            Some(binding) => name.binding = binding,
+            Some(binding) => self.bind(name, binding),
             None if self.errors.len() < MAX_ERRORS => {
                 let known: Vec<Box<str>> =
                     self.slots.keys().chain(self.scope.keys()).cloned().collect();
@@ -149,7 +186,13 @@ impl Resolver<'_> {
             }
             Require(value, _) | Return(value) | Evaluate(value) => self.expression(value),
             Assign(target, value) => {
+                let errors = self.errors.len();
                 self.expression(target);
+                if let (ExprKind::Name(name), Some(error)) =
+                    (&target.kind, self.errors.get_mut(errors))
+                {
+                    error.hint.get_or_insert(format!("declare it with `let {} = ...`", name.text));
+                }
                 self.expression(value);
             }
         }
@@ -158,7 +201,7 @@ impl Resolver<'_> {
     fn expression(&mut self, expression: &mut Expr) {
         use ExprKind::*;
         match &mut expression.kind {
-            Integer(_) | Boolean(_) => {}
+            Integer(_) | Boolean(_) | Text(_) => {}
             Name(name) => self.name(name),
             List(items) => items.iter_mut().for_each(|item| self.expression(item)),
             Comprehension(item, clauses) => self.scoped(|inner| {

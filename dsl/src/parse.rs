@@ -15,7 +15,7 @@ use crate::syntax_error;
 /// The most operands and operators in one expression. This bounds the depth of its tree.
 const MAX_EXPRESSION_PARTS: usize = 256;
 
-type Pair<'a> = pest::iterators::Pair<'a, Rule>;
+pub type Pair<'a> = pest::iterators::Pair<'a, Rule>;
 type Parsed<T> = Result<T, Diagnostic>;
 
 #[derive(Default)]
@@ -24,13 +24,17 @@ pub struct File {
     pub items: Vec<Item>,
 }
 
-pub fn parse(file: FileId, source: &Source) -> Result<File, Vec<Diagnostic>> {
+/// Returns the pair of the whole file.
+pub fn match_grammar(file: FileId, source: &Source) -> Result<Pair<'_>, Vec<Diagnostic>> {
     syntax_error::check_nesting(file, source).map_err(|error| vec![error])?;
-    let mut pairs = Grammar::parse(Rule::file, &source.text)
-        .map_err(|error| syntax_error::explain(file, source, error))?;
+    let pairs = Grammar::parse(Rule::file, &source.text);
+    Ok(next(&mut pairs.map_err(|error| syntax_error::explain(file, source, error))?))
+}
+
+pub fn parse(file: FileId, source: &Source) -> Result<File, Vec<Diagnostic>> {
     let builder = Builder { file };
     let mut parsed = File::default();
-    for pair in children(next(&mut pairs)) {
+    for pair in children(match_grammar(file, source)?) {
         match pair.as_rule() {
             Rule::import => {
                 let path = next(&mut children(pair));
@@ -93,6 +97,12 @@ impl Builder {
         let rule = pair.as_rule();
         let mut parts = children(pair).peekable();
         let name = self.name(next(&mut parts));
+        if rule == Rule::constant {
+            let value = self.expression(next(&mut parts))?;
+            let body = vec![Statement { span: value.span, kind: StatementKind::Return(value) }];
+            let (kind, parameters) = (ItemKind::Constant, Vec::new());
+            return Ok(Item { name, kind, parameters, body, locals: 0 });
+        }
         let parameters = parts.next_if(|part| part.as_rule() == Rule::parameters);
         let parameters = parameters.into_iter().flat_map(children);
         let parameters = parameters.map(|parameter| self.parameter(parameter)).try_collect()?;
@@ -127,7 +137,13 @@ impl Builder {
             let mut parts = children(pair).peekable();
             let name =
                 parts.next_if(|part| part.as_rule() == Rule::name).map(|name| self.name(name));
-            Ok(Argument { name, value: self.expression(next(&mut parts))? })
+            let value = match next(&mut parts) {
+                text if text.as_rule() == Rule::string => {
+                    Expr { kind: ExprKind::Text(unquote(&text).into()), span: self.span(&text) }
+                }
+                value => self.expression(value)?,
+            };
+            Ok(Argument { name, value })
         };
         children(pair).map(argument).collect()
     }

@@ -18,6 +18,8 @@ pub struct Program {
     pub(crate) scope: Scope,
     /// The ids of the items that the main file itself defines.
     pub(crate) own: Range<u32>,
+    /// Whether any item names the built-in function `print`.
+    pub(crate) has_print: bool,
 }
 
 impl Program {

@@ -29,6 +29,24 @@ impl Span {
     }
 }
 
+/// A place in a text as editors count it: a line, and a column in UTF-16 units, both from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    /// The line.
+    pub line: u32,
+    /// The column.
+    pub column: u32,
+}
+
+/// A stretch of text in a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    /// The file's path. A file of a library has only a name.
+    pub path: PathBuf,
+    /// Where the stretch starts and ends.
+    pub range: Range<Position>,
+}
+
 #[derive(Debug)]
 pub struct Source {
     pub path: PathBuf,
@@ -56,12 +74,37 @@ impl Source {
         Some(start..end)
     }
 
+    pub fn locate(&self, span: Span) -> Location {
+        let position = |at: u32| {
+            let line = self.line_of(at) - 1;
+            let before = &self.text[self.line_starts[line as usize] as usize..at as usize];
+            Position { line, column: before.encode_utf16().count() as u32 }
+        };
+        Location { path: self.path.clone(), range: position(span.start)..position(span.end) }
+    }
+
+    /// The byte at a position, or the end of the position's line if that comes first.
+    pub fn byte_at(&self, Position { line, column }: Position) -> usize {
+        let Some(bytes) = self.line_bytes(line.saturating_add(1)) else { return self.text.len() };
+        let mut units = 0;
+        let is_reached = |character: char| {
+            units += character.len_utf16();
+            units > column as usize
+        };
+        self.text[bytes.clone()].find(is_reached).map_or(bytes.end, |at| bytes.start + at)
+    }
+
+    /// The text of the line on which `span` starts.
+    pub fn line_at(&self, span: Span) -> &str {
+        &self.text[self.line_bytes(self.line_of(span.start)).expect("the span is in this file")]
+    }
+
     pub fn file_name(&self) -> String {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub fn origin(&self, span: Span) -> Origin {
-        Origin { file: self.file_name(), line: self.line_of(span.start) }
+        Origin::new(self.file_name(), self.line_of(span.start))
     }
 
     /// The `##` comment lines directly above `span`, joined into one paragraph.

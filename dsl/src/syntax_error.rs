@@ -7,6 +7,7 @@ use pest::error::{Error, ErrorVariant, InputLocation};
 
 use crate::diagnostic::{Diagnostic, MAX_ERRORS};
 use crate::grammar::{Grammar, Rule};
+use crate::habits;
 use crate::sources::{FileId, Source, Span};
 
 /// How deeply brackets may nest. This bounds the parser's recursion.
@@ -82,6 +83,13 @@ fn describe(
         ErrorVariant::CustomError { .. } => &[],
     };
 
+    let unexpected =
+        Diagnostic::new(Span::new(file, at..at + length), format!("did not expect {found}"));
+    let before = text[..at].rsplit('\n').next().unwrap_or_default();
+    if let Some(advice) = habits::for_syntax(before, rest.split('\n').next().unwrap_or_default()) {
+        return (unexpected.hint(advice.to_string()), at);
+    }
+
     // Line breaks are allowed inside brackets. So after an unclosed bracket the parser fails on a
     // later line that is not at fault, and the bracket should be reported instead.
     let mut open = Vec::new();
@@ -92,7 +100,7 @@ fn describe(
             open.truncate(open.len().saturating_sub(1))
         }
     }
-    let starts_line = text[..at].rsplit('\n').next().is_some_and(|line| line.trim().is_empty());
+    let starts_line = before.trim().is_empty();
     let wants_closing = rules.contains(&Rule::close_round) || rules.contains(&Rule::close_square);
     if let Some(&(position, bracket)) = open.last()
         && (rest.is_empty() || starts_line && wants_closing && bracket != '{')
@@ -108,23 +116,25 @@ fn describe(
     if rules.contains(&Rule::operator) && expected.len() > 2 {
         expected.retain(|&what| what != "an operator");
     }
+    if expected.contains(&"a value") {
+        expected.retain(|&what| what != "a text in double quotes");
+    }
+    if rules.contains(&Rule::algorithm_kw) {
+        expected.retain(|&what| what != "a statement");
+    }
     let hint = match &expected[..] {
         [] => None,
         [only] => Some(format!("expected {only}")),
         [others @ .., last] => Some(format!("expected {} or {last}", others.join(", "))),
     };
-    (
-        Diagnostic::new(Span::new(file, at..at + length), format!("did not expect {found}"))
-            .hint(hint),
-        at,
-    )
+    (unexpected.hint(hint), at)
 }
 
 fn expectation(rule: Rule) -> Option<&'static str> {
     use Rule::*;
     Some(match rule {
         file | import | algorithm | collective | function | import_kw | algorithm_kw | fn_kw
-        | collective_kw => "`algorithm`, `collective`, `fn` or `import`",
+        | collective_kw | constant => "`algorithm`, `collective`, `fn`, `let` or `import`",
         statement | hint | let_kw | step_kw | scratch_kw | require_kw | return_kw | on_kw
         | lane_kw | via_kw => "a statement",
         expression | argument | prefix | integer | boolean | choice | tuple | list | if_kw => {

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use hocket_compiler::Pass;
 use hocket_compiler::msccl::Import;
+use hocket_compiler::{Pass, transpose};
 use hocket_dsl::{Diagnostics, Exceeded, Limits, Program, Request};
 use hocket_files::Limit;
 use hocket_plan::{
@@ -14,16 +14,19 @@ use hocket_plan::{
 use itertools::Itertools;
 
 use crate::Error;
+use crate::rejections::explain;
 
 const SCHEDULE: Limit = Limit { of: "a schedule", mebibytes: 1024 };
 
-static BUILT_IN: LazyLock<Arc<Program>> = LazyLock::new(|| {
+pub(crate) static BUILT_IN: LazyLock<Arc<Program>> = LazyLock::new(|| {
     Arc::new(Program::library(hocket_algorithms::files()).expect("the tests load the library"))
 });
 
 #[derive(Clone, Debug)]
 enum Source {
     Program(hocket_dsl::Algorithm, Request),
+    /// The backward pass of a program, with its name.
+    Transposed(Box<Algorithm>, String),
     Compiled(Arc<Verified>),
     Imported(Arc<Import>),
 }
@@ -33,13 +36,13 @@ enum Source {
 #[derive(Clone, Debug)]
 pub struct Algorithm(Source);
 
-fn diagnosed(diagnostics: Diagnostics) -> Error {
+pub(crate) fn diagnosed(diagnostics: Diagnostics) -> Error {
     // The code that prints an error adds this prefix itself.
     let text = diagnostics.to_string().trim_start_matches("error: ").to_string();
     if diagnostics.is_algorithms_fault() { Error::Algorithm(text) } else { Error::Usage(text) }
 }
 
-fn verified(schedule: Schedule) -> Result<Arc<Verified>, Error> {
+pub(crate) fn verified(schedule: Schedule) -> Result<Arc<Verified>, Error> {
     verify(schedule).map(Arc::new).map_err(|Rejection { findings }| {
         Error::Algorithm(findings.iter().map(|finding| &finding.message).join("\nerror: "))
     })
@@ -53,7 +56,7 @@ fn check_direction(target: &Target) -> Result<(), Error> {
 }
 
 /// Returns a schedule with the lanes of every rank written out.
-fn written_out(compiled: &Verified) -> Result<Arc<Verified>, Error> {
+pub fn written_out(compiled: &Verified) -> Result<Arc<Verified>, Error> {
     let schedule = compiled.schedule();
     match schedule.size() * u64::from(schedule.symmetry.order()) {
         ..=MAX_CELLS => verified(schedule.restricted_to(Symmetry::default())),
@@ -141,6 +144,9 @@ impl Algorithm {
     pub fn set(mut self, name: &str, value: impl ToString) -> Result<Self, Error> {
         match &mut self.0 {
             Source::Program(_, request) => request.settings.insert(name.into(), value.to_string()),
+            Source::Transposed(forward, _) => {
+                return forward.clone().set(name, value)?.transposed();
+            }
             Source::Compiled(_) => {
                 return Err(Error::Usage("a compiled schedule has no parameters".into()));
             }
@@ -151,10 +157,40 @@ impl Algorithm {
         Ok(self)
     }
 
+    /// Returns the program that carries gradients back through this one, if both reduce by sums.
+    /// It is compiled and verified like any other, but always for every rank.
+    pub fn transposed(&self) -> Result<Self, Error> {
+        match &self.0 {
+            Source::Program(..) => {
+                let name = format!("{}_transposed", self.name());
+                Ok(Self(Source::Transposed(Box::new(self.clone()), name)))
+            }
+            Source::Transposed(forward, _) => Ok((**forward).clone()),
+            _ => Err(Error::Usage("only a program can be transposed".into())),
+        }
+    }
+
+    /// The program and its settings, if the algorithm is a program as its author wrote it.
+    pub(crate) fn program(&self, root: Rank) -> Option<(&hocket_dsl::Algorithm, Request)> {
+        let Source::Program(algorithm, request) = &self.0 else { return None };
+        Some((algorithm, Request { root, ..request.clone() }))
+    }
+
+    /// Returns a text that differs between any two algorithms that differ.
+    pub(crate) fn identity(&self) -> String {
+        match &self.0 {
+            Source::Program(algorithm, request) => format!("{:?}", (algorithm.identity(), request)),
+            Source::Transposed(forward, _) => format!("transposed {}", forward.identity()),
+            Source::Compiled(verified) => verified.schedule().to_ron(),
+            Source::Imported(import) => format!("{:?}", import.trace),
+        }
+    }
+
     /// The algorithm's name.
     pub fn name(&self) -> &str {
         match &self.0 {
             Source::Program(algorithm, _) => algorithm.name(),
+            Source::Transposed(_, name) => name,
             Source::Compiled(verified) => &verified.schedule().name,
             Source::Imported(import) => &import.trace.name,
         }
@@ -164,7 +200,7 @@ impl Algorithm {
     pub fn doc(&self) -> String {
         match &self.0 {
             Source::Program(algorithm, _) => algorithm.doc(),
-            Source::Compiled(_) | Source::Imported(_) => String::new(),
+            _ => String::new(),
         }
     }
 
@@ -173,6 +209,7 @@ impl Algorithm {
     pub fn sources(&self, verified: &Verified) -> Vec<(String, &str)> {
         match &self.0 {
             Source::Program(algorithm, _) => algorithm.sources(&verified.schedule().origins),
+            Source::Transposed(forward, _) => forward.sources(verified),
             Source::Compiled(_) | Source::Imported(_) => Vec::new(),
         }
     }
@@ -182,6 +219,7 @@ impl Algorithm {
     pub fn kind(&self) -> Option<Kind> {
         match &self.0 {
             Source::Program(algorithm, _) => algorithm.kind(),
+            Source::Transposed(forward, _) => forward.kind().map(Kind::transposed),
             _ => self.fixed_collective()?.kind(),
         }
     }
@@ -206,7 +244,7 @@ impl Algorithm {
     /// ranks and the root. A program has no fixed collective.
     pub fn fixed_collective(&self) -> Option<&Collective> {
         match &self.0 {
-            Source::Program(..) => None,
+            Source::Program(..) | Source::Transposed(..) => None,
             Source::Compiled(verified) => Some(&verified.schedule().collective),
             Source::Imported(import) => Some(&import.trace.collective),
         }
@@ -244,7 +282,7 @@ impl Algorithm {
         }
     }
 
-    fn expand(&self, target: &Target) -> Result<Trace, Error> {
+    pub(crate) fn expand(&self, target: &Target) -> Result<Trace, Error> {
         Ok(self.expand_within(target, Limits::default())?.expect("there is no limit to exceed"))
     }
 
@@ -259,6 +297,18 @@ impl Algorithm {
         check_direction(target)?;
         let (algorithm, request) = match &self.0 {
             Source::Program(algorithm, request) => (algorithm, request),
+            Source::Transposed(forward, name) => {
+                let mut target = target.clone();
+                target.uses_symmetry = false;
+                // A reduction of the backward pass has as many sources as a copy has destinations.
+                let outcome = forward.expand_within(&target, Limits { sources: None, ..limits })?;
+                let transposed = outcome.map(|trace| transpose(&trace, name.clone()));
+                return match transposed {
+                    Ok(Err(error)) => Err(Error::Algorithm(error.to_string())),
+                    Ok(Ok(trace)) => Ok(Ok(trace)),
+                    Err(limit) => Ok(Err(limit)),
+                };
+            }
             Source::Imported(import) => return Ok(Ok(import.trace.clone())),
             Source::Compiled(_) => {
                 return Err(Error::Usage("a compiled schedule no longer has its program".into()));
@@ -331,13 +381,11 @@ impl Algorithm {
     ) -> Result<Arc<Verified>, Error> {
         check_direction(target)?;
         let schedule = hocket_compiler::compile(trace, target);
-        let Source::Program(algorithm, _) = &self.0 else { return verified(schedule) };
-        verify(schedule).map(Arc::new).map_err(|rejection| {
-            let findings = rejection.findings.iter().take(3);
-            diagnosed(
-                algorithm
-                    .diagnose(findings.map(|finding| (&*finding.message, finding.origin.as_ref()))),
-            )
-        })
+        match self.program(target.root) {
+            Some((program, request)) => verify(schedule)
+                .map(Arc::new)
+                .map_err(|rejection| diagnosed(explain(program, &request, target, &rejection))),
+            None => verified(schedule),
+        }
     }
 }

@@ -11,7 +11,7 @@ use hocket_runtime::{Choice, Hardware, Programs, Query, Recipe};
 
 use crate::memo::Memo;
 use crate::selection::{Candidate, EligibleAlgorithm, Schedules, Selector};
-use crate::{Algorithm, Error, table};
+use crate::{Algorithm, Error, registry, table};
 
 /// Compiles what calls need, without consulting any table or bundle.
 pub(crate) struct JustInTime {
@@ -88,14 +88,18 @@ impl JustInTime {
 
     /// Whether the user added an algorithm with this name. Any settings in the name are ignored.
     pub fn has_added(&self, name: &str) -> bool {
-        self.added.contains_key(table::split_name(name).0)
+        self.added(table::split_name(name).0).is_some()
+    }
+
+    fn added(&self, name: &str) -> Option<Algorithm> {
+        self.added.get(name).cloned().or_else(|| registry::find(name))
     }
 
     /// Finds an algorithm by its name, which may include settings as in `name(a=1)`. The user's
     /// algorithms take precedence unless `is_built_in` is set.
     pub fn algorithm(&self, name: &str, is_built_in: bool) -> Result<Algorithm, Error> {
         let (name, settings) = table::split_name(name);
-        let added = self.added.get(name).filter(|_| !is_built_in).cloned();
+        let added = self.added(name).filter(|_| !is_built_in);
         let found =
             added.or_else(|| Algorithm::built_in().find(|algorithm| algorithm.name() == name));
         let missing = || Error::Usage(format!("the library has no algorithm named `{name}`"));

@@ -11,6 +11,7 @@
 
 pub mod added;
 mod algorithm;
+pub mod authoring;
 mod checksum;
 mod files;
 mod jit;
@@ -18,6 +19,8 @@ mod library;
 mod memo;
 pub mod msccl;
 pub mod record;
+pub mod registry;
+mod rejections;
 pub mod selection;
 mod stored;
 pub mod table;
@@ -34,7 +37,7 @@ pub use hocket_runtime::{
     UniqueId, VerbsConfig, View, load_topology,
 };
 pub use hocket_topology::{Distance, Hardware, NetworkKind, Site, Topology};
-pub use library::Library;
+pub use library::{Library, cache_folder};
 
 /// Runs `work` for each rank on a thread of its own, and returns the results in rank order.
 ///

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hocket_kernels::Cache;
 use hocket_runtime::bundle::Compiler;
-use hocket_runtime::{Choice, Group, Launcher, Programs, Query};
+use hocket_runtime::{Choice, Group, Launcher, Programs, Query, Recipe};
 
 use crate::files::{self, Files};
 use crate::jit::JustInTime;
@@ -15,6 +15,12 @@ use crate::record::Recorder;
 use crate::selection::Candidate;
 use crate::stored::StoredOrCompiled;
 use crate::{Algorithm, Communicator, Config, Error, Rank, UniqueId};
+
+/// Returns `$HOCKET_CACHE`, or else Hocket's folder in the user's cache folder.
+pub fn cache_folder() -> Option<PathBuf> {
+    let folder = std::env::var_os("HOCKET_CACHE").map(PathBuf::from);
+    folder.or_else(|| Some(dirs::cache_dir()?.join("hocket")))
+}
 
 /// The algorithms that communicators can run: the built-in ones, and any that are added.
 #[derive(Clone, Debug)]
@@ -38,9 +44,11 @@ impl Library {
     /// its calls in `$HOCKET_RECORD`. If one of these files cannot be used, the error is reported
     /// when a communicator is set up.
     pub fn new() -> Self {
-        let folder = std::env::var_os("HOCKET_CACHE").map(PathBuf::from);
-        let folder = folder.or_else(|| Some(dirs::cache_dir()?.join("hocket")));
-        Self { added: HashMap::new(), cache: folder.map(Cache), files: Files::from_environment() }
+        Self {
+            added: HashMap::new(),
+            cache: cache_folder().map(Cache),
+            files: Files::from_environment(),
+        }
     }
 
     /// Adds an algorithm. A call can ask for the algorithm by name, even if a built-in algorithm
@@ -100,6 +108,16 @@ impl Library {
     /// each has its fastest launch.
     pub fn compare(&self, query: &Query) -> Result<Vec<Candidate>, Error> {
         self.just_in_time().compare(query)
+    }
+
+    /// Returns how a call would be run, and the algorithm that this choice names.
+    pub fn choose(&self, query: &Query) -> Result<(Choice, Algorithm), Error> {
+        let files = Files { record: None, ..self.files.clone() };
+        let programs = StoredOrCompiled::new(files, self.just_in_time());
+        let choice = programs.admit(query.hardware).and_then(|()| programs.select(query))?;
+        let Recipe { algorithm, is_built_in, .. } = &choice.recipe;
+        let algorithm = self.just_in_time().algorithm(algorithm, *is_built_in)?;
+        Ok((choice, algorithm))
     }
 
     /// Whether a call would run from the library's bundle, without being compiled.

@@ -25,6 +25,9 @@ pub fn language(input: &[u8]) -> Option<()> {
     // Imports must not read real files, so they may only name files in a folder that does not
     // exist.
     (!text.contains("import") || !text.contains('/')).then_some(())?;
+    let format = |text| hocket_dsl::format("fuzzed.coll".as_ref(), text);
+    let formatted = format(text).ok()?;
+    assert_eq!(format(&formatted).expect("a formatted program parses"), formatted);
     let algorithm = Algorithm::parse("absent/fuzzed.coll", text).ok()?;
     let target = Target::new(4).on_nodes(2).expect("they divide");
     algorithm.compile(&target).ok().map(|verified| use_schedule(&verified))

@@ -198,7 +198,8 @@ fn outputs(trace: &Trace) -> HashMap<(Rank, u32), u64> {
             let reducer = (sources.len() > 1).then_some(destinations[0].rank);
             let on = operation.hints.on.or(reducer).map(|rank| action.rank(rank, shift));
             let lane = action.number(operation.hints.lane.0, &trace.lanes, shift);
-            let result = hash((read, on, lane, &trace.origins[operation.origin.index()]));
+            let result =
+                hash((read, on, lane, trace.origins[operation.origin.index()].to_string()));
             for (&Cell { rank, .. }, write) in destinations.iter().zip(next..) {
                 let rank = action.rank(rank, shift);
                 values.insert((WriteId(write), rank), hash((result, rank)));

@@ -4,9 +4,9 @@
 //! output part, a definition says which input parts of which ranks are reduced into it.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, VariantArray, VariantNames};
+use strum::{Display, EnumMessage, EnumString, VariantArray, VariantNames};
 
-use crate::{Area, Rank, Registered, Sum, Symmetry};
+use crate::{Area, Rank, Registered, Sum, Symmetry, Term};
 
 /// The standard collectives.
 #[derive(
@@ -19,6 +19,7 @@ use crate::{Area, Rank, Registered, Sum, Symmetry};
     Serialize,
     Deserialize,
     Display,
+    EnumMessage,
     EnumString,
     VariantArray,
     VariantNames,
@@ -52,6 +53,19 @@ impl Kind {
     /// with an output.
     pub fn has_root(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// The collective that carries gradients back through this one.
+    pub fn transposed(self) -> Self {
+        match self {
+            Self::AllGather => Self::ReduceScatter,
+            Self::ReduceScatter => Self::AllGather,
+            Self::Broadcast => Self::Reduce,
+            Self::Reduce => Self::Broadcast,
+            Self::Gather => Self::Scatter,
+            Self::Scatter => Self::Gather,
+            Self::AllReduce | Self::AllToAll | Self::Barrier => self,
+        }
     }
 
     /// Whether every output is a reduction over all ranks.
@@ -215,6 +229,37 @@ impl Collective {
             Kind::Broadcast => Sum::single(root, 0),
             Kind::Scatter => Sum::single(root, rank.0),
         }
+    }
+
+    /// Returns the collective that carries gradients back through this one, if both reduce by sums.
+    /// Its input has the shape of this one's output. Its output part `p` on rank `r` holds each of
+    /// its input parts as often as that part of this one's output holds input part `p` of rank `r`.
+    pub fn transposed(&self) -> Self {
+        let custom = match &self.definition {
+            &Definition::Standard { kind, root } => {
+                return Self::standard(kind.transposed(), self.ranks, root);
+            }
+            Definition::Custom(custom) => custom,
+        };
+        let Custom { input_parts, output_parts, .. } = *custom;
+        let mut terms = vec![Vec::new(); self.ranks as usize * input_parts as usize];
+        for (sum, position) in custom.outputs.iter().zip(0..) {
+            let (reader, chunk) = (position / output_parts, position % output_parts);
+            for term in sum.terms() {
+                for rank in term.ranks.clone() {
+                    let own = Term { chunk, ranks: reader..reader + 1, times: term.times };
+                    terms[(rank * input_parts + term.chunk) as usize].push(own);
+                }
+            }
+        }
+        let sum = |terms| Sum::try_from(terms).expect("no two of the terms overlap");
+        let custom = Custom {
+            name: format!("{}_transposed", custom.name),
+            input_parts: output_parts,
+            output_parts: input_parts,
+            outputs: terms.into_iter().map(sum).collect(),
+        };
+        Self { ranks: self.ranks, definition: Definition::Custom(custom) }
     }
 
     /// Returns the distance, in parts, from the start of the input to the start of the output when

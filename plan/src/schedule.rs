@@ -4,31 +4,13 @@
 //! A schedule is plain data, and may be wrong in any way until [`crate::verify()`] has accepted it.
 //! `docs/schedules.md` gives its meaning in full.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    Area, AxisSet, Collective, LaneId, Links, NicReach, OriginId, Partition, Place, Rank,
-    Registered, Scratch, StepId, Symmetry,
+    Area, AxisSet, Collective, Fused, LaneId, Links, NicReach, Origin, OriginId, Partition, Place,
+    Rank, Registered, Scratch, StepId, Symmetry,
 };
-
-/// A line of a program.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Origin {
-    /// The file's name, without its folders.
-    pub file: String,
-    /// The line, counted from 1.
-    pub line: u32,
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
-    }
-}
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -91,9 +73,28 @@ pub struct Move {
     pub keeps_order: AxisSet,
     /// The source line that the move came from.
     pub origin: OriginId,
+    /// The other lines whose work the move does, if there are any.
+    #[serde(skip_serializing_if = "is_default")]
+    pub fused: Option<Box<Fused>>,
 }
 
 impl Move {
+    /// Returns the line that asked for the source at `position`.
+    pub fn origin_of_source(&self, position: usize) -> OriginId {
+        self.fused.as_ref().and_then(|it| it.places.get(position).copied()).unwrap_or(self.origin)
+    }
+
+    /// Returns the line that asked for the destination at `position`.
+    pub fn origin_of_destination(&self, position: usize) -> OriginId {
+        self.origin_of_source(self.from.len() + position)
+    }
+
+    /// Returns all lines whose work the move does. A line may come more than once.
+    pub fn origins(&self) -> impl Iterator<Item = OriginId> {
+        let others = self.fused.iter().flat_map(|it| it.places.iter().chain(&it.reductions));
+        std::iter::once(self.origin).chain(others.copied())
+    }
+
     /// Returns the number of sources of a reduction, or zero for a copy.
     pub(crate) fn reduced_sources(&self) -> usize {
         if self.from.len() > 1 { self.from.len() } else { 0 }

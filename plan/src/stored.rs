@@ -12,8 +12,8 @@ use thiserror::Error;
 
 use crate::schedule::is_default;
 use crate::{
-    AxisSet, Collective, Function, Lane, Links, Move, NicReach, Origin, OriginId, Partition, Place,
-    Registered, Schedule, Scratch, Sides, Symmetry,
+    AxisSet, Collective, Function, Fused, Lane, Links, Move, NicReach, Origin, OriginId, Partition,
+    Place, Registered, Schedule, Scratch, Sides, Symmetry,
 };
 
 /// The version of the format that this release writes.
@@ -166,14 +166,16 @@ struct StoredMove {
     #[serde(default)]
     keeps_order: AxisSet,
     origin: OriginId,
+    #[serde(default)]
+    fused: Option<Box<Fused>>,
 }
 
 impl<'de> Deserialize<'de> for Move {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let StoredMove { from, to, piece, applies, completes, multicast, keeps_order, origin } =
-            StoredMove::deserialize(deserializer)?;
-        let applies = if completes { Function::Finish } else { applies };
-        Ok(Self { from, to, piece, applies, multicast, keeps_order, origin })
+        let stored = StoredMove::deserialize(deserializer)?;
+        let StoredMove { from, to, piece, multicast, keeps_order, origin, fused, .. } = stored;
+        let applies = if stored.completes { Function::Finish } else { stored.applies };
+        Ok(Self { from, to, piece, applies, multicast, keeps_order, origin, fused })
     }
 }
 

@@ -68,6 +68,11 @@ impl Sum {
         &self.0
     }
 
+    /// Whether the sum holds chunk `chunk` of the input of `rank`.
+    pub fn holds(&self, rank: Rank, chunk: u32) -> bool {
+        self.0.iter().any(|term| term.chunk == chunk && term.ranks.contains(&rank.0))
+    }
+
     /// Whether the sum holds no input at all.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

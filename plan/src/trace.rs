@@ -9,8 +9,8 @@ use std::ops::Range;
 use thiserror::Error;
 
 use crate::{
-    Action, AxisSet, BufferId, Collective, CountOverflow, Digits, LaneId, Origin, OriginId, Rank,
-    Sum, Symmetry, WriteId,
+    Action, AxisSet, BufferId, Collective, CountOverflow, Custom, Definition, Digits, LaneId,
+    Origin, OriginId, Rank, Sum, Symmetry, WriteId,
 };
 
 /// The limit on the number of chunks in all buffers of all representatives. It also limits the
@@ -207,10 +207,28 @@ impl Trace {
         previous.map_or((0, 0), |(_, reads, writes)| (reads as usize, writes as usize))
     }
 
-    /// Runs a trace without symmetry on symbolic values, and returns the contents of every output
-    /// chunk, with those of rank 0 first. The required result of a user's own collective is
-    /// computed in this way, so that it does not depend on the compiler.
-    pub fn outputs(&self) -> Result<Vec<Sum>, CountOverflow> {
+    /// Returns the number of operations.
+    pub fn len(&self) -> usize {
+        self.operations.len()
+    }
+
+    /// Whether the trace has no operation.
+    pub fn is_empty(&self) -> bool {
+        self.operations.is_empty()
+    }
+
+    /// Returns the position of the operation that makes a write.
+    pub fn writer(&self, write: WriteId) -> usize {
+        self.operations.partition_point(|&(.., end)| end <= write.0)
+    }
+
+    /// Returns the id of the first write of the operation at `position`.
+    pub fn first_write(&self, position: usize) -> WriteId {
+        WriteId::at(self.starts(position).1)
+    }
+
+    /// Runs a trace without symmetry on symbolic values, and returns what each write stores.
+    pub fn values(&self) -> Result<Vec<Sum>, CountOverflow> {
         let mut values: Vec<Sum> = Vec::new();
         for position in 0..self.operations.len() {
             let (_, sources, destinations) = self.operation(position);
@@ -221,6 +239,21 @@ impl Trace {
             let result = Sum::total(&sources.iter().map(read).collect::<Vec<_>>())?;
             values.extend(std::iter::repeat_n(result, destinations.len()));
         }
+        Ok(values)
+    }
+
+    /// Returns the inputs that an output chunk has to hold. The sum is empty if the collective
+    /// leaves the chunk undefined.
+    pub fn required(&self, rank: Rank, chunk: u32) -> Sum {
+        let (part, piece) = (chunk / self.pieces, chunk % self.pieces);
+        self.collective.required(rank, part).renumbered(|part| part * self.pieces + piece)
+    }
+
+    /// Returns the contents of every output chunk of a trace without symmetry, with those of rank 0
+    /// first. The required result of a user's own collective is computed in this way, so that it
+    /// does not depend on the compiler.
+    pub fn outputs(&self) -> Result<Vec<Sum>, CountOverflow> {
+        let values = self.values()?;
         let chunks = (self.collective.output_parts() * self.pieces) as usize;
         let mut outputs = vec![Sum::default(); self.collective.ranks as usize * chunks];
         for Read { cell, write } in &self.results {
@@ -228,5 +261,22 @@ impl Trace {
                 values[write.index()].clone();
         }
         Ok(outputs)
+    }
+
+    /// Replaces the collective of a trace without symmetry by one that requires whatever the trace
+    /// computes. A wrong program then passes the verifier, and so can be simulated and shown.
+    pub fn into_own_collective(mut self) -> Result<Self, CountOverflow> {
+        let mut results = std::mem::take(&mut self.results);
+        results.retain(|Read { cell, .. }| !self.required(cell.rank, cell.chunk).is_empty());
+        self.results = results;
+        let custom = Custom {
+            name: self.collective.name(),
+            input_parts: self.collective.input_parts() * self.pieces,
+            output_parts: self.collective.output_parts() * self.pieces,
+            outputs: self.outputs()?,
+        };
+        (self.collective.definition, self.pieces) = (Definition::Custom(custom), 1);
+        self.action = Action::new(Symmetry::default(), &self.collective, 1);
+        Ok(self)
     }
 }

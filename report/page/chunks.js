@@ -1,12 +1,14 @@
 // Shows the input and output chunks of all ranks. Clicking a chunk selects the moves that carry it,
 // and highlights the chunks at which those moves start and end.
 
-import { ACCENT, pixel } from "colours";
+import { ACCENT, CRITICAL, pixel } from "colours";
 import { byId } from "dom";
 import { chunkFocus, onFocus, setFocus } from "focus";
 import { Grid } from "grid";
 import { INPUT, OUTPUT, accesses, range, ranks, schedule, writers } from "schedule";
 import { placeName } from "words";
+
+const { fault } = schedule;
 
 /**
  * @param {number} area
@@ -26,10 +28,11 @@ function chunkGrid(area, ends, hint) {
     paint(fill) {
       for (const at of ends) fill(accesses.rank[at], accesses.chunk[at], used);
       for (const at of chosen) fill(accesses.rank[at], accesses.chunk[at], lit);
+      if (area === OUTPUT && fault) fill(fault.rank, fault.chunk, pixel(CRITICAL));
     },
     notable: () =>
       chosen.length === 1 ? [[accesses.rank[chosen[0]], accesses.chunk[chosen[0]]]] : [],
-    describe: (rank, chunk) => `${placeName(area, rank, chunk)}: click for ${hint}`,
+    describe: (rank, chunk) => `${placeName(area, rank, chunk)}: select it to see ${hint}`,
     choose: (rank, chunk) => setFocus(chunkFocus(area, rank, chunk)),
   });
   onFocus((focus) => {

@@ -1,6 +1,7 @@
 // The colours of the canvases. Those that the style sheet also has are read from it.
 
-import { moves } from "schedule";
+import { linesOf } from "lines";
+import { moves, schedule } from "schedule";
 
 /** @type {(name: string) => string} */
 const styled = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
@@ -26,11 +27,16 @@ const PALETTE = [
   "#de8fcb",
 ];
 
-/** @type {string[]} the colour of each origin. Only origins that have moves get one. */
+/** @type {string[]} the colour of each origin's line. Only origins that have moves get one. */
 export const originColours = [];
-[...new Set(moves.origin)]
-  .sort((a, b) => a - b)
-  .forEach((origin, at) => (originColours[origin] = PALETTE[at % PALETTE.length]));
+const lineColours = new Map();
+const used = new Set(moves.origin);
+schedule.otherOrigins.forEach((origin) => used.add(origin));
+for (const origin of [...used].sort((a, b) => a - b)) {
+  const [line] = linesOf[origin];
+  if (!lineColours.has(line)) lineColours.set(line, PALETTE[lineColours.size % PALETTE.length]);
+  originColours[origin] = lineColours.get(line);
+}
 
 /**
  * Mixes a colour with white, and returns it as one 32-bit pixel of an image.

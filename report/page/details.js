@@ -6,7 +6,7 @@ import { onFocus, setFocus, stepFocus } from "focus";
 import { duration, moves, movesOf, schedule, steps } from "schedule";
 import { hoverMoves } from "source";
 import { reveal } from "timeline";
-import { counted, figure, originName, route, stepName, timeSpan } from "words";
+import { counted, durationOf, figure, originNames, route, stepName, timeSpan } from "words";
 
 /** The rows shown at a time. One source line can have 65,000 moves, which take seconds to list. */
 const PAGE = 100;
@@ -14,7 +14,7 @@ const PAGE = 100;
 /**
  * @param {number} step
  * @param {number[]} shown its moves that the row is about
- * @param {string} text
+ * @param {(Node | string)[]} text
  * @param {() => void} choose
  * @returns {HTMLElement}
  */
@@ -29,9 +29,9 @@ function row(step, shown, text, choose) {
   const item = element(
     "li",
     { onpointerenter: () => hoverMoves(shown), onpointerleave: () => hoverMoves([]) },
-    element("span", {}, link, ` at ${figure(steps.start[step])}`),
-    element("span", { className: "origin" }, shown.length ? originName(origin) : ""),
-    element("span", { className: "route" }, text),
+    element("span", {}, link, ` takes ${durationOf(step)}`),
+    element("span", { className: "origin" }, originNames(shown)),
+    element("span", { className: "route" }, ...text),
   );
   if (shown.length) item.style.borderLeftColor = originColours[origin];
   return item;
@@ -43,38 +43,44 @@ function row(step, shown, text, choose) {
  */
 function stepRow(step) {
   const all = movesOf(step);
-  const rest = all.length > 1 ? ` and ${counted(all.length - 1, "more move")}` : "";
-  const text = all.length ? route(all[0]) + rest : "only waits and signals";
-  return row(step, all, text, () => setFocus(stepFocus(step)));
+  const choose = () => setFocus(stepFocus(step));
+  const label = counted(all.length - 1, "more move");
+  const more = element("button", { className: "expand", onclick: choose }, label);
+  const rest = all.length > 1 ? [" and ", more] : [];
+  return row(step, all, all.length ? [route(all[0]), ...rest] : ["only waits and signals"], choose);
 }
 
 /**
  * @param {string} title
- * @param {string} summary
+ * @param {Node | string} summary
  * @param {number[]} items
  * @param {(item: number) => HTMLElement} rowOf
  */
 function show(title, summary, items, rowOf) {
   byId("details-title").textContent = title;
-  byId("details-summary").textContent = summary;
+  // The element that has the keyboard's focus may be about to go.
+  const hadKeyboard = byId("details-panel").contains(document.activeElement);
+  byId("details-summary").replaceChildren(summary);
   const list = element("ol", {});
   const more = element("button", { className: "more" });
   more.onclick = () => {
     const listed = list.childElementCount;
     list.append(...items.slice(listed, listed + PAGE).map((item) => rowOf(item)));
     const left = items.length - list.childElementCount;
+    if (document.activeElement === more) list.children[listed].querySelector("a").focus();
     more.hidden = left === 0;
     more.textContent = `Show more (${figure(left)} left)`;
   };
   more.onclick();
   byId("details").replaceChildren(list, more);
   byId("details").scrollTop = 0;
+  if (hadKeyboard) byId("details-title").focus();
 }
 
 onFocus((focus) => {
   byId("clear").hidden = !focus;
   if (focus) {
-    const moveRow = (move) => row(moves.step[move], [move], route(move, focus.marked), () => {});
+    const moveRow = (move) => row(moves.step[move], [move], [route(move, focus.marked)], () => {});
     show(focus.title, focus.summary, focus.moves, moveRow);
   } else {
     const path = schedule.criticalPath;

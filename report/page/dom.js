@@ -43,18 +43,29 @@ export function pointOf(event) {
  * @param {(event: MouseEvent) => string | null} describe
  */
 export function withTooltip(target, describe) {
-  const tooltip = byId("tooltip");
-  target.addEventListener("pointerleave", () => (tooltip.hidden = true));
-  target.addEventListener("pointerdown", () => (tooltip.hidden = true));
+  target.addEventListener("pointerleave", () => showTooltip(null));
+  target.addEventListener("pointerdown", () => showTooltip(null));
   target.addEventListener("pointermove", (event) => {
     const text = event.buttons ? null : describe(event);
-    tooltip.hidden = !text;
     target.style.cursor = text ? "pointer" : "";
-    if (!text) return;
-    tooltip.textContent = text;
-    const { offsetWidth: width, offsetHeight: height } = tooltip;
-    const fitsBelow = event.clientY + height + 24 < innerHeight;
-    tooltip.style.left = `${Math.min(event.clientX + 14, innerWidth - width - 8)}px`;
-    tooltip.style.top = `${event.clientY + (fitsBelow ? 16 : -height - 10)}px`;
+    showTooltip(text, event.clientX, event.clientY);
   });
+  target.addEventListener("blur", () => showTooltip(null));
+}
+
+/**
+ * Shows text beside a point of the window, or hides it if there is none.
+ * @param {string | null} text
+ * @param {number} [x]
+ * @param {number} [y]
+ */
+export function showTooltip(text, x, y) {
+  const tooltip = byId("tooltip");
+  tooltip.hidden = !text;
+  if (!text) return;
+  tooltip.textContent = text;
+  const { offsetWidth: width, offsetHeight: height } = tooltip;
+  const fitsBelow = y + height + 24 < innerHeight;
+  tooltip.style.left = `${Math.min(x + 14, innerWidth - width - 8)}px`;
+  tooltip.style.top = `${y + (fitsBelow ? 16 : -height - 10)}px`;
 }

@@ -3,11 +3,11 @@
 
 import { CRITICAL, IDLE, INK, RULE, WASH, originColours, pixel } from "colours";
 import { byId } from "dom";
+import { comesFrom } from "lines";
 import { Painter, roundInterval } from "painter";
 import { barHeight, barOf, forStepsInView, hasManyLanes, lanesInView } from "plot";
 import { layOut, rows, ticks, time } from "plot";
 import { domainCount, lanes, moves, ranks, schedule, steps } from "schedule";
-import { figure } from "words";
 
 /** More arrows than this hide the bars, and take too long to draw. */
 const MOST_ARROWS = 2000;
@@ -19,8 +19,8 @@ const painter = new Painter(byId("timeline"), draw);
 const emphasis = {
   /** @type {import("focus").Focus | null} */
   focus: null,
-  /** The origins of the source line under the pointer. They are shown in place of the focus. */
-  previewed: [],
+  /** The source line under the pointer. Its moves are shown in place of the focus. */
+  previewed: null,
   /** The step that was last shown from a list, or -1. */
   revealed: -1,
   showsPath: true,
@@ -45,10 +45,29 @@ function paintBackground({ left, top, width, height }) {
   for (const tick of ticks()) painter.box(time.pixelOf(tick), top, 1, height, rule);
 }
 
+/**
+ * Paints a box with a stripe for each line whose work the move does.
+ * @param {number} move
+ * @param {number[]} colours of each origin
+ * @param {number} x
+ * @param {number} y
+ * @param {number} width
+ * @param {number} height
+ */
+function paintMove(move, colours, x, y, width, height) {
+  const [first, end] = [moves.firstOtherOrigin[move], moves.firstOtherOrigin[move + 1]];
+  const stripe = height / (1 + end - first);
+  painter.box(x, y, width, height, colours[moves.origin[move]]);
+  for (let at = first; at < end; at++) {
+    const colour = colours[schedule.otherOrigins[at]];
+    painter.box(x, y + (1 + at - first) * stripe, width, stripe, colour);
+  }
+}
+
 /** Paints a bar for each step. The bar is divided among the moves, coloured by source line. */
 function paintSteps() {
   const { focus, previewed } = emphasis;
-  const isDimmed = focus || previewed.length > 0;
+  const isDimmed = focus || previewed;
   const colours = isDimmed ? FAINT : STRONG;
   const idle = pixel(IDLE, isDimmed ? 0.3 : 1);
   forStepsInView((step) => {
@@ -57,8 +76,7 @@ function paintSteps() {
     if (first === end) painter.box(x, y, width, height, idle);
     const share = width / (end - first);
     for (let move = first; move < end; move++) {
-      const colour = colours[moves.origin[move]];
-      painter.box(x + (move - first) * share, y, share + 0.01, height, colour);
+      paintMove(move, colours, x + (move - first) * share, y, share + 0.01, height);
     }
   });
 
@@ -67,11 +85,10 @@ function paintSteps() {
     if (moves.step[move] === lastStep) return;
     lastStep = moves.step[move];
     const { x, y, width, height } = barOf(moves.step[move]);
-    const colour = STRONG[moves.origin[move]];
-    painter.box(x, y, width, Math.max(height, 2), colour);
+    paintMove(move, STRONG, x, y, width, Math.max(height, 2));
   };
-  if (previewed.length) {
-    moves.origin.forEach((origin, move) => previewed.includes(origin) && highlight(move));
+  if (previewed) {
+    moves.step.forEach((_, move) => comesFrom(move, previewed) && highlight(move));
   } else {
     focus?.moves.forEach(highlight);
   }
@@ -131,13 +148,13 @@ function drawOverlays({ left, top, width, height }) {
   context.clip();
   if (barHeight() >= 13 && time.scale >= 8) forStepsInView(labelStep);
   if (showsPath) {
-    context.globalAlpha = focus || previewed.length ? 0.22 : 1;
+    context.globalAlpha = focus || previewed ? 0.22 : 1;
     drawArrows(pathArrows, CRITICAL, 2);
     // Tiny outlines overlap, and together they would be more visible than the selection.
     if (context.globalAlpha === 1 || barHeight() >= 4) outline(path, CRITICAL);
     context.globalAlpha = 1;
   }
-  if (focus && !previewed.length) drawArrows(focus.arrows, INK, 1.3);
+  if (focus && !previewed) drawArrows(focus.arrows, INK, 1.3);
   context.globalAlpha = 1;
   outline(
     [focus?.step ?? -1, revealed].filter((step) => step >= 0),
@@ -158,7 +175,7 @@ function labelStep(step) {
 /** @param {import("plot").Box} plot */
 function drawLabels({ left, top, height }) {
   for (const tick of ticks()) {
-    painter.text(figure(tick), time.pixelOf(tick), top + height + 13, "center");
+    painter.text(String(tick / 1000), time.pixelOf(tick), top + height + 13, "center");
   }
   const namesLanes = hasManyLanes && rows.scale >= 12;
   const rankInterval = roundInterval(18 / (rows.scale * (lanes.count / ranks)));

@@ -1,19 +1,22 @@
 // The *focus* is the part of the schedule that the user has selected. Panels share a selection only
 // through this module: one panel sets the focus, and every panel draws it.
 
+import { comesFrom, linesOf, originsOf } from "lines";
 import { INPUT, accesses, moves, movesInOrder, schedule, steps, writers } from "schedule";
-import { awaitedBy, firstWrite, hopOf, movesOf, pairOf, stepOf, trafficOf } from "schedule";
-import { counted, originName, placeName, stepFacts, stepName, timeSpan } from "words";
+import { awaitedBy, firstWrite, hopOf, movesOf, pairOf, rankOf, stepOf, trafficOf } from "schedule";
+import { counted, placeName, stepFacts, stepName, timeSpan } from "words";
 
 /**
  * @typedef {object} Focus
  * @property {string} title
- * @property {string} summary
+ * @property {Node | string} summary
  * @property {number[]} moves in order of time
  * @property {Uint8Array} marked for each access, whether it is part of the focus
  * @property {Map<number, number>} traffic the chunks that it sends between each pair
  * @property {[number, number][]} arrows the pairs of steps to join on the timeline
+ * @property {import("lines").Line[]} lines those that ask for its accesses
  * @property {number} [step] the step, if it is about one
+ * @property {import("lines").Line} [line] the line, if it is about one
  */
 
 /** @type {((focus: Focus | null) => void)[]} */
@@ -47,8 +50,13 @@ function focusOn(title, chosen, marked) {
     ? `${counted(chosen.length, "move")}, with ${counted(sent, "chunk")} sent between ranks, ` +
       `${timeSpan(steps.start[moves.step[chosen[0]]], end)}.`
     : "No move touches it.";
-  return { title, summary, moves: chosen, marked, traffic, arrows: [] };
+  const origins = new Set();
+  for (let at = 0; at < marked.length; at++) if (marked[at]) origins.add(accesses.origin[at]);
+  return { title, summary, moves: chosen, marked, traffic, arrows: [], lines: linesOfAll(origins) };
 }
+
+/** @type {(origins: Set<number>) => import("lines").Line[]} */
+const linesOfAll = (origins) => [...origins].flatMap((origin) => linesOf[origin]);
 
 /**
  * @param {string} title
@@ -58,24 +66,39 @@ function focusOn(title, chosen, marked) {
 function wholeMoves(title, chosen) {
   const marked = new Uint8Array(writers.length);
   for (const move of chosen) marked.fill(1, moves.firstAccess[move], moves.firstAccess[move + 1]);
-  return focusOn(title, chosen, marked);
+  const lines = linesOfAll(new Set(chosen.flatMap(originsOf)));
+  return { ...focusOn(title, chosen, marked), lines };
 }
 
 /** @type {(step: number) => Focus} */
 export const stepFocus = (step) => ({
   ...wholeMoves(`Step: ${stepName(step)}`, movesOf(step)),
-  summary: stepFacts(step).join(" "),
+  summary: stepFacts(step, " "),
   arrows: awaitedBy(step).map((awaited) => [awaited, step]),
   step,
 });
 
+/** @type {(rank: number) => Focus} */
+export const rankFocus = (rank) =>
+  wholeMoves(
+    `Moves of rank ${rank}`,
+    movesInOrder.filter((move) => rankOf(moves.step[move]) === rank),
+  );
+
 /**
- * @param {number[]} origins all that name one line
+ * Selects the accesses for which a line asks, itself or through what it calls.
+ * @param {import("lines").Line} line
  * @returns {Focus}
  */
-export function lineFocus(origins) {
-  const chosen = movesInOrder.filter((move) => origins.includes(moves.origin[move]));
-  return wholeMoves(`Moves of ${originName(origins[0])}`, chosen);
+export function lineFocus(line) {
+  const chosen = movesInOrder.filter((move) => comesFrom(move, line));
+  const marked = Uint8Array.from(accesses.origin, (origin) => line.origins.has(origin));
+  const focus = focusOn(`Moves of ${line.file}:${line.number}`, chosen, marked);
+  if (!chosen.length) {
+    focus.summary =
+      "This line needs no move. It copies within a rank, or its result reaches no output.";
+  }
+  return { ...focus, line, lines: [line, ...focus.lines] };
 }
 
 /**

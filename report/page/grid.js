@@ -1,7 +1,8 @@
-// Draws a table of coloured, clickable cells on a canvas.
+// Draws a table of coloured cells on a canvas. The pointer or the keyboard can choose a cell.
 
 import { INK, RULE, pixel } from "colours";
-import { pointOf, withTooltip } from "dom";
+import { pointOf, showTooltip, withTooltip } from "dom";
+import { withKeys, within } from "keys";
 import { Painter, roundInterval } from "painter";
 
 const MARGIN = { left: 46, top: 40, right: 12, bottom: 10 };
@@ -22,6 +23,9 @@ const LARGEST_CELL = 48;
  */
 
 export class Grid {
+  /** The cell that the keyboard would choose. */
+  #cursor = [0, 0];
+
   /**
    * @param {HTMLCanvasElement} canvas
    * @param {Table} table
@@ -35,8 +39,25 @@ export class Grid {
     });
     canvas.addEventListener("click", (event) => {
       const cell = this.#cellAt(...pointOf(event));
-      if (cell) table.choose(...cell);
+      if (cell) table.choose(...(this.#cursor = cell));
     });
+    canvas.tabIndex = 0;
+    canvas.onfocus = canvas.onblur = () => this.redraw();
+    withKeys(canvas, {
+      move: (down, across) => this.#moveCursor(down, across),
+      choose: () => table.choose(...this.#cursor),
+    });
+  }
+
+  /** @type {(down: number, across: number) => void} */
+  #moveCursor(down, across) {
+    const { rows, columns, describe } = this.table;
+    const [row, column] = this.#cursor;
+    this.#cursor = [within(row + down, rows), within(column + across, columns)];
+    const box = this.painter.canvas.getBoundingClientRect();
+    const [x, y] = this.centreOf(...this.#cursor);
+    showTooltip(describe(...this.#cursor), box.left + x, box.top + y);
+    this.redraw();
   }
 
   redraw() {
@@ -96,6 +117,12 @@ export class Grid {
       painter.context.beginPath();
       painter.context.arc(...this.centreOf(...cell), 7, 0, 2 * Math.PI);
       painter.context.stroke();
+    }
+    if (painter.canvas.matches(":focus-visible")) {
+      const [x, y] = this.centreOf(...this.#cursor);
+      const [wide, high] = [Math.max(across, 6), Math.max(down, 6)];
+      Object.assign(painter.context, { strokeStyle: INK, lineWidth: 2 });
+      painter.context.strokeRect(x - wide / 2, y - high / 2, wide, high);
     }
     this.#drawLabels(layout);
   }

@@ -1,4 +1,5 @@
-// Fills in the page's header with the verifier's result and the schedule's key numbers.
+// Fills in the page's header with the verifier's result, the call's time and the schedule's key
+// numbers.
 
 import { byId, element } from "dom";
 import { INPUT, OUTPUT, areFar, endsOf, lanes, moves, ranks } from "schedule";
@@ -44,9 +45,22 @@ const figures = [
 const root = schedule.root === null ? "" : ` with root ${schedule.root}`;
 document.title = `${schedule.name} · Hocket`;
 byId("name").textContent = schedule.name;
-byId("verdict").textContent =
-  `✓ A correct ${schedule.collective} on ${counted(ranks, "rank")}${root}: ` +
-  "right result, no deadlock, no race, in bounds";
+const subject = `${schedule.collective} on ${counted(ranks, "rank")}${root}`;
+const { fault, call } = schedule;
+byId("verdict").textContent = fault
+  ? `✗ A wrong ${subject}. The page shows what the program does as it is written.`
+  : `✓ A correct ${subject}: right result, no deadlock, no race, in bounds`;
+document.body.classList.toggle("wrong", Boolean(fault));
+Object.assign(byId("fault"), { hidden: !fault, textContent: fault?.message ?? "" });
+
+/** @type {(usage: [string, number]) => string} */
+const busy = ([name, share]) => `${name}, ${(100 * share).toFixed(1)}% of the time`;
+byId("answers").hidden = Boolean(fault);
+byId("total").textContent = `${call.timeUs.toFixed(2)} µs`;
+byId("call").textContent = `for ${call.size} on ${call.machine}, simulated.`;
+byId("busiest").textContent = call.busiestLink ? busy(call.busiestLink) : "none";
+byId("bottleneck").textContent = busy(call.bottleneck);
+
 for (const [name, value, title] of figures) {
   const parts = [element("dt", {}, name), element("dd", {}, figure(value))];
   byId("figures").append(element("div", { title }, ...parts));

@@ -6,3 +6,8 @@ import "timeline";
 import "chunks";
 import "topology";
 import "details";
+
+import { chunkFocus, setFocus } from "focus";
+import { OUTPUT, schedule } from "schedule";
+
+if (schedule.fault) setFocus(chunkFocus(OUTPUT, schedule.fault.rank, schedule.fault.chunk));

@@ -5,6 +5,7 @@ import { ACCENT, IDLE, NETWORK, pixel } from "colours";
 import { byId, withTooltip } from "dom";
 import { onFocus, pairFocus, setFocus } from "focus";
 import { Grid } from "grid";
+import { withKeys, within } from "keys";
 import { drawPicture } from "picture";
 import { areFar, domainCount, endsOf, pairOf, range, ranks, schedule, traffic } from "schedule";
 import { counted, figure } from "words";
@@ -110,6 +111,17 @@ byId("topology-switch").onclick = () => {
 };
 picture.onclick = (event) => withArrow(event, choose);
 withTooltip(picture, (event) => withArrow(event, describe));
+const pairs = [...traffic.keys()].sort((a, b) => a - b);
+let cursor = -1;
+/** @param {number} change how many arrows further the keyboard's choice is */
+function chooseArrow(change) {
+  cursor = within(cursor + change, pairs.length);
+  if (pairs.length) choose(...endsOf(pairs[cursor]));
+}
+withKeys(picture, {
+  move: (down, across) => chooseArrow(down + across),
+  choose: () => chooseArrow(0),
+});
 new ResizeObserver(draw).observe(picture.parentElement);
 onFocus((focus) => {
   shown = focus?.traffic ?? traffic;

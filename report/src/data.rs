@@ -5,14 +5,14 @@
 //! to, but not including, `first_step[i + 1]`.
 
 use hocket_plan::{Area, Definition, Links, Move, Origin, Rank, Schedule};
+use itertools::Itertools;
 use serde::Serialize;
 use strum::VariantArray;
 
-use crate::SourceFile;
 use crate::column::Column;
-use crate::dataflow;
 use crate::steps::Steps;
 use crate::timing::Timing;
+use crate::{Call, Fault, SourceFile, dataflow};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,7 +27,8 @@ pub struct Data<'a> {
     areas: Vec<AreaInfo>,
     sources: &'a [SourceFile<'a>],
     origins: &'a [Origin],
-    time_label: &'a str,
+    call: &'a Call,
+    fault: Option<&'a Fault>,
     /// The steps in the order of their start times. Each comes after the steps that it depends on.
     order: Column,
     critical_path: Column,
@@ -46,6 +47,7 @@ struct AreaInfo {
 }
 
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Tables {
     lanes: LaneTable,
     steps: StepTable,
@@ -54,6 +56,8 @@ struct Tables {
     /// For each signal, the rank that receives it.
     signals: Column,
     moves: MoveTable,
+    /// For each move that does the work of several lines, the lines other than its own.
+    other_origins: Column,
     accesses: AccessTable,
 }
 
@@ -79,6 +83,7 @@ struct StepTable {
 #[serde(rename_all = "camelCase")]
 struct MoveTable {
     origin: Column,
+    first_other_origin: Column,
     is_multicast: Column,
     /// The number of the move's accesses that are reads. The reads come before the writes.
     reads: Column,
@@ -90,10 +95,17 @@ struct AccessTable {
     area: Column,
     rank: Column,
     chunk: Column,
+    /// The line that asked for the access.
+    origin: Column,
 }
 
 impl<'a> Data<'a> {
-    pub fn new(steps: &Steps<'a>, timing: &'a Timing, sources: &'a [SourceFile<'a>]) -> Self {
+    pub fn new(
+        steps: &Steps<'a>,
+        timing: &Timing,
+        (call, fault): (&'a Call, Option<&'a Fault>),
+        sources: &'a [SourceFile<'a>],
+    ) -> Self {
         let schedule = steps.schedule;
         let ranks = (0..schedule.collective.ranks).map(Rank);
         let area =
@@ -116,7 +128,8 @@ impl<'a> Data<'a> {
             areas: Area::VARIANTS.iter().map(area).collect(),
             sources,
             origins: &schedule.origins,
-            time_label: &timing.label,
+            call,
+            fault,
             order: order.iter().map(|step| step.index()).collect(),
             critical_path: timing.critical_path(steps).iter().map(|step| step.index()).collect(),
             writers: flow.writer.iter().map(|by| by.map_or(-1, |by| i64::from(by.0))).collect(),
@@ -145,6 +158,7 @@ impl Tables {
         let mut tables = Self { lanes: LaneTable::new(steps.schedule), ..Self::default() };
         tables.mark_step();
         tables.moves.first_access.push(0);
+        tables.moves.first_other_origin.push(0);
         for (node, span) in steps.nodes.iter().zip(&timing.spans) {
             tables.steps.start.push(span.start);
             tables.steps.end.push(span.end);
@@ -169,7 +183,12 @@ impl Tables {
             self.accesses.rank.push(place.rank.0);
             self.accesses.chunk.push(place.chunk);
         }
+        let sources = (0..one.from.len()).map(|position| one.origin_of_source(position));
+        let destinations = (0..one.to.len()).map(|position| one.origin_of_destination(position));
+        sources.chain(destinations).for_each(|origin| self.accesses.origin.push(origin.0));
         self.moves.origin.push(one.origin.0);
+        one.origins().unique().skip(1).for_each(|origin| self.other_origins.push(origin.0));
+        self.moves.first_other_origin.push(self.other_origins.len());
         self.moves.is_multicast.push(one.multicast.from || one.multicast.to);
         self.moves.reads.push(one.from.len());
         self.moves.first_access.push(self.accesses.area.len());

@@ -6,6 +6,7 @@
 mod column;
 mod data;
 mod dataflow;
+mod facts;
 mod limits;
 mod page;
 mod source;
@@ -13,21 +14,24 @@ mod steps;
 mod timing;
 
 use hocket_plan::Verified;
-use hocket_tuner::Model;
+use hocket_tuner::{Estimate, Model};
 
+pub use facts::{Call, Fault};
 pub use limits::{TooLarge, check_ranks};
 pub use source::SourceFile;
 
-/// Builds the page for a schedule, with the times that `model` predicts. A statement from a file
+/// Builds the page for a schedule, with the times of a model's estimate. A statement from a file
 /// that is not in `sources` is shown without its text. The schedule must have no symmetry.
 pub fn html(
     verified: &Verified,
-    model: &Model,
+    (model, estimate): (&Model, &Estimate),
+    call: &Call,
+    fault: Option<&Fault>,
     sources: &[SourceFile],
 ) -> Result<String, TooLarge> {
     assert!(verified.schedule().symmetry.is_trivial(), "a page shows every rank");
     limits::check(verified.schedule(), sources)?;
     let steps = steps::Steps::new(verified);
-    let timing = timing::simulate(&steps, model);
-    Ok(page::assemble(&data::Data::new(&steps, &timing, sources)))
+    let timing = timing::simulate(&steps, model, estimate);
+    Ok(page::assemble(&data::Data::new(&steps, &timing, (call, fault), sources)))
 }

@@ -19,8 +19,9 @@ macro_rules! modules {
 }
 
 const MODULES: &[(&str, &str)] = &modules![
-    "chunks", "colours", "details", "dom", "drawing", "focus", "grid", "header", "main", "painter",
-    "picture", "plot", "schedule", "source", "timeline", "topology", "viewport", "words",
+    "chunks", "colours", "details", "dom", "drawing", "focus", "grid", "header", "keys", "lines",
+    "main", "painter", "picture", "plot", "schedule", "source", "timeline", "topology", "viewport",
+    "words",
 ];
 
 pub fn assemble(data: &Data) -> String {

@@ -2,14 +2,11 @@
 
 use std::cmp::Reverse;
 
-use hocket_plan::{Signal, SignalKind};
-use hocket_tuner::Model;
+use hocket_plan::{Rank, Signal, SignalKind};
+use hocket_tuner::{Estimate, Model};
+use rustc_hash::FxHashMap;
 
 use crate::steps::{StepIndex, Steps};
-
-/// The simulated size of a chunk. It is large enough for transfer times to be visible beside the
-/// latencies.
-const CHUNK_KIB: u64 = 64;
 
 /// When a step runs, in nanoseconds.
 #[derive(Clone, Copy)]
@@ -24,8 +21,6 @@ pub struct Timing {
     /// The span of each step. No step starts before the steps that it depends on, or overlaps
     /// another step of its lane.
     pub spans: Vec<Span>,
-    /// The label of the time axis, which says what the times mean.
-    pub label: String,
 }
 
 impl Timing {
@@ -39,12 +34,16 @@ impl Timing {
     }
 }
 
-pub fn simulate(steps: &Steps, model: &Model) -> Timing {
+pub fn simulate(steps: &Steps, model: &Model, estimate: &Estimate) -> Timing {
     let nanoseconds = |microseconds: f64| (microseconds * 1e3).round() as u64;
-    let times = model.timeline(CHUNK_KIB << 10);
-    let end = |step: &StepIndex| nanoseconds(times[step.index()].end);
+    let (simulated, collective) = (model.timeline(estimate), &steps.schedule.collective);
+    let of_rank: FxHashMap<_, _> =
+        simulated.chunk_by(|a, b| a.rank == b.rank).map(|own| (own[0].rank, own)).collect();
+    let ranks = (0..collective.ranks).map(|rank| model.simulated_for(Rank(rank)));
+    let times: Vec<_> = ranks.filter_map(|rank| of_rank.get(&rank).copied()).flatten().collect();
+    let end = |step: &StepIndex| nanoseconds(times[step.index()].end_us);
     let spans = steps.nodes.iter().zip(&times).map(|(node, time)| {
-        let start = nanoseconds(time.start);
+        let start = nanoseconds(time.start_us);
         // If several steps end equally late, one that delivers data explains the delay best.
         let brings_data = |other: &StepIndex| {
             let done = Signal { to: node.rank, kind: SignalKind::Done };
@@ -52,9 +51,7 @@ pub fn simulate(steps: &Steps, model: &Model) -> Timing {
         };
         let latest = node.awaited.iter().rev().max_by_key(|&it| (end(it), brings_data(it)));
         let held_by = node.previous.filter(|previous| end(previous) == start).or(latest.copied());
-        Span { start, end: nanoseconds(time.end), held_by }
+        Span { start, end: nanoseconds(time.end_us), held_by }
     });
-    let label =
-        format!("Nanoseconds, simulated, not measured: a block a lane, chunks of {CHUNK_KIB} KiB");
-    Timing { spans: spans.collect(), label }
+    Timing { spans: spans.collect() }
 }

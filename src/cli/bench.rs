@@ -95,6 +95,9 @@ struct HardwareSummary {
 
 impl Bench {
     pub fn run(&self) -> Result<Report, Error> {
+        if self.instance.transposed && self.subjects.iter().any(|it| it.parse::<Kind>().is_ok()) {
+            return Err(Error::Usage("--transposed needs algorithms, not collectives".into()));
+        }
         let load = |name: &String| {
             name.parse::<Kind>().map_or_else(|_| self.instance.load(name).map(Some), |_| Ok(None))
         };

@@ -2,20 +2,18 @@
 
 use bytesize::ByteSize;
 use clap::Args;
-use hocket::{
-    Algorithm, DataType, Direction, Engine, Error, Hardware, Kind, Library, NicReach, Operator,
-    Protocol, Registered,
-};
+use hocket::{Algorithm, DataType, Direction, Error, Hardware, Library, NicReach, Protocol};
 use hocket_engine::selection::{Candidate, Verdict};
 use hocket_plan::ReductionOrder;
-use hocket_runtime::{Choice, Query, Recipe};
+use hocket_runtime::{Choice, Recipe};
 use hocket_tuner::SimulatedMachine;
 use itertools::{Itertools, chain};
 use serde::Serialize;
 use serde_json::json;
 
-use super::flags::{Buffers, Execution, Instance, named, size};
+use super::flags::{Buffers, Execution, Instance, load, named, size};
 use super::output::{self, Report};
+use super::query::Arguments;
 use super::simulated::{Simulated, hardware};
 
 #[derive(Args)]
@@ -79,13 +77,9 @@ struct Launch {
 
 impl Explain {
     pub fn run(&self) -> Result<Report, Error> {
-        let kind = self.subject.parse::<Kind>().ok();
-        let own = kind.is_none().then(|| self.instance.load(&self.subject)).transpose()?;
-        if own.is_none() && !self.instance.settings.is_empty() {
-            return Err(Error::Usage("--set needs an algorithm, not a collective".into()));
-        }
-        let kind = own.as_ref().map_or(kind, Algorithm::kind);
-        let added: Vec<_> = self.added.iter().map(|it| Algorithm::load(it)).try_collect()?;
+        let subject = self.instance.subject(&self.subject)?;
+        let (own, kind) = (subject.algorithm().cloned(), subject.kind());
+        let added: Vec<_> = self.added.iter().map(|it| load(it, &[])).try_collect()?;
         if let Some(other) = added.iter().find(|it| own.is_some() || it.kind() != kind) {
             let (name, subject) = (other.name(), &self.subject);
             return Err(Error::Usage(format!("{name} cannot run a call of {subject}")));
@@ -98,11 +92,21 @@ impl Explain {
         let hardware = hardware(&machine);
         let order = ReductionOrder::by_nodes(target.ranks, &target.nodes);
 
-        let bytes = self.size.checked_next_power_of_two().filter(|&it| it <= 1 << 48);
-        let bytes = bytes.ok_or(Error::Usage("a size is at most 256 TiB".into()))?;
-        let mut query = Query::new(&hardware, kind, self.data_type, bytes);
-        (query.algorithm, query.root) = (own.as_ref().map(Algorithm::name), target.root);
-        self.describe(&mut query, &order)?;
+        let mut tuning = self.execution.tuning();
+        (tuning.protocol, tuning.pipeline) = (self.protocol, self.pipeline);
+        let arguments = Arguments {
+            bytes: self.size,
+            data_type: self.data_type,
+            operator: self.execution.operator,
+            root: target.root,
+            buffers: self.buffers,
+            in_place: self.execution.in_place,
+            invariant: self.invariant,
+            tuning,
+        };
+        let mut query = arguments.query(kind, &hardware, &order)?;
+        query.algorithm = own.as_ref().map(Algorithm::name);
+        let bytes = query.bytes;
         let library = chain(added, own.clone()).fold(Library::new(), Library::with);
         let (candidates, stored) = library.explain(&query)?;
 
@@ -134,31 +138,6 @@ impl Explain {
             "is_precompiled": is_precompiled,
         });
         Ok(Report::new(text, json))
-    }
-
-    /// Completes the query as the runtime would for a call with these flags.
-    fn describe<'a>(&self, query: &mut Query<'a>, order: &'a ReductionOrder) -> Result<(), Error> {
-        let reduces = query.kind.is_none_or(|kind| kind.reduces() && kind != Kind::Barrier);
-        query.operator = if reduces { self.execution.operator } else { Operator::Sum };
-        query.reduction_order = (self.invariant && reduces).then_some(order);
-        if self.buffers == Buffers::Registered {
-            query.registered = Registered::all_of(query.kind);
-            // In an in-place call, a rank's own part is at a different offset on every rank, so
-            // that buffer cannot count as registered.
-            let is_part = |kind| self.execution.in_place && query.kind == Some(kind);
-            query.registered.input &=
-                !is_part(Kind::AllGather) && query.operator != Operator::PreMulSum;
-            query.registered.output &= !is_part(Kind::ReduceScatter);
-        }
-        query.in_place = self.execution.in_place || query.registered != Registered::BOTH;
-        query.tuning = self.execution.tuning();
-        (query.tuning.protocol, query.tuning.pipeline) = (self.protocol, self.pipeline);
-        let could_copy = !reduces && query.hardware.domains.is_whole() && self.protocol.is_none();
-        if query.tuning.zero_sm == Some(true) && could_copy {
-            query.tuning.engine.get_or_insert(Engine::Copy);
-        }
-        query.max_blocks = query.tuning.budget(query.hardware)?;
-        Ok(())
     }
 }
 

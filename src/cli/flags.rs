@@ -7,8 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::{ArgPredicate, PossibleValuesParser, TypedValueParser};
 use hocket::{
-    Algorithm, Backend, Config, DataType, Engine, Error, Operator, Rank, Target, Transport, Tuning,
+    Algorithm, Backend, Config, DataType, Engine, Error, Kind, Operator, Rank, Target, Transport,
+    Tuning,
 };
+use hocket_engine::registry;
 use hocket_engine::trial::Trial;
 use hocket_plan::Definition;
 use hocket_topology::Topology;
@@ -36,7 +38,7 @@ pub fn setting(text: &str) -> Result<(String, String), &'static str> {
 
 /// Loads an algorithm, and sets its parameters to the values given with `--set`.
 pub fn load(name: &str, settings: &[(String, String)]) -> Result<Algorithm, Error> {
-    settings.iter().try_fold(Algorithm::load(name)?, |it, (name, value)| it.set(name, value))
+    settings.iter().try_fold(registry::load(name)?, |it, (name, value)| it.set(name, value))
 }
 
 pub fn topology(text: &str) -> Result<Arc<Topology>, Error> {
@@ -84,7 +86,30 @@ pub struct Sweep {
     pub no_graph: bool,
 }
 
-#[derive(Args)]
+/// What the user has named.
+pub enum Subject {
+    Algorithm(Algorithm),
+    /// A standard collective, which stands for the algorithm that Hocket chooses for it.
+    Collective(Kind),
+}
+
+impl Subject {
+    pub fn algorithm(&self) -> Option<&Algorithm> {
+        match self {
+            Self::Algorithm(algorithm) => Some(algorithm),
+            Self::Collective(_) => None,
+        }
+    }
+
+    pub fn kind(&self) -> Option<Kind> {
+        match self {
+            Self::Algorithm(algorithm) => algorithm.kind(),
+            Self::Collective(kind) => Some(*kind),
+        }
+    }
+}
+
+#[derive(Args, Clone)]
 pub struct Instance {
     /// Simulate this many nodes by dividing the ranks among them. By default, a network joins the
     /// nodes
@@ -102,11 +127,27 @@ pub struct Instance {
     /// Set a parameter of the algorithm
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = setting)]
     pub settings: Vec<(String, String)>,
+    /// Take the algorithm's backward pass, which is its transposed program
+    #[arg(long)]
+    pub transposed: bool,
 }
 
 impl Instance {
     pub fn load(&self, name: &str) -> Result<Algorithm, Error> {
-        load(name, &self.settings)
+        let algorithm = load(name, &self.settings)?;
+        if self.transposed { algorithm.transposed() } else { Ok(algorithm) }
+    }
+
+    /// Loads an algorithm, unless `name` is that of a collective.
+    pub fn subject(&self, name: &str) -> Result<Subject, Error> {
+        match name.parse::<Kind>() {
+            Err(_) => self.load(name).map(Subject::Algorithm),
+            Ok(_) if !self.settings.is_empty() => {
+                Err(Error::Usage("--set needs an algorithm, not a collective".into()))
+            }
+            Ok(kind) if self.transposed => Ok(Subject::Collective(kind.transposed())),
+            Ok(kind) => Ok(Subject::Collective(kind)),
+        }
     }
 
     /// The configuration of a communicator whose ranks are laid out as in [`Instance::target`].

@@ -3,6 +3,7 @@
 mod bench;
 mod bundle;
 mod calibrate;
+mod check;
 mod compare;
 mod compile;
 mod doctor;
@@ -10,16 +11,21 @@ mod exec;
 mod explain;
 mod files;
 mod flags;
+mod fmt;
+mod form;
 mod job;
 mod list;
 mod logging;
+mod lsp;
 mod manuals;
 mod measure;
-pub mod memory;
+mod memory;
 mod msccl;
 mod nccl_table;
 mod output;
+mod process;
 mod published;
+mod query;
 mod report;
 mod results;
 mod run;
@@ -36,11 +42,12 @@ use hocket::Error;
 use serde_json::json;
 
 use output::{Report, print};
+pub use process::main;
 
 /// Compiles collective algorithms into verified schedules and generated kernels, and runs them.
 #[derive(Parser)]
 #[command(name = "hocket", version, after_help = EXIT_STATUS)]
-pub struct Arguments {
+struct Arguments {
     #[command(subcommand)]
     command: Command,
     /// Print one JSON object on standard output
@@ -56,11 +63,15 @@ enum Command {
     /// List the built-in algorithms
     List,
     /// Compile an algorithm and verify that it is correct
-    Check(compile::Check),
+    Check(check::Check),
     /// Write an algorithm's schedule, graph, kernel or MSCCL XML to a file
     Compile(compile::Compile),
     /// Draw an algorithm's schedule on one HTML page
     Report(report::Page),
+    /// Format programs
+    Fmt(fmt::Fmt),
+    /// Serve an editor through the Language Server Protocol
+    Lsp(lsp::Lsp),
     /// Run an algorithm on random data and check every element
     Run(Box<run::Run>),
     /// Time algorithms or collectives over a range of sizes
@@ -98,6 +109,8 @@ fn execute(arguments: &Arguments) -> Result<Report, Error> {
         Command::Check(check) => check.run()?,
         Command::Compile(compile) => compile.run()?,
         Command::Report(page) => page.run()?,
+        Command::Fmt(fmt) => fmt.run()?,
+        Command::Lsp(lsp) => lsp.run()?,
         Command::Run(run) => run.run()?,
         Command::Bench(bench) => bench.run()?,
         Command::Exec(exec) => exec.run()?,
@@ -116,19 +129,36 @@ fn execute(arguments: &Arguments) -> Result<Report, Error> {
     Ok(report)
 }
 
+/// Runs a subcommand inside another program, and returns what `--json` would print. `words` are the
+/// arguments after `hocket`.
+pub fn evaluate(words: &[String]) -> Result<serde_json::Value, Error> {
+    let words = std::iter::once("hocket").chain(words.iter().map(String::as_str));
+    let arguments =
+        Arguments::try_parse_from(words).map_err(|error| Error::Usage(cause(&error)))?;
+    let report = execute(&arguments)?;
+    report.fault.map_or(Ok(report.json), Err)
+}
+
+/// Returns what is wrong with a command line, without the advice on how to call the command.
+fn cause(error: &clap::Error) -> String {
+    let text = error.to_string();
+    text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").into()
+}
+
 /// Runs the subcommand and prints its report.
-pub fn run(arguments: &Arguments) -> Result<(), Error> {
-    // These subcommands show no progress, because their ranks compile at the same time and would
-    // overwrite each other's lines.
-    let has_ranks = matches!(
+fn run(arguments: &Arguments) -> Result<(), Error> {
+    // These subcommands show no progress, because they compile several things at the same time,
+    // which would overwrite each other's lines.
+    let is_concurrent = matches!(
         arguments.command,
         Command::Run(_)
             | Command::Bench(_)
             | Command::Exec(_)
             | Command::Tune(_)
             | Command::Doctor(_)
+            | Command::Lsp(_)
     );
-    logging::start(!has_ranks);
+    logging::start(!is_concurrent);
     let mut report = execute(arguments).unwrap_or_else(|error| Report {
         fault: Some(error),
         is_quiet: job::Job::new(false).is_ok_and(|job| job.is_quiet()),

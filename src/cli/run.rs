@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use clap::Args;
 use hocket::{Call, DataType, Error, Hardware, Library};
 use hocket_engine::trial::{Trial, buffers};
+use hocket_plan::Collective;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::compile::Check;
 use super::files::write_whole;
-use super::flags::{Buffers, Execution, Setting, named, size};
+use super::flags::{Buffers, Execution, Setting, Subject, named, size};
+use super::form::Form;
 use super::job::Job;
 use super::memory::check_memory;
 use super::output::Report;
@@ -19,8 +20,15 @@ use super::virtual_machine::{VirtualFlags, add_verdict, refuse_timing};
 
 #[derive(Args)]
 pub struct Run {
+    /// A built-in name, FILE.coll, FILE.coll:NAME, a compiled FILE.ron, an MSCCL FILE.xml, or a
+    /// collective, which is run by the algorithm that Hocket chooses for it
+    #[arg(value_name = "ALGO|COLLECTIVE")]
+    name: String,
+    /// The number of ranks [default: 4]
+    #[arg(long)]
+    ranks: Option<u32>,
     #[command(flatten)]
-    check: Check,
+    form: Form,
     #[command(flatten)]
     execution: Execution,
     /// The size of the larger of a rank's two buffers. On a virtual machine, the default is 16KiB
@@ -70,29 +78,32 @@ impl Run {
         if self.timeline.is_some() {
             refuse_timing(self.setting.is_virtual())?;
         }
-        self.machine.enter(self.setting.is_virtual(), self.check.instance.topology.as_deref())?;
+        self.machine.enter(self.setting.is_virtual(), self.form.instance.topology.as_deref())?;
         let job = Job::new(self.setting.processes)?;
-        let (algorithm, target) = self.check.load(job.ranks(self.check.ranks.as_slice())?[0])?;
-        let trial = Trial::new(algorithm.collective(&target)?, self.data_type, self.size);
+        let subject = self.form.instance.subject(&self.name)?;
+        let target = self.form.target(subject.algorithm(), job.ranks(self.ranks.as_slice())?[0])?;
+        let (collective, call) = match &subject {
+            Subject::Algorithm(own) => (own.collective(&target)?, Call::algorithm(own.name())),
+            &Subject::Collective(kind) => {
+                (Collective::standard(kind, target.ranks, target.root), Call::new(kind))
+            }
+        };
+        let trial = Trial::new(collective, self.data_type, self.size);
         let trial = Trial { seed: self.seed, ..self.execution.trial(trial) };
-        let mut tuning = self.execution.tuning();
-        (tuning.protocol, tuning.direction) = (self.check.protocol, self.check.direction);
-        (tuning.pipeline, tuning.slice_bytes) = (self.check.pipeline, self.slice);
+        let mut tuning = self.form.tuning(self.execution.tuning());
+        tuning.slice_bytes = self.slice;
         // Of the calls that follow each other at once, the third is the first to reuse scratch
         // memory.
         let calls = self.calls.unwrap_or(if self.setting.is_virtual() { 4 } else { 1 });
-        let call = Call::algorithm(algorithm.name())
-            .root(target.root)
-            .tuning(tuning)
-            .tag(&self.execution.tag);
+        let call = call.root(target.root).tuning(tuning).tag(&self.execution.tag);
 
-        let library = Library::new().with(algorithm.clone());
-        let mut config = self.check.instance.config(&self.setting);
-        config.invariant = self.check.invariant;
+        let library = subject.algorithm().cloned().into_iter().fold(Library::new(), Library::with);
+        let mut config = self.form.instance.config(&self.setting);
+        config.invariant = self.form.invariant;
         let outcomes = job.run(&library, target.ranks, &config, |communicator| {
             let rank = communicator.rank();
             check_memory(communicator, [&trial])?;
-            let is_registered = self.check.buffers == Buffers::Registered;
+            let is_registered = self.form.buffers == Buffers::Registered;
             let buffers = buffers(communicator, is_registered, trial.data_type, trial.capacity())?;
             let call = trial.configure(call, rank);
             if calls > 1 {
@@ -115,10 +126,11 @@ impl Run {
             } else {
                 communicator.run(&call, input, output)?;
             }
-            Ok((describe(communicator.hardware()), bench.wrong()?, events))
+            let (wrong, choice) = (bench.wrong()?, communicator.choice(&call, input, output)?);
+            Ok(((describe(communicator.hardware()), choice.recipe.algorithm), wrong, events))
         })?;
 
-        let (hardware, wrong, events): (Vec<_>, Vec<usize>, Vec<_>) =
+        let (facts, wrong, events): (Vec<_>, Vec<usize>, Vec<_>) =
             outcomes.into_iter().multiunzip();
         if let Some(path) = self.timeline.as_ref().filter(|_| !job.is_quiet()) {
             write_whole(
@@ -126,13 +138,13 @@ impl Run {
                 timeline::to_json(&events.into_iter().concat(), &self.execution.tag).as_bytes(),
             )?;
         }
-        let (hardware, wrong) = (&hardware[0], wrong.into_iter().sum());
-        let (name, elements, data_type) = (algorithm.name(), trial.elements(), trial.data_type);
+        let ((hardware, name), wrong) = (&facts[0], wrong.into_iter().sum());
+        let (elements, data_type) = (trial.elements(), trial.data_type);
         let verdict = match wrong {
             0 => "every element is right".into(),
             _ => format!("{wrong} elements are wrong"),
         };
-        let note = super::msccl::note_on_result(&algorithm).unwrap_or_default();
+        let note = subject.algorithm().and_then(super::msccl::note_on_result).unwrap_or_default();
         let text = format!(
             "{name} was verified, and ran on {elements} {data_type} elements \
              with {hardware}: {verdict}{note}"

@@ -19,7 +19,7 @@ enum Processors {
     Cpu,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Simulated {
     /// The number of ranks [default: 4]
     #[arg(long)]
@@ -30,6 +30,18 @@ pub struct Simulated {
 }
 
 impl Simulated {
+    /// Says in a few words what is simulated.
+    pub fn describe(&self, instance: &Instance, target: &Target) -> String {
+        let nodes = target.domains.count();
+        let nodes = if nodes > 1 { &format!(", as {nodes} nodes") } else { "" };
+        match (&instance.topology, self.on) {
+            (Some(topology), _) => topology.name().into(),
+            (None, Processors::Gpus) => format!("H100s that are linked as in a DGX{nodes}"),
+            (None, Processors::OneGpu) => format!("one shared H100{nodes}"),
+            (None, Processors::Cpu) => format!("the CPU{nodes}"),
+        }
+    }
+
     /// The machine to simulate. `target` must come from [`Instance::target`] of the same
     /// `instance`.
     pub fn machine(&self, instance: &Instance, target: &Target) -> Result<SimulatedMachine, Error> {

@@ -6,11 +6,11 @@ addEventListener("error", (event) => errors.push(event.message), true);
 addEventListener("unhandledrejection", (event) => errors.push(String(event.reason)));
 addEventListener("securitypolicyviolation", (event) => errors.push(event.blockedURI));
 
-// Frames do not keep up with the virtual time under which the page is dumped, but timers do.
-window.requestAnimationFrame = (callback) => setTimeout(callback, 0);
-
 /** @type {() => Promise<void>} waits until the canvases are drawn */
-const settle = () => new Promise((resolve) => setTimeout(resolve, 20));
+async function settle() {
+  // A canvas is drawn in the frame after the one in which it gets its size.
+  for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+}
 
 /** @type {(selector: string) => string[]} */
 const texts = (selector) => [...document.querySelectorAll(selector)].map((one) => one.textContent);
@@ -40,6 +40,47 @@ async function mouse(types, selector, point, options) {
 
 /** @type {(selector: string, point?: [number, number]) => Promise<void>} */
 const click = (selector, point) => mouse(["pointerdown", "pointerup", "click"], selector, point);
+
+const KEY_CODES = { Tab: 9, Enter: 13, ArrowLeft: 37, ArrowUp: 38, ArrowRight: 39, ArrowDown: 40 };
+
+/** The test calls this when it has pressed a key. */
+let resume;
+
+/**
+ * Has the browser press keys, so that they do all that they do for a user.
+ * @param {...string} keys such as "Tab", "7" or "Control+f"
+ */
+async function press(...keys) {
+  for (const name of keys) {
+    const [key, held] = name.split("+").reverse();
+    const modifiers = { Control: 2, Shift: 8 }[held] ?? 0;
+    const text = key === "Enter" ? "\r" : key.length === 1 && !held ? key : "";
+    const windowsVirtualKeyCode = KEY_CODES[key] ?? key.toUpperCase().charCodeAt(0);
+    const event = { key, text, modifiers, windowsVirtualKeyCode };
+    await new Promise((resolve) => {
+      resume = resolve;
+      tellTest(JSON.stringify({ keyEvents: ["keyDown", "keyUp"].map((type) => ({ type, ...event })) }));
+    });
+  }
+  await settle();
+}
+
+/** @param {string} selector presses Tab until the keyboard's focus is on such an element */
+async function tabTo(selector) {
+  for (let presses = 0; !document.activeElement.matches(selector); presses++) {
+    if (presses > 50) throw new Error(`Tab does not reach ${selector}`);
+    await press("Tab");
+  }
+}
+
+/** @returns {object} for each line that can be selected, the chunks that it sends */
+const sentByLine = () =>
+  Object.fromEntries(
+    [...document.querySelectorAll(".line.moves")].map((line) => [
+      `${line.parentElement.firstChild.textContent}:${line.firstChild.textContent}`,
+      Number(line.lastChild.textContent.replaceAll(",", "")),
+    ]),
+  );
 
 /** @type {(buffer: string, rank: number, chunk: number) => Promise<void>} */
 const clickChunk = async (buffer, rank, chunk) =>
@@ -72,7 +113,7 @@ const panels = () => ({
 });
 
 /**
- * Runs a scenario, and replaces the page by its result in a form that HTML leaves alone.
+ * Runs a scenario, and tells the test its result.
  * @param {() => Promise<any>} scenario
  */
 function play(scenario) {
@@ -81,8 +122,6 @@ function play(scenario) {
       .then(settle)
       .then(scenario)
       .catch((error) => errors.push(error.stack));
-    const escape = (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`;
-    const json = JSON.stringify({ result, errors }).replace(/[&\x3c>\xa0]/g, escape);
-    document.documentElement.replaceChildren(`\nOUTCOME ${json}\n`);
+    tellTest(JSON.stringify({ result, errors }));
   });
 }

@@ -4,9 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use hocket_testing::ignore;
+use itertools::Itertools;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+use crate::browser::play;
+use crate::command_line::json;
 
 /// A temporary folder outside `/tmp`, because a browser that is installed as a snap cannot see
 /// `/tmp`.
@@ -19,38 +22,18 @@ fn report(arguments: &[&str], page: &Path) -> Output {
     command.arg("report").args(arguments).arg("-o").arg(page).output().unwrap()
 }
 
-/// Makes the report for these arguments, opens it in Chromium, and returns what `scenario` gives.
-/// The scenario is the body of an async function, and may use the helpers in `browser.js`. Any
-/// script error fails the test, and the test is ignored if there is no Chromium.
+/// Makes the report for these arguments, and [plays](play) a scenario on it.
 fn browse(arguments: &[&str], scenario: &str) -> Value {
+    browse_in(1440, 0, arguments, scenario)
+}
+
+/// Does the same in a window of any width, for a command that exits with `status`.
+fn browse_in(width: u32, status: i32, arguments: &[&str], scenario: &str) -> Value {
     let folder = folder();
     let page = folder.path().join("page.html");
     let output = report(arguments, &page);
-    assert!(output.status.success(), "{output:?}");
-    let run = |command: &mut Command| command.output().ok().filter(|run| run.status.success());
-    if run(Command::new("chromium").arg("--version")).is_none() {
-        ignore("there is no chromium");
-    }
-
-    let (html, driver) = (fs::read_to_string(&page).unwrap(), include_str!("browser.js"));
-    fs::write(&page, format!("{html}<script>{driver}play(async () => {{{scenario}}})</script>"))
-        .unwrap();
-    let output = Command::new("chromium")
-        .args(["--headless", "--disable-gpu", "--no-first-run", "--window-size=1440,1000"])
-        .args(["--disable-background-networking", "--disable-component-update", "--disable-sync"])
-        .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
-        .arg(format!("--user-data-dir={}", folder.path().join("profile").display()))
-        .args(["--virtual-time-budget=60000", "--dump-dom"])
-        .arg(format!("file://{}", page.display()))
-        .output()
-        .unwrap();
-    let dump = String::from_utf8_lossy(&output.stdout);
-    let Some(line) = dump.lines().find_map(|line| line.strip_prefix("OUTCOME ")) else {
-        panic!("the scenario did not end: {}", String::from_utf8_lossy(&output.stderr));
-    };
-    let mut outcome: Value = serde_json::from_str(line).unwrap();
-    assert_eq!(outcome["errors"], json!([]));
-    outcome["result"].take()
+    assert_eq!(output.status.code(), Some(status), "{output:?}");
+    play(&page, width, scenario)
 }
 
 #[test]
@@ -64,7 +47,7 @@ fn clicks_show_journeys_steps_and_lines() {
         seen.forward = panels();
         await clickChunk('output', 0, 0);
         seen.backward = panels();
-        await click('.line.moves');
+        await click('.line.moves:nth-child(11)');
         seen.line = panels();
         await click('#picture .flow text');
         seen.pair = panels();
@@ -82,7 +65,7 @@ fn clicks_show_journeys_steps_and_lines() {
     let ranks = [2, 3, 0, 1, 2, 3, 0].iter().enumerate();
     let path: Vec<_> = ranks.map(|(at, rank)| format!("rank {rank}, lane 0, step {at}")).collect();
     assert_eq!(seen["path"]["steps"], json!(path));
-    assert!(seen["path"]["summary"].as_str().unwrap().starts_with("7 steps, from time 0 to "));
+    assert!(seen["path"]["summary"].as_str().unwrap().starts_with("7 steps, from 0.000 to "));
     assert_eq!(seen["path"]["arrows"], json!(["6", "6", "6", "6"]));
     assert!(seen["red"][0].as_u64().unwrap() > 500 && seen["red"][1] == 0, "{}", seen["red"]);
 
@@ -100,8 +83,9 @@ fn clicks_show_journeys_steps_and_lines() {
     // The last move also sends the sum on, but that is no part of making this chunk.
     assert_eq!(seen["backward"]["arrows"], json!(["1", "1", "1"]));
 
-    assert_eq!(seen["line"]["lines"], json!(["5"]));
-    assert_eq!(ranks_of("line").len(), 4);
+    assert_eq!(seen["forward"]["origins"][1], "allreduce_ring.coll:7 and 10");
+    assert_eq!(seen["line"]["lines"], json!(["10"]));
+    assert_eq!(seen["line"]["arrows"], json!(["3", "3", "3", "3"]));
     assert_eq!(seen["pair"]["title"], "From rank 0 to rank 1");
     assert_eq!(ranks_of("pair"), "000000");
     assert!(seen["hover"][0].as_str().unwrap().starts_with("rank 2, lane 0, step 5\n"));
@@ -115,7 +99,7 @@ fn clicks_show_journeys_steps_and_lines() {
 fn packets_order_steps_without_any_wait() {
     let arguments = ["allreduce_direct", "--protocol", "packets"];
     let path = browse(&arguments, "return panels()");
-    assert!(path["summary"].as_str().unwrap().starts_with("3 steps, from time 0 to "), "{path}");
+    assert!(path["summary"].as_str().unwrap().starts_with("3 steps, from 0.000 to "), "{path}");
 }
 
 #[test]
@@ -164,6 +148,145 @@ fn a_ring_of_256_ranks_is_small_and_can_be_explored() {
     assert!(summary.starts_with("511 moves, with 510 chunks sent"), "{summary}");
 }
 
+#[test]
+fn each_line_is_credited_with_its_own_transfers() {
+    let ring = |line| format!("allreduce_ring.coll:{line}");
+    for flags in ["", " --protocol packets", " --buffers registered --direction pull"] {
+        let arguments = format!("allreduce_ring --ranks 4{flags}");
+        let sent = browse(&arguments.split(' ').collect_vec(), "return sentByLine()");
+        assert_eq!(sent, json!({ ring(5): 0, ring(7): 12, ring(10): 12 }), "{flags}");
+    }
+}
+
+#[test]
+fn a_line_that_calls_an_algorithm_selects_its_phase() {
+    let scenario = "
+        const phases = [];
+        for (const line of document.querySelectorAll('#source > :first-child .moves')) {
+            line.click();
+            const [near, far] = [':not(.far)', '.far'].map((kind) => `.flow${kind}:not(.dim)`);
+            const files = texts('#source > :has(.lit) h3').slice(1);
+            phases.push([line.lastChild.textContent, texts(near).length, texts(far).length, files]);
+        }
+        return phases;";
+    let phases = browse(&["allreduce_hierarchical", "--topology", "dgx-h100:2"], scenario);
+    // Each of 16 ranks sends two chunks to each of 7 neighbours, and two chunks along its rail.
+    let expected = json!([
+        ["224", 112, 0, ["reduce_scatter_direct.coll"]],
+        ["32", 0, 16, ["allreduce_ring.coll"]],
+        ["224", 112, 0, ["allgather_direct.coll"]],
+    ]);
+    assert_eq!(phases, expected);
+}
+
+#[test]
+fn the_answers_are_those_of_the_simulator() {
+    let scenario = "
+        const { lanes, steps } = await import('schedule');
+        const { setFocus, stepFocus } = await import('focus');
+        setFocus(stepFocus(lanes.firstStep[lanes.rank.indexOf(0)] + 1));
+        const own = (times) => times.slice(0, lanes.firstStep[lanes.rank.indexOf(1)]);
+        return {
+            answers: text('#answers'), step: text('#details-summary'),
+            starts: own(steps.start), ends: own(steps.end),
+        };";
+    for flags in ["allreduce_ring --size 1MiB", "allreduce --size 300MiB --topology dgx-h100:4"] {
+        let seen = browse(&flags.split(' ').collect_vec(), scenario);
+        let call = json(&format!("sim {flags} --steps"));
+        let figure = |value: &Value| value.as_f64().unwrap();
+        let [machine, link] = ["machine", "busiest_link"].map(|it| call[it].as_str().unwrap());
+        let expected = format!(
+            "{:.2} µs for {} on {machine}, simulated. Busiest link: {link}, {:.1}% of the time.",
+            figure(&call["time_us"]),
+            bytesize::ByteSize(call["bytes"].as_u64().unwrap()),
+            100.0 * figure(&call["busiest_link_busy"]),
+        );
+        assert!(seen["answers"].as_str().unwrap().trim().starts_with(&expected), "{seen}");
+        let steps = call["steps"].as_array().unwrap().iter().filter(|step| step["rank"] == 0);
+        let times =
+            |field| steps.clone().map(|it| (figure(&it[field]) * 1e3).round() as u64).collect_vec();
+        let (starts, ends) = (times("start_us"), times("end_us"));
+        let duration = format!("Takes {:.3} µs", (ends[1] - starts[1]) as f64 / 1e3);
+        assert_eq!((&seen["starts"], &seen["ends"]), (&json!(starts), &json!(ends)));
+        assert!(seen["step"].as_str().unwrap().starts_with(&duration), "{seen}");
+    }
+}
+
+#[test]
+fn tab_goes_through_the_whole_page_and_shortcuts_are_left_alone() {
+    let scenario = "
+        const [panels, cancelled] = [[], []];
+        addEventListener('keydown', (event) => event.defaultPrevented && cancelled.push(event.key));
+        for (await press('Tab'); document.activeElement !== document.body; await press('Tab')) {
+            if (panels.push(document.activeElement.closest('section').id) > 99) break;
+            await press('Control+c', 'Control+f');
+        }
+        return { panels, cancelled };";
+    let seen = browse(&["allreduce_ring"], scenario);
+    let panels = seen["panels"].as_array().unwrap().iter().map(|it| it.as_str().unwrap());
+    let expected = ["timeline", "source", "chunks", "topology", "details"];
+    assert_eq!(panels.dedup().collect_vec(), expected.map(|name| format!("{name}-panel")));
+    assert_eq!(seen["cancelled"], json!([]));
+}
+
+#[test]
+fn every_panel_works_by_keyboard() {
+    let scenario = "
+        const titles = [];
+        const use = async (selector, ...keys) => {
+            await tabTo(selector);
+            await press(...keys);
+            titles.push(text('#details-title'));
+        };
+        await use('#go-to input', '5', 'Enter');
+        await use('#timeline', 'ArrowRight', 'ArrowUp');
+        await use('.line', 'ArrowDown', ' ');
+        await use('#input', 'ArrowDown', 'ArrowRight', 'ArrowRight', 'Enter');
+        await use('#output', 'ArrowUp', 'Enter');
+        await use('#picture', 'ArrowRight', 'ArrowRight');
+        await use('#clear', 'Enter');
+        await use('#details a', 'Enter');
+        return titles;";
+    let expected = [
+        "Moves of rank 5",
+        "Step: rank 4, lane 0, step 1",
+        "Moves of allreduce_ring.coll:7",
+        "Where input[1][2] goes",
+        "What made output[0][0]",
+        "From rank 1 to rank 2",
+        "Critical path",
+    ];
+    let seen = browse(&["allreduce_ring", "--ranks", "8"], scenario);
+    assert_eq!(seen.as_array().unwrap()[..7], expected.map(Value::from));
+    assert!(seen[7].as_str().unwrap().starts_with("Step: rank"), "{seen}");
+}
+
+#[test]
+fn lists_expand_and_a_narrow_window_keeps_the_source_beside_the_timeline() {
+    let scenario = "
+        const [timeline, source] = ['#timeline-panel', '#source-panel']
+            .map((selector) => document.querySelector(selector).getBoundingClientRect());
+        const isBeside = timeline.top === source.top && source.right <= innerWidth;
+        await click('.line.moves');
+        const button = [...document.querySelectorAll('.expand')].find((it) => /^4 more/.test(it.textContent));
+        const list = button.parentElement;
+        button.click();
+        return { isBeside, list: list.textContent };";
+    let seen = browse_in(700, 0, &["allreduce_direct", "--ranks", "8"], scenario);
+    assert_eq!(seen["isBeside"], true);
+    assert_eq!(seen["list"].as_str().unwrap().matches("][").count(), 8, "{seen}");
+}
+
+#[test]
+fn a_wrong_program_opens_on_its_wrong_chunk() {
+    let scenario = "return { verdict: text('#verdict'), fault: text('#fault'), ...panels() }";
+    let seen = browse_in(1440, 1, &["tests/programs/wrong/forgotten_step.coll"], scenario);
+    assert!(seen["verdict"].as_str().unwrap().starts_with("✗ A wrong alltoall on 4 ranks"));
+    assert!(seen["fault"].as_str().unwrap().contains("line 6: t[1][3] = t[0][3], when d = 1"));
+    assert_eq!(seen["title"], "What made output[0][1]");
+    assert!(seen["lines"].as_array().unwrap().contains(&json!("6")), "{seen}");
+}
+
 const MARKUP: &str = r#"<!-- "a" 'b' <img src=x onerror=throw(1)> &amp; {{data}} é"#;
 
 const READ_NAMES: &str = "
@@ -200,7 +323,7 @@ fn a_stored_schedule_needs_no_source_and_its_names_stay_text() {
     fs::write(&path, schedule.to_ron()).unwrap();
     let seen = browse(&[path.to_str().unwrap()], READ_NAMES);
     assert_eq!((&seen["name"], &seen["file"]), (&json!(name), &json!(name)));
-    assert_eq!(seen["code"].as_array().unwrap().len(), schedule.origins.len());
+    assert_eq!(seen["code"].as_array().unwrap().len(), schedule.origins.iter().unique().count());
     assert_eq!((&seen["machine"], &seen["links"]), (&json!("1 domain, 3 links"), &json!(3)));
     assert_eq!(seen["images"], 0);
 }
@@ -215,7 +338,7 @@ fn a_refusal_leaves_the_old_page() {
     let cases: [(&[&str], _, _); 3] = [
         (&["allreduce_ring", "--ranks", "4096"], 2, "at most 512 ranks, not 4096"),
         (&[long.to_str().unwrap()], 2, "at most 50000 lines of source, not 50001"),
-        (&["tests/programs/wrong/ring.coll"], 1, "lacks rank 3's input"),
+        (&["tests/programs/wrong/assignments.coll"], 1, "rank 4 is out of range"),
     ];
     for (arguments, status, cause) in cases {
         let output = report(arguments, &page);

@@ -105,6 +105,7 @@ pub struct Link {
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
 )]
 #[serde(rename_all = "lowercase")]
+#[derive(strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum LinkKind {
     /// NVIDIA's link between GPUs.

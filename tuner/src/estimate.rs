@@ -3,10 +3,8 @@
 //! A long call has too many tiles to simulate them all. The first few tiles are simulated, and the
 //! remaining tiles are assumed to follow at the same interval.
 
-use std::ops::Range;
-
 use hocket_plan::abi::{ChannelBudget, ChannelLayout, Format, Slicing};
-use hocket_plan::{Area, Definition, Rank};
+use hocket_plan::{Area, Definition, LaneId, Rank, StepId};
 
 use crate::events::{Run, Scale};
 use crate::{Error, Launch, Limits, Model, Resource, SimulatedMachine};
@@ -23,6 +21,22 @@ pub struct Usage {
     pub resource: Resource,
     /// The total time for which the resource is busy, in microseconds.
     pub busy_us: f64,
+}
+
+/// When the last block of a lane runs a step, in microseconds from the start of the kernel. The
+/// times are rounded to nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct StepTime {
+    /// The rank that runs the step.
+    pub rank: Rank,
+    /// The step's lane.
+    pub lane: LaneId,
+    /// The step's position in its lane.
+    pub step: StepId,
+    /// When the step's waits are over.
+    pub start_us: f64,
+    /// When its moves are done.
+    pub end_us: f64,
 }
 
 /// What limits the time of a call.
@@ -125,13 +139,17 @@ impl Model {
         }
     }
 
-    /// The time of `tiles` tiles, for which the busiest resource needs `busy_us`.
-    fn running_us(&self, scale: &Scale, tiles: u32, busy_us: f64) -> f64 {
+    fn simulated_tiles(&self, tiles: u32) -> u32 {
         let max_tiles = (MAX_EVENTS / self.steps.len().max(1)).max(2) as u32;
         // On an ideal machine, blocks drift apart until the busiest link is never idle. That link
         // then sets the interval between tiles, so simulating one tile is enough.
         let wanted = if self.machine.is_ideal { 1 } else { self.program.scratch.depth + 3 };
-        let simulated = tiles.min(wanted).min(max_tiles);
+        tiles.min(wanted).min(max_tiles)
+    }
+
+    /// The time of `tiles` tiles, for which the busiest resource needs `busy_us`.
+    fn running_us(&self, scale: &Scale, tiles: u32, busy_us: f64) -> f64 {
+        let simulated = self.simulated_tiles(tiles);
         let run = Run::new(self, scale, simulated, |_, _, _| {});
         let (end, earlier) = (run.end_of(simulated - 1), simulated.saturating_sub(3));
         let interval = (end - run.end_of(earlier)) / f64::from((simulated - 1 - earlier).max(1));
@@ -157,19 +175,29 @@ impl Model {
         Some(move |bytes| rate.as_ref().map_or(0.0, |rate| rate.time_us(bytes)).max(latency))
     }
 
-    /// Simulates one tile with chunks of `chunk_bytes` and one block for each lane. Returns the
-    /// start and end of every step in microseconds, lane after lane.
-    pub fn timeline(&self, chunk_bytes: u64) -> Vec<Range<f64>> {
-        let scale = Scale {
-            slice: chunk_bytes as f64,
-            blocks: 1.0,
-            cold: 0.0,
-            evicted: 0.0,
-            slowdown: 1.0,
-        };
-        let mut spans = vec![0.0..0.0; self.steps.len()];
-        Run::new(self, &scale, 1, |step, start, end| spans[step] = start.last..end.last);
-        spans
+    /// Returns when each step of an estimate's first tile runs, lane after lane. Only the ranks that
+    /// are [simulated](Self::simulated_for) are listed.
+    pub fn timeline(&self, estimate: &Estimate) -> Vec<StepTime> {
+        let (scale, tiles) = (self.scale(&estimate.slicing), estimate.slicing.tiles);
+        let mut spans = vec![None; self.steps.len()];
+        Run::new(self, &scale, self.simulated_tiles(tiles), |step, start, end| {
+            spans[step].get_or_insert([start, end].map(|time| (time.last * 1e3).round() / 1e3));
+        });
+        let mut times = Vec::with_capacity(spans.len());
+        for lanes in self.lanes.chunk_by(|a, b| a.rank == b.rank) {
+            for (own, lane) in lanes.iter().zip((0..).map(LaneId)) {
+                times.extend(own.steps.clone().zip((0..).map(StepId)).map(|(index, step)| {
+                    let [start_us, end_us] = spans[index as usize].expect("every step runs");
+                    StepTime { rank: own.rank, lane, step, start_us, end_us }
+                }));
+            }
+        }
+        times
+    }
+
+    /// Returns the rank that is simulated in place of `rank`, and whose steps take the same times.
+    pub fn simulated_for(&self, rank: Rank) -> Rank {
+        self.orbits.representative(rank)
     }
 
     pub(crate) fn slicing(&self, bytes: u64, launch: Launch) -> Result<Slicing, Error> {

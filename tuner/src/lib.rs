@@ -28,7 +28,7 @@ mod switching;
 pub use assumed::assumed_hardware;
 pub use constants::{Constants, Efficiency, Processor, Proxy};
 pub use error::Error;
-pub use estimate::{Bottleneck, Estimate, Usage};
+pub use estimate::{Bottleneck, Estimate, StepTime, Usage};
 pub use fit::fit;
 pub use launch::{Launch, Limits};
 pub use machine::SimulatedMachine;

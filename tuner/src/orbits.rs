@@ -124,6 +124,11 @@ impl Orbits {
         restricted(symmetry, &self.periods)
     }
 
+    /// Returns the rank that is simulated in place of `rank`.
+    pub fn representative(&self, rank: Rank) -> Rank {
+        self.symmetry.split(rank).of
+    }
+
     pub fn id(&self, resource: Resource) -> ResourceId {
         let of_rank = |rank| self.of_rank[self.symmetry.position(rank)];
         match resource {

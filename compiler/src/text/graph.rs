@@ -32,7 +32,9 @@ impl Printer {
                 graph.message(id).map(|batch| format!("message {}", batch.index())),
                 (lane != LaneId(0)).then(|| format!("lane {lane}")),
             ];
-            let ending = self.ending(&notes.into_iter().flatten().collect_vec(), origin);
+            let absorbed = graph.absorbed_origins.get(&id).into_iter().flatten().copied();
+            let origins = absorbed.chain([origin]).chain(graph.output_origins(id));
+            let ending = self.ending(&notes.into_iter().flatten().collect_vec(), origins);
             let outputs = graph.outputs(id).map(|chunk| format!("output[{rank}][{chunk}]"));
             let names = std::iter::once(name(id.into())).chain(outputs).join(", ");
             text.line(0, format_args!("rank {rank}: {names} = {definition}{ending}"));

@@ -38,11 +38,15 @@ impl Printer {
         text
     }
 
-    /// Formats the end of a line: any `notes` in brackets, and then the source line if it is known.
-    pub(super) fn ending(&self, notes: &[String], origin: OriginId) -> String {
+    /// Formats the end of a line: any `notes` in brackets, and then the known source lines.
+    pub(super) fn ending(
+        &self,
+        notes: &[String],
+        origins: impl IntoIterator<Item = OriginId>,
+    ) -> String {
         let notes = (!notes.is_empty()).then(|| format!(" ({})", notes.join(", ")));
-        let origin = self.origins.get(origin.index()).map(|origin| format!("  # {origin}"));
-        notes.into_iter().chain(origin).collect()
+        let lines = Some(Origin::describe(&self.origins, origins)).filter(|it| !it.is_empty());
+        notes.into_iter().chain(lines.map(|lines| format!("  # {lines}"))).collect()
     }
 
     /// Returns what there is to say about a move that `rank` makes, besides its places.

@@ -111,7 +111,7 @@ impl Printer {
     }
 
     fn move_line(&self, rank: Rank, one: &Move) -> String {
-        assignment(&one.to, &one.from) + &self.ending(&self.notes(rank, one), one.origin)
+        assignment(&one.to, &one.from) + &self.ending(&self.notes(rank, one), one.origins())
     }
 }
 

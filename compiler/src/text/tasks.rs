@@ -40,7 +40,7 @@ impl Printer {
                 notes.extend(replaced.map(|old| format!("overwrites {}", name(&old))));
                 let assignment =
                     assignment(tasks.to(id).iter().map(name), tasks.from(id).iter().map(name));
-                let ending = self.ending(&notes, one.origin);
+                let ending = self.ending(&notes, one.origins());
                 text.line(1, format_args!("lane {lane}, level {level}: {assignment}{ending}"));
             }
         }

@@ -12,7 +12,7 @@ pub fn print_trace(trace: &Trace, target: &Target) -> String {
         let (operation, sources, destinations) = trace.operation(position);
         let sources = sources.iter().map(|source| cell_name(&source.cell));
         let assignment = assignment(destinations.iter().map(cell_name), sources);
-        hints(operation.hints) + &assignment + &printer.ending(&[], operation.origin)
+        hints(operation.hints) + &assignment + &printer.ending(&[], [operation.origin])
     };
     for group in trace.groups() {
         match group.len() {

@@ -41,6 +41,10 @@ impl Expander<'_> {
         self.group = Group::new(self.group.ranks.clone(), root, self.layouts);
         self.enter(item, actuals, None, |this| {
             let header = this.header(item, true)?;
+            // The body of a collective has already been run once, as its definition.
+            if let (ItemKind::Collective { .. }, Some(journal)) = (&item.kind, &mut this.journal) {
+                journal.printed.clear();
+            }
             this.start_trace(item, header, unit)?;
             this.run_body(item)?;
             this.finish_trace(item.name.span)
@@ -62,7 +66,8 @@ impl Expander<'_> {
             );
             return Err(Stop::unsuitable(error.hint(did_you_mean(name, names()))));
         }
-        let algorithm = || self.program.scope.get(text).map(|&item| Value::Item(item));
+        let is_value = |id: &&ItemId| !matches!(self.program.item(**id).kind, ItemKind::Constant);
+        let algorithm = || self.program.scope.get(text).filter(is_value).map(|&it| Value::Item(it));
         let literal =
             text.parse().map(Value::Integer).ok().or(text.parse().map(Value::Boolean).ok());
         let value = literal.or_else(algorithm).ok_or_else(|| {
@@ -94,7 +99,7 @@ impl Expander<'_> {
                     chunks: 1,
                 });
             }
-            ItemKind::Function => unreachable!("functions are called as functions"),
+            ItemKind::Function | ItemKind::Constant => unreachable!("these have no header"),
         };
 
         let (counts, others): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| {
@@ -142,6 +147,7 @@ impl Expander<'_> {
         self.finish_trace(item.name.span)?;
         (self.group, self.locals) = (outer, variables);
         self.origins.clear();
+        self.callers.clear();
         self.trace.take().expect("it was started above").outputs().map_err(|fault| {
             Stop::fatal(Diagnostic::new(item.name.span, format!("this definition {fault}")))
         })
@@ -173,6 +179,10 @@ impl Expander<'_> {
                 Region::whole("", buffer, self.group.ranks.clone(), chunks, 1)
             });
         self.trace = Some(trace);
+        if let Some(journal) = &mut self.journal {
+            (journal.buffers, journal.operations) =
+                (vec!["input".into(), "output".into()], Vec::new());
+        }
         self.group.set_buffers(&input, &output, chunks, unit as u32);
         Ok(())
     }
@@ -289,7 +299,7 @@ impl Expander<'_> {
         let defines_all =
             collective.kind().is_some_and(|kind| !matches!(kind, Kind::Reduce | Kind::Gather));
         let staged = (must_stage || !defines_all)
-            .then(|| self.add_buffer("output", target.chunks.len(), 1, span))
+            .then(|| self.add_buffer("result", target.chunks.len(), 1, span))
             .transpose()?;
         self.group.set_buffers(
             source,

@@ -6,10 +6,11 @@ use hocket_plan::{AxisSet, Cell, LaneId, Operation, Rank, Read, Trace, WriteId};
 use smallvec::SmallVec;
 
 use super::expander::{Assignment, Expander, Pending};
+use super::journal::Moment;
 use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::request::Exceeded;
 use super::value::{Region, Value};
-use crate::ast::{Expr, ExprKind, ItemKind};
+use crate::ast::{Expr, ExprKind};
 use crate::sources::Span;
 
 /// A dry run begins once the assignments have read and written this many chunks. Each of those
@@ -35,6 +36,7 @@ impl Expander<'_> {
         let (ranks, images) = (self.group.ranks.clone(), self.images_in_group());
         self.add_cells(chunks.saturating_mul(ranks.len().div_ceil(images.into())), span)?;
         let buffer = self.store.add_buffer(chunks as u32, None);
+        self.journal.iter_mut().for_each(|journal| journal.buffers.push(name.into()));
         Ok(Region::whole(name, buffer, ranks, chunks as u32, unit))
     }
 
@@ -52,26 +54,31 @@ impl Expander<'_> {
         self.charge(cells, span)
     }
 
-    pub(super) fn assign(&mut self, target: &Expr, value: &Expr, span: Span) -> Outcome<()> {
+    /// Assigns to the chunks `target`, which the text at `target_span` names.
+    pub(super) fn assign(
+        &mut self,
+        target: Value,
+        target_span: Span,
+        value: &Expr,
+        span: Span,
+    ) -> Outcome<()> {
         self.assignments += 1;
-        let target = match self.evaluate(target)? {
+        let target = match target {
             Value::Chunks(region) if region.is_input => {
                 return fail(
-                    target.span,
+                    target_span,
                     "`input` cannot be written",
                     "use `output`, or declare `scratch name[chunks]`",
                 );
             }
             Value::Chunks(region) => region,
-            other => return mismatch(target.span, "chunks or a variable to assign to", &other),
+            other => return mismatch(target_span, "chunks or a variable to assign to", &other),
         };
         let result = match &value.kind {
             ExprKind::Call(callee, arguments) => {
                 let (function, actuals) = (self.evaluate(callee)?, self.actuals(arguments)?);
                 match function {
-                    Value::Item(item)
-                        if !matches!(self.program.item(item).kind, ItemKind::Function) =>
-                    {
+                    Value::Item(item) if self.program.item(item).kind.is_runnable() => {
                         return self.call_algorithm(item, actuals, target, span);
                     }
                     _ => self.apply(function, actuals, callee.span, value.span)?,
@@ -210,7 +217,8 @@ impl Expander<'_> {
             via_nvls: hints.via_nvls,
         };
         let operation = Operation { hints, keeps_order, origin: self.origin(*span) };
-        let pending = Pending { reads, target: target.clone(), operation, span: *span };
+        let iteration = self.journal.as_ref().and_then(|journal| journal.iteration.clone());
+        let pending = Pending { reads, target: target.clone(), operation, span: *span, iteration };
         match &mut self.step {
             Some(all) => {
                 all.push(pending);
@@ -246,7 +254,7 @@ impl Expander<'_> {
         let trace = self.trace.as_mut().expect("chunks exist only once there is a trace");
         let (first, mut written, mut twice) =
             (trace.next_write(), SmallVec::<[Cell; 2]>::new(), None);
-        for pending @ Pending { reads, target, operation, span } in assignments {
+        for pending @ Pending { reads, target, operation, span, iteration } in assignments {
             let width = reads.len() / target.chunks.len().max(1) as usize;
             for (chunk, sources) in (0..).zip(reads.chunks(width.max(1))) {
                 written.clear();
@@ -262,6 +270,9 @@ impl Expander<'_> {
                         .ok_or(Stop::Exceeded(Exceeded::Hops))?;
                 }
                 trace.push(sources, &written, *operation).or(Err(Stop::TooLarge(*span)))?;
+                if let Some(journal) = &mut self.journal {
+                    journal.operations.push(Moment { span: *span, iteration: iteration.clone() });
+                }
             }
         }
         trace.commit();

@@ -16,6 +16,8 @@ fn pair(a: Value, b: Value) -> Value {
 
 fn usage(builtin: Builtin) -> &'static str {
     match builtin {
+        Builtin::Abs => "a number",
+        Builtin::Print => "values and texts, and has no result",
         Builtin::Enumerate | Builtin::Pairs | Builtin::Reverse => "a list",
         Builtin::Len => "a list or a buffer",
         Builtin::Log2 => "a positive number",
@@ -52,6 +54,14 @@ impl Expander<'_> {
             })
         };
         Ok(match (builtin, arguments) {
+            (Abs, &[Value::Integer(number)]) => match number.checked_abs() {
+                Some(number) => Value::Integer(number),
+                None => return fail(span, "the result does not fit in 64 bits", ""),
+            },
+            (Abs, [Value::Varying(number)]) => {
+                let absolute = number.multiply(-1).and_then(|it| extreme(Max, number, &it));
+                absolute.ok_or(Stop::Asymmetric(span))?.into()
+            }
             (Len, [of]) => match i64::try_from(extent(of, span)?) {
                 Ok(len) => Value::Integer(len),
                 Err(_) => return fail(span, "the result does not fit in 64 bits", ""),

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::expander::Expander;
 use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::value::Value;
-use crate::ast::{Argument, Expr, Item, ItemKind};
+use crate::ast::{Argument, Builtin, Expr, Item};
 use crate::diagnostic::{Diagnostic, did_you_mean};
 use crate::sources::Span;
 
@@ -45,6 +45,9 @@ impl Expander<'_> {
         span: Span,
     ) -> Outcome<Value> {
         let function = self.evaluate(callee)?;
+        if let Value::Builtin(Builtin::Print) = function {
+            return self.print(arguments);
+        }
         let actuals = self.actuals(arguments)?;
         self.apply(function, actuals, callee.span, span)
     }
@@ -69,12 +72,16 @@ impl Expander<'_> {
             }
             Value::Item(id) => {
                 let item = self.program.item(id);
-                if !matches!(item.kind, ItemKind::Function) {
+                if item.kind.is_runnable() {
                     let hint = format!("write `output[group] = {}(input[group])`", item.name.text);
                     return fail(span, "an algorithm's result must be assigned to chunks", &hint);
                 }
+                let parameters = || item.parameters.iter().map(|it| &it.name).collect();
+                let run = |this: &mut Self| {
+                    this.as_iteration(None, parameters, |this| this.block(&item.body))
+                };
                 self.remembered(id, actuals, |this, actuals| {
-                    this.enter(item, actuals, Some(span), |this| match this.block(&item.body) {
+                    this.enter(item, actuals, Some(span), |this| match run(this) {
                         Err(Stop::Return(value)) => Ok(value),
                         outcome => outcome.map(|()| Value::Nothing),
                     })
@@ -115,6 +122,7 @@ impl Expander<'_> {
         }
         self.locals.truncate(self.frame);
         self.calls.truncate(outer_calls);
+        self.callers.truncate(outer_calls);
         self.frame = outer_frame;
         outcome
     }

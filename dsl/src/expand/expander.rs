@@ -3,12 +3,14 @@
 use std::rc::Rc;
 
 use hocket_plan::{
-    AxisSet, Digits, Families, MAX_CELLS, Operation, OriginId, Read, Symmetry, Target, Trace,
+    AxisSet, Digits, Families, MAX_CELLS, Operation, Origin, OriginId, Read, Symmetry, Target,
+    Trace,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::group::{Group, Layouts};
+use super::journal::{Iteration, Journal};
 use super::lists::Lifter;
 use super::number::Number;
 use super::outcome::{Outcome, Stop};
@@ -35,6 +37,7 @@ pub struct Pending {
     pub target: Rc<Region>,
     pub operation: Operation,
     pub span: Span,
+    pub iteration: Option<Rc<Iteration>>,
 }
 
 /// The hints that apply to the current statement.
@@ -82,7 +85,11 @@ pub struct Expander<'a> {
     pub asymmetry: Option<(Progress, Span)>,
     /// The trace so far. It is `None` until the algorithm's header has been evaluated.
     pub trace: Option<Trace>,
-    pub origins: FxHashMap<Span, OriginId>,
+    /// The origin of each statement or call, by its place and its caller.
+    pub origins: FxHashMap<(Span, Option<OriginId>), OriginId>,
+    /// The origins of the first of the `calls`, as far as they have been needed.
+    pub callers: Vec<OriginId>,
+    pub journal: Option<Journal>,
     /// The variables of all the active calls.
     pub locals: Vec<Value>,
     /// The index in `locals` at which the variables of the innermost call start.
@@ -149,6 +156,8 @@ impl<'a> Expander<'a> {
             asymmetry: None,
             trace: None,
             origins: FxHashMap::default(),
+            callers: Vec::new(),
+            journal: None,
             locals: Vec::new(),
             frame: 0,
             calls: Vec::new(),
@@ -220,15 +229,25 @@ impl<'a> Expander<'a> {
         }
     }
 
+    /// Returns the origin of a statement in the innermost call.
     pub fn origin(&mut self, span: Span) -> OriginId {
-        if let Some(&known) = self.origins.get(&span) {
-            return known;
+        while let Some(&call) = self.calls.get(self.callers.len()) {
+            // A recursive call gets the origin that it had the first time, so that a recursion adds
+            // only as many origins as it has statements.
+            let earlier = self.calls[..self.callers.len()].iter().rposition(|&it| it == call);
+            let origin = earlier.map(|level| self.callers[level]);
+            let origin = origin.unwrap_or_else(|| self.origin_under_callers(call));
+            self.callers.push(origin);
         }
-        let origin = self.program.source(span).origin(span);
-        let origins = &mut self.trace().origins;
-        origins.push(origin);
-        let id = OriginId::at(origins.len() - 1);
-        self.origins.insert(span, id);
-        id
+        self.origin_under_callers(span)
+    }
+
+    fn origin_under_callers(&mut self, span: Span) -> OriginId {
+        let caller = self.callers.last().copied();
+        *self.origins.entry((span, caller)).or_insert_with(|| {
+            let origins = &mut self.trace.as_mut().expect("an assignment needs a trace").origins;
+            origins.push(Origin { caller, ..self.program.source(span).origin(span) });
+            OriginId::at(origins.len() - 1)
+        })
     }
 }

@@ -7,7 +7,7 @@ use super::number::Number;
 use super::operators::range;
 use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::value::{List, Value};
-use crate::ast::{Binding, Clause, Expr, ExprKind, Name};
+use crate::ast::{Binding, Clause, Expr, ExprKind, ItemKind, Name};
 use crate::diagnostic::Diagnostic;
 use crate::sources::Span;
 
@@ -24,14 +24,15 @@ impl Expander<'_> {
             return Ok(self.locals[self.frame + slot as usize].clone());
         }
         let value = self.nested(expression.span, |this| this.evaluate_kind(expression))?;
-        if value.nesting() > MAX_LIST_NESTING {
-            return fail(
-                expression.span,
-                format!("lists nest more than {MAX_LIST_NESTING} deep"),
-                "",
-            );
+        self.check_nesting(value.nesting(), expression.span).map(|()| value)
+    }
+
+    #[inline]
+    pub(super) fn check_nesting(&self, nesting: u32, span: Span) -> Outcome<()> {
+        match nesting {
+            ..=MAX_LIST_NESTING => Ok(()),
+            _ => fail(span, format!("lists nest more than {MAX_LIST_NESTING} deep"), ""),
         }
-        Ok(value)
     }
 
     fn evaluate_kind(&mut self, &Expr { ref kind, span }: &Expr) -> Outcome<Value> {
@@ -39,13 +40,17 @@ impl Expander<'_> {
         Ok(match kind {
             Integer(number) => Value::Integer(*number),
             Boolean(truth) => Value::Boolean(*truth),
+            Text(_) => return fail(span, "only `print` takes a text", ""),
             Name(name) => match name.binding {
                 Binding::Predefined(predefined) => {
                     self.charge(self.group.cost_of(predefined, self.target), span)?;
                     self.group.predefined(predefined, self.target, span)?
                 }
                 Binding::Builtin(builtin) => Value::Builtin(builtin),
-                Binding::Item(item) => Value::Item(item),
+                Binding::Item(item) => match self.program.item(item).kind {
+                    ItemKind::Constant => self.apply(Value::Item(item), Vec::new(), span, span)?,
+                    _ => Value::Item(item),
+                },
                 _ => unreachable!("names are resolved, and variables are evaluated earlier"),
             },
             List(items) => items.iter().map(|item| self.evaluate(item)).collect::<Outcome<_>>()?,
@@ -108,7 +113,13 @@ impl Expander<'_> {
         self.charge(items, span)
     }
 
-    fn index(&mut self, of: Value, of_span: Span, index: Value, span: Span) -> Outcome<Value> {
+    pub(super) fn index(
+        &mut self,
+        of: Value,
+        of_span: Span,
+        index: Value,
+        span: Span,
+    ) -> Outcome<Value> {
         let extent = extent(&of, of_span)?;
         let what = match &of {
             Value::Chunks(region) if region.has_ranks => "chunk",
@@ -172,6 +183,9 @@ impl Expander<'_> {
         }
         let hint = match extent {
             0 => "there is nothing to choose from".into(),
+            _ if number.value < 0 && what == "index" => {
+                "the last item is `list[len(list) - 1]`".into()
+            }
             1 => format!("the only {what} here is 0"),
             _ => format!("it must be 0 to {}; `% {extent}` wraps around", extent - 1),
         };

@@ -14,6 +14,7 @@ use hocket_plan::{AxisSet, Digit, Digits};
 use itertools::Itertools;
 
 use super::expander::Expander;
+use super::items::holds_only_chunks;
 use super::lists::lift;
 use super::loop_budget::{first_slot, inside};
 use super::outcome::{Outcome, Stop};
@@ -99,6 +100,10 @@ impl Expander<'_> {
                 !matches!(name.binding, Binding::Local(slot) if slot < first
                     && !matches!(self.locals[self.frame + slot as usize], Value::Chunks(_)))
             }
+            StatementKind::Assign(target, _) => target.indexed_variable().is_none_or(|name| {
+                name.slot() >= first
+                    || holds_only_chunks(&self.locals[self.frame + name.slot() as usize])
+            }),
             _ => inside(statement).all(|inner| self.is_self_contained(inner, first)),
         }
     }

@@ -28,7 +28,10 @@ mod calls;
 mod expander;
 mod expressions;
 mod group;
+mod history;
 mod images;
+mod items;
+mod journal;
 mod lists;
 mod loop_budget;
 mod loops;
@@ -36,6 +39,7 @@ mod memo;
 mod number;
 mod operators;
 mod outcome;
+mod printing;
 mod region;
 mod remembering;
 mod request;
@@ -43,19 +47,25 @@ mod statements;
 mod store;
 mod value;
 
-use hocket_plan::{MAX_CELLS, TooLarge, Trace};
+use hocket_plan::{Cell, MAX_CELLS, Target, TooLarge, Trace};
 
 use crate::ast::ItemId;
 use crate::diagnostic::Diagnostic;
+use crate::program::Program;
 use crate::sources::Span;
 pub use expander::Inputs;
 use expander::{Expander, Guess, Progress};
 use group::Layouts;
+use history::Run;
+use journal::Journal;
 use outcome::Stop;
 pub use request::{Exceeded, Limits, Request};
 
 /// The most guesses that are tried for one symmetry of the machine.
 const MAX_GUESSES: usize = 8;
+
+/// The most chunks that a run with a journal may access. A history is not worth more memory.
+const MAX_JOURNAL_CHUNKS: u64 = 1 << 22;
 
 /// Why an expansion with one guess has given no trace.
 enum Failure {
@@ -73,6 +83,8 @@ struct Expansion<'a> {
     layouts: Layouts,
     unit: u64,
     asymmetry: Option<(Progress, Span)>,
+    /// If a journal is kept, that of the latest attempt.
+    journal: Option<Journal>,
 }
 
 /// `is_symmetric` says whether the algorithm's collective treats all ranks alike.
@@ -81,8 +93,7 @@ pub fn expand(
     item: ItemId,
     is_symmetric: bool,
 ) -> Result<Result<Trace, Exceeded>, Vec<Diagnostic>> {
-    let (target, layouts) = (inputs.target, Layouts::default());
-    let mut expansion = Expansion { inputs, item, layouts, unit: 1, asymmetry: None };
+    let (target, mut expansion) = (inputs.target, Expansion::new(inputs, item));
     let symmetries = (is_symmetric && target.uses_symmetry).then(|| target.symmetries());
     let mut attempts = symmetries
         .into_iter()
@@ -110,7 +121,51 @@ pub fn expand(
     }
 }
 
-impl Expansion<'_> {
+/// Returns the lines that the algorithm `item` prints.
+pub fn printed(program: &Program, target: &Target, request: &Request, item: ItemId) -> Vec<String> {
+    let (outcome, Journal { mut printed, .. }, _) =
+        with_journal(program, target, request, item, None);
+    if let Err(Failure::TooLarge(..)) = outcome {
+        printed.push("... with this many ranks, the rest is not printed".into());
+    }
+    printed
+}
+
+/// Returns the first wrong output chunk of the algorithm `item`, with an error that explains it.
+pub fn find_wrong_chunk(
+    program: &Program,
+    target: &Target,
+    request: &Request,
+    item: ItemId,
+) -> Option<(Cell, Diagnostic)> {
+    let run = |as_step| {
+        let (outcome, journal, unit) = with_journal(program, target, request, item, as_step);
+        Run::new(outcome.ok()?, journal, unit)
+    };
+    let is_right = |list| run(Some(list)).is_some_and(|run| run.wrong_outputs().next().is_none());
+    run(None)?.explain(program, program.item(item), is_right)
+}
+
+/// Expands every rank and keeps a journal. Also returns the pieces in each of the author's chunks.
+fn with_journal(
+    program: &Program,
+    target: &Target,
+    request: &Request,
+    item: ItemId,
+    as_step: Option<Span>,
+) -> (Result<Trace, Failure>, Journal, u64) {
+    let limits = Limits { chunks: Some(MAX_JOURNAL_CHUNKS), ..Limits::default() };
+    let mut expansion = Expansion::new(Inputs { program, target, request, limits }, item);
+    expansion.journal = Some(Journal { as_step, ..Journal::default() });
+    let outcome = expansion.with_guess(&Guess::default());
+    (outcome, expansion.journal.expect("an attempt gives it back"), expansion.unit)
+}
+
+impl<'a> Expansion<'a> {
+    fn new(inputs: Inputs<'a>, item: ItemId) -> Self {
+        Self { inputs, item, layouts: Layouts::default(), unit: 1, asymmetry: None, journal: None }
+    }
+
     fn with_symmetry(&mut self, first: Guess) -> Result<Trace, Failure> {
         let (mut guesses, mut tried) = (vec![first], Vec::new());
         while let Some(guess) = guesses.pop().filter(|_| tried.len() < MAX_GUESSES) {
@@ -131,7 +186,11 @@ impl Expansion<'_> {
         loop {
             let mut expander =
                 Expander::new(self.inputs, &mut self.layouts, guess.clone(), may_dry_run);
-            match expander.run_main(self.item, self.unit) {
+            let start_again = |old: Journal| Journal { as_step: old.as_step, ..Journal::default() };
+            expander.journal = self.journal.take().map(start_again);
+            let outcome = expander.run_main(self.item, self.unit);
+            self.journal = expander.journal.take();
+            match outcome {
                 Err(Stop::Subdivide(factor, span)) if expander.errors.is_empty() => {
                     self.subdivide(factor, span)?;
                     continue;

@@ -41,6 +41,7 @@ impl Expander<'_> {
                 }
                 let hint = match (operator, &a) {
                     (Add, Value::Chunks(_)) => "chunks are combined with `reduce(a, b)`",
+                    (Multiply, Value::List(_)) => "write `[value for i in 0..n]` to repeat a value",
                     _ => "",
                 };
                 let sign: &str = operator.into();

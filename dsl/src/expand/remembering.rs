@@ -68,7 +68,10 @@ impl Expander<'_> {
         }
         let argument = |actual: &Actual| (actual.name.map(String::from), actual.value.clone());
         let arguments: Vec<_> = actuals.iter().map(argument).collect();
-        let effects = |this: &Self| (this.assignments, this.store.buffer_count());
+        let effects = |this: &Self| {
+            let printed = this.journal.as_ref().map(|journal| journal.printed.len());
+            (this.assignments, this.store.buffer_count(), printed)
+        };
         let (before, budget) = (effects(self), self.budget);
         self.functions += 1;
         let outcome = run(self, actuals);

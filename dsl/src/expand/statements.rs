@@ -49,7 +49,10 @@ impl Expander<'_> {
             }
             For(pattern, list, body) => {
                 self.check_loop_budget(statement)?;
-                self.run_loop(pattern, list, body)
+                match self.journal.as_ref().is_some_and(|it| it.as_step == Some(list.span)) {
+                    true => self.simultaneously(|this| this.run_loop(pattern, list, body)),
+                    false => self.run_loop(pattern, list, body),
+                }
             }
             If(arms, otherwise) => {
                 let chosen = self.choose(arms)?;
@@ -81,23 +84,7 @@ impl Expander<'_> {
                 false => Err(Stop::unsuitable(Diagnostic::new(condition.span, message))),
             },
             Return(value) => Err(Stop::Return(self.evaluate(value)?)),
-            Assign(target, value) => match &target.kind {
-                ExprKind::Name(name) if self.is_variable(name) => {
-                    let value = self.evaluate(value)?;
-                    self.set(name, value);
-                    Ok(())
-                }
-                // A failed assignment to chunks cannot change what later statements do, so go on
-                // and look for more errors.
-                _ => match self.assign(target, value, statement.span) {
-                    Err(Stop::Error(mut error)) if self.symmetry().is_trivial() => {
-                        error.calls.extend(self.calls.iter().rev());
-                        self.note(*error);
-                        Ok(())
-                    }
-                    outcome => outcome,
-                },
-            },
+            Assign(target, value) => self.assignment(target, value, statement.span),
             Evaluate(call) => match self.evaluate(call)? {
                 Value::Nothing => Ok(()),
                 _ => fail(
@@ -106,6 +93,42 @@ impl Expander<'_> {
                     "assign it to chunks, or name it with `let`",
                 ),
             },
+        }
+    }
+
+    /// Assigns to a variable, to an item of a list, or to chunks.
+    fn assignment(&mut self, target: &Expr, value: &Expr, span: Span) -> Outcome<()> {
+        let list = target.indexed_variable().filter(|name| self.is_variable(name));
+        let chunks = match (&target.kind, list) {
+            (ExprKind::Name(name), _) if self.is_variable(name) => {
+                let value = self.evaluate(value)?;
+                self.set(name, value);
+                return Ok(());
+            }
+            (ExprKind::Name(Name { binding: Binding::Item(_), text, .. }), _) => {
+                let hint = format!("declare a variable with `let {text} = ...`");
+                return fail(target.span, format!("`{text}` cannot be changed"), &hint);
+            }
+            (_, Some(variable)) => {
+                let mut path = Vec::new();
+                let old = self.follow_path(target, &mut path)?;
+                if !matches!(old, Value::Chunks(_)) {
+                    drop(old);
+                    return self.assign_item(variable, &path, value);
+                }
+                Ok(old)
+            }
+            _ => self.evaluate(target),
+        };
+        // A failed assignment to chunks cannot change what later statements do, so go on and look
+        // for more errors.
+        match chunks.and_then(|chunks| self.assign(chunks, target.span, value, span)) {
+            Err(Stop::Error(mut error)) if self.symmetry().is_trivial() => {
+                error.calls.extend(self.calls.iter().rev());
+                self.note(*error);
+                Ok(())
+            }
+            outcome => outcome,
         }
     }
 
@@ -127,7 +150,10 @@ impl Expander<'_> {
         body: &mut dyn FnMut(&mut Self) -> Outcome<()>,
     ) -> Outcome<()> {
         self.charge(items.len().saturating_mul(STEPS_PER_ITERATION), span)?;
-        items.iter().try_for_each(|item| self.bind(pattern, item).and_then(|()| body(self)))
+        items.iter().try_for_each(|item| {
+            self.bind(pattern, item)?;
+            self.as_iteration(Some(span), || pattern.names(), &mut *body)
+        })
     }
 
     /// Returns the first arm whose condition is true.

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use thiserror::Error;
 
 use super::entry::{Entry, LocalRanks, PAGE_ENTRIES, flags};
+use super::lines::{LineSetId, LineSets};
 use super::posts::{Post, posts};
 use super::ring::Ring;
 use super::shape::{Fan, MoveShape, Stage};
@@ -32,8 +33,8 @@ pub struct TooWide {
     places: usize,
 }
 
-/// The rank that an entry waits for and the entry's source line, for error messages.
-pub type EntrySource = (Option<Rank>, Option<OriginId>);
+/// The rank that an entry waits for and the entry's source lines, for error messages.
+pub type EntrySource = (Option<Rank>, Option<LineSetId>);
 type Row = (Entry, EntrySource);
 type StageRows = (Stage, Vec<Row>);
 /// A move, with the number of inputs that have been reduced into each source. That list is empty
@@ -48,6 +49,7 @@ pub struct LaneEncoder<'a> {
     senders: &'a FxHashMap<Place, Rank>,
     /// The part's [`terms`](crate::Part::terms) for the moves that have not been encoded yet.
     pub terms: &'a [u32],
+    lines: &'a mut LineSets,
     pub body: Vec<Row>,
     pub stages: Vec<Stage>,
     last_header: usize,
@@ -74,6 +76,7 @@ impl<'a> LaneEncoder<'a> {
         local_ranks: &'a LocalRanks,
         lane: LaneId,
         terms: &'a [u32],
+        lines: &'a mut LineSets,
     ) -> Self {
         let (body, stages) = (Vec::new(), Vec::new());
         Self {
@@ -82,6 +85,7 @@ impl<'a> LaneEncoder<'a> {
             lane,
             senders,
             terms,
+            lines,
             body,
             stages,
             last_header: 0,
@@ -95,7 +99,8 @@ impl<'a> LaneEncoder<'a> {
         for (index, step) in lane.steps.iter().enumerate() {
             self.step(StepId::at(index), step)?;
         }
-        let origin = lane.steps.iter().flat_map(|step| &step.moves).last().map(|one| one.origin);
+        let last = lane.steps.iter().flat_map(|step| &step.moves).last();
+        let origin = last.and_then(|one| self.lines.add(one.origins()));
         let closing = lane.closing.iter().map(|wait| self.wait(wait, flags::LAST_TILE, origin));
         let agreements = lane
             .agree_last
@@ -107,7 +112,7 @@ impl<'a> LaneEncoder<'a> {
         Ok(())
     }
 
-    fn wait(&self, wait: &Wait, when: u32, origin: Option<OriginId>) -> Row {
+    fn wait(&self, wait: &Wait, when: u32, origin: Option<LineSetId>) -> Row {
         let when = if wait.credit { flags::AWAITS_CREDIT } else { when };
         let entry = Entry::counter(
             self.local_ranks,
@@ -119,7 +124,7 @@ impl<'a> LaneEncoder<'a> {
     }
 
     fn step(&mut self, id: StepId, step: &Step) -> Result<(), TooWide> {
-        let origin = step.moves.first().map(|one| one.origin);
+        let origin = self.lines.add(step.moves.iter().flat_map(Move::origins));
         let mut stages: Vec<StageRows> = Vec::new();
         for waits in step.waits.chunks(MAX_COUNTERS) {
             let rows = waits.iter().map(|wait| self.wait(wait, 0, origin)).collect();
@@ -176,7 +181,7 @@ impl<'a> LaneEncoder<'a> {
     }
 
     /// Encodes puts and gets as stages. Each post has one source and one destination.
-    fn posts(&self, moves: &[Counted]) -> Vec<StageRows> {
+    fn posts(&mut self, moves: &[Counted]) -> Vec<StageRows> {
         let pairs =
             posts(moves.iter().map(|it| it.0)).map(|Post { from, to, slots, piece, origin }| {
                 let [mut from, to] = [from, to].map(|place| self.place(place, piece, origin));
@@ -195,7 +200,7 @@ impl<'a> LaneEncoder<'a> {
 
     /// Encodes a step's other moves, with a stage for each shape. Moves of packets and lines come
     /// first, because a peer is already polling for their data.
-    fn batches(&self, mut moves: Vec<Counted>) -> Result<Vec<StageRows>, TooWide> {
+    fn batches(&mut self, mut moves: Vec<Counted>) -> Result<Vec<StageRows>, TooWide> {
         let key = |&(one, _): &Counted| (MoveShape::of(one), one.from.len(), one.to.len());
         let mut batches: Vec<StageRows> = Vec::new();
         moves.sort_by_key(key);
@@ -221,29 +226,37 @@ impl<'a> LaneEncoder<'a> {
         Ok(batches)
     }
 
-    fn place(&self, place: Place, piece: u32, origin: OriginId) -> Row {
+    fn place(&mut self, place: Place, piece: u32, origin: OriginId) -> Row {
         let entry = Entry::place(self.local_ranks, place, piece, self.schedule.pieces);
-        (entry, (self.senders.get(&place).copied(), Some(origin)))
+        (entry, (self.senders.get(&place).copied(), self.lines.add([origin])))
     }
 
-    fn places(&self, (one, terms): Counted) -> Vec<Row> {
+    fn places(&mut self, (one, terms): Counted) -> Vec<Row> {
         let shape = MoveShape::of(one);
         let in_table_order = |places: &[Place], fan| {
             let is_late = |&at: &usize| fan != Fan::Many && !places[at].area.is_flagged();
             (0..places.len()).sorted_by_key(is_late).collect_vec()
         };
-        let row = |place, terms: u64| {
-            let mut row = self.place(place, one.piece, one.origin);
+        let mut row = |place, origin, terms: u64| {
+            let mut row = self.place(place, one.piece, origin);
             let exponent = terms.next_power_of_two().ilog2().min(flags::TERMS_MASK);
             row.0.tag |= exponent << flags::TERMS_SHIFT;
             row
         };
         let (sources, destinations) =
             (in_table_order(&one.from, shape.sources), in_table_order(&one.to, shape.destinations));
-        let source = |&at: &usize| row(one.from[at], terms.get(at).map_or(0, |&it| it.into()));
+        let mut rows = Vec::with_capacity(sources.len() + destinations.len());
+        rows.extend(sources.iter().map(|&at| {
+            row(one.from[at], one.origin_of_source(at), terms.get(at).map_or(0, |&it| it.into()))
+        }));
         let total = terms.iter().copied().map(u64::from).sum();
-        let destinations = destinations.into_iter().map(|at| row(one.to[at], total));
-        let mut rows = sources.iter().map(source).chain(destinations).collect_vec();
+        rows.extend(
+            destinations
+                .into_iter()
+                .map(|at| row(one.to[at], one.origin_of_destination(at), total)),
+        );
+        // The first source stands for the whole move, since a fused reduction has no place.
+        rows[0].1.1 = self.lines.add(one.origins());
         let last = *sources.last().expect("a verified move has sources");
         rows[0].0.tag |= (last as u32) << flags::LAST_TURN_SHIFT;
         rows[0].0.tag |= if one.applies == Function::Finish { flags::COMPLETES } else { 0 };
@@ -265,7 +278,8 @@ impl<'a> LaneEncoder<'a> {
             self.body.resize(self.body.len() + room, Row::default());
         }
         self.last_header = self.body.len();
-        self.body.push((Entry::header(&stage), (None, rows.first().and_then(|row| row.1.1))));
+        let lines = self.lines.union(rows.iter().filter_map(|row| row.1.1).dedup());
+        self.body.push((Entry::header(&stage), (None, lines)));
         self.body.extend(rows);
         self.stages.push(stage);
     }

@@ -159,7 +159,7 @@ impl Listing<'_> {
         }
         // A source line is shown only where it differs from that of the entry before.
         let origin = |at| self.program.blame(at).1;
-        match origin(at).filter(|&own| at.checked_sub(1).and_then(origin) != Some(own)) {
+        match origin(at).filter(|own| at.checked_sub(1).and_then(origin).as_ref() != Some(own)) {
             Some(origin) => writeln!(f, "  # {origin}"),
             None => writeln!(f),
         }

@@ -10,6 +10,7 @@ mod channels;
 mod copies;
 mod encoder;
 mod entry;
+mod lines;
 mod listing;
 mod posts;
 mod probe;

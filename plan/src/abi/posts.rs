@@ -37,8 +37,11 @@ impl Post {
 /// Turns moves that cross the network into posts. Consecutive moves become one post if both their
 /// sources and their destinations are consecutive slots of the network's scratch.
 pub fn posts<'a>(moves: impl Iterator<Item = &'a Move>) -> impl Iterator<Item = Post> {
-    let singles = moves.flat_map(|&Move { ref from, ref to, piece, origin, .. }| {
-        to.iter().map(move |&to| Post { from: from[0], to, slots: 1, piece, origin })
+    let singles = moves.flat_map(|one| {
+        one.to.iter().enumerate().map(move |(position, &to)| {
+            let origin = one.origin_of_destination(position);
+            Post { from: one.from[0], to, slots: 1, piece: one.piece, origin }
+        })
     });
     singles.coalesce(|run, next| match run.is_followed_by(&next) {
         true => Ok(Post { slots: run.slots + 1, piece: run.piece.min(next.piece), ..run }),

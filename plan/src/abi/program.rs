@@ -4,10 +4,10 @@ use rustc_hash::FxHashSet;
 
 use super::encoder::{EntrySource, LaneEncoder, TooWide};
 use super::entry::{Entry, LocalRanks, flags};
+use super::lines::LineSets;
 use super::shape::{KernelShape, Unrolled, Walk};
 use crate::{
-    Collective, LaneId, NicReach, Origin, Part, Partition, Preamble, Rank, Registered, Scratch,
-    Verified,
+    Collective, LaneId, NicReach, Part, Partition, Preamble, Rank, Registered, Scratch, Verified,
 };
 
 /// A lane with more stages than this, or with more entries than the next constant, is not unrolled.
@@ -55,8 +55,8 @@ pub struct RankProgram {
     /// The whole schedule's [`Verified::reduction_order`].
     pub reduction_order: Result<crate::ReductionOrder, crate::NotInvariant>,
     pub(super) rank: Rank,
-    origins: Vec<Origin>,
-    /// For each entry of the table, the rank that the entry waits for and its source line.
+    lines: LineSets,
+    /// For each entry of the table, the rank that the entry waits for and its source lines.
     blame: Vec<EntrySource>,
 }
 
@@ -72,12 +72,13 @@ impl RankProgram {
         let mut rows = vec![(Entry::default(), (None, None)); lanes.len()];
         let local_ranks = LocalRanks::new(*rank, schedule.collective.ranks, &schedule.domains);
         let (senders, mut stages) = (part.senders.iter().copied().collect(), Vec::new());
-        let mut terms = &part.terms[..];
+        let (mut terms, mut lines) = (&part.terms[..], LineSets::new(schedule.origins.clone()));
         for (index, lane) in lanes.iter().enumerate() {
             let id = LaneId::at(index);
-            let mut encoder = LaneEncoder::new(schedule, &senders, &local_ranks, id, terms);
+            let mut encoder =
+                LaneEncoder::new(schedule, &senders, &local_ranks, id, terms, &mut lines);
             encoder.lane(lane)?;
-            terms = encoder.terms;
+            terms = &terms[terms.len() - encoder.terms.len()..];
             rows[index].0 = Entry::lane(rows.len(), peers.len(), encoder.body.len());
             let agree_first: FxHashSet<Rank> = lane.agree_first.iter().copied().collect();
             rows.extend(peers.iter().map(|&peer| {
@@ -119,15 +120,15 @@ impl RankProgram {
             copies: super::Copies::new(part),
             reduction_order: preamble.reduction_order.clone(),
             rank: *rank,
-            origins: schedule.origins.clone(),
+            lines,
             blame,
         })
     }
 
-    /// Returns the rank that an entry of the table waits for and the entry's source line, where
+    /// Returns the rank that an entry of the table waits for and the entry's source lines, where
     /// those are known. An error message uses them to say where a kernel was stuck.
-    pub fn blame(&self, entry: usize) -> (Option<Rank>, Option<&Origin>) {
+    pub fn blame(&self, entry: usize) -> (Option<Rank>, Option<String>) {
         let (peer, origin) = self.blame.get(entry).copied().unwrap_or_default();
-        (peer, origin.map(|origin| &self.origins[origin.index()]))
+        (peer, origin.map(|lines| self.lines.describe(lines)))
     }
 }

@@ -94,7 +94,10 @@ impl Action {
             signals.sort_unstable_by_key(|signal| signal.to);
             for one in moves {
                 chain(&mut one.from, &mut one.to).for_each(|it| *it = self.place(*it, shift));
-                self.restore_order(&mut one.from, std::mem::take(&mut one.keeps_order), shift);
+                let keeps_order = std::mem::take(&mut one.keeps_order);
+                self.restore_order(&mut one.from, keeps_order, shift);
+                let origins = one.fused.as_mut().and_then(|it| it.places.get_mut(..one.from.len()));
+                origins.into_iter().for_each(|it| self.restore_order(it, keeps_order, shift));
                 one.piece = self.piece(one.piece, shift);
             }
         }

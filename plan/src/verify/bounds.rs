@@ -100,6 +100,10 @@ fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
 }
 
 fn check_header(schedule: &Schedule) -> Result<(), String> {
+    let mut origins = schedule.origins.iter().enumerate();
+    require(origins.all(|(own, it)| it.caller.is_none_or(|caller| caller.index() < own)), || {
+        "the caller of an origin must be listed before that origin".into()
+    })?;
     let ranks = schedule.collective.ranks;
     schedule.domains.check(ranks)?;
     check_symmetry(schedule)?;
@@ -223,9 +227,10 @@ impl RankChecker<'_> {
     }
 
     fn one_move(&mut self, one: &Move) -> Result<(), String> {
-        require(one.origin.index() < self.schedule.origins.len(), || {
-            format!("has a move with origin {}, which is not listed", one.origin)
-        })?;
+        let origins = &self.schedule.origins;
+        if let Some(origin) = one.origins().find(|origin| origin.index() >= origins.len()) {
+            return Err(format!("has a move with origin {origin}, which is not listed"));
+        }
         require(!one.from.is_empty() && !one.to.is_empty(), || {
             "has a move without a source or without a destination".into()
         })?;

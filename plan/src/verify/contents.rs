@@ -24,7 +24,7 @@ struct Value {
     shift: Shift,
     /// The piece of the move that wrote the cell.
     piece: u32,
-    /// The origin of the move that wrote the cell.
+    /// The line that wrote the cell.
     origin: u32,
 }
 
@@ -146,8 +146,10 @@ impl<'a> Memory<'a> {
             None
         };
 
-        let value = Value { sum, shift, piece: one.piece, origin: one.origin.0 };
-        one.to.iter().for_each(|&place| self.write(place, value));
+        for (position, &place) in one.to.iter().enumerate() {
+            let origin = one.origin_of_destination(position).0;
+            self.write(place, Value { sum, shift, piece: one.piece, origin });
+        }
         Ok(fault)
     }
 
@@ -180,50 +182,6 @@ impl<'a> Memory<'a> {
             return None;
         }
         let origin = &self.events.schedule.origins[value.origin as usize];
-        Some((Some(origin), format!("{}; last written at {origin}", difference(&sum, required))))
+        Some((Some(origin), format!("{}; last written at {origin}", sum.difference_from(required))))
     }
-}
-
-/// Describes a wrong sum, as in "lacks rank 3's input and holds rank 1's twice".
-fn difference(held: &Sum, required: &Sum) -> String {
-    if required.is_empty() {
-        return "must stay untouched".into();
-    }
-    let one_chunk = held.terms().iter().chain(required.terms()).map(|term| term.chunk).all_equal();
-    let mut first = true;
-    let mut name = |term: &Term| {
-        let owner = match term.ranks.len() {
-            1 => format!("rank {}'s", term.ranks.start),
-            _ => format!("ranks {} to {}'s", term.ranks.start, term.ranks.end - 1),
-        };
-        match (one_chunk, std::mem::take(&mut first)) {
-            (false, _) => format!("{owner} input chunk {}", term.chunk),
-            (true, true) => format!("{owner} input"),
-            (true, false) => owner,
-        }
-    };
-    let times_held = |term: &Term| {
-        let same = |its: &&Term| its.chunk == term.chunk && its.ranks.contains(&term.ranks.start);
-        match [held, required].map(|sum| sum.terms().iter().find(same).map_or(0, |its| its.times)) {
-            [0, _] | [1, 0] => String::new(),
-            [2, 0 | 1] => " twice".into(),
-            [times, 0 | 1] => format!(" {times} times"),
-            [times, due] if times < due => format!(" {} of {due} times", due - times),
-            [times, due] => format!(" {times} times in place of {due}"),
-        }
-    };
-
-    let mut clauses = Vec::new();
-    for (verb, terms) in [("lacks", required.without(held)), ("holds", held.without(required))] {
-        let terms = terms.terms();
-        let mut shown =
-            terms.iter().take(3).map(|term| name(term) + &times_held(term)).collect_vec();
-        shown.extend((terms.len() > 3).then(|| "more".into()));
-        match &shown[..] {
-            [] => {}
-            [only] => clauses.push(format!("{verb} {only}")),
-            [most @ .., last] => clauses.push(format!("{verb} {} and {last}", most.join(", "))),
-        }
-    }
-    clauses.join(" and ")
 }

@@ -227,7 +227,8 @@ impl<'a> Events<'a> {
         let image = event.into();
         let (rank, LaneInfo { id, events, .. }) = (self.rank(image), self.lane(image.of));
         let one = one.or(self.step(image.of).moves.first());
-        let line = one.map(|one| format!(", {}", self.origin(one))).unwrap_or_default();
+        let lines = one.map(|one| Origin::describe(&self.schedule.origins, one.origins()));
+        let line = lines.map(|lines| format!(", {lines}")).unwrap_or_default();
         format!("rank {rank} (lane {id}, step {}{line})", image.of.0 - events.start)
     }
 }

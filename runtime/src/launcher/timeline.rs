@@ -81,7 +81,7 @@ impl Timeline {
             push(Activity::Prologue, None, None, all[0].ready..all[0].done);
             for pair in all.windows(2).take_while(|pair| pair[1].done != 0) {
                 let Timing { entry, ready, done } = pair[1];
-                let origin = program.blame(entry as usize).1.map(ToString::to_string);
+                let origin = program.blame(entry as usize).1;
                 let peer = program.blame(entry as usize + 1).0;
                 push(Activity::Waiting, origin.clone(), peer, pair[0].done..ready);
                 push(Activity::Moving, origin, None, ready..done);

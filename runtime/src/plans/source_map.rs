@@ -7,7 +7,7 @@ use hocket_virtual_protocol::{Call, Caller, Connection, Request};
 /// Does nothing unless this process runs on a virtual machine.
 pub fn send_source_map(rank: Rank, program: &RankProgram) {
     let Ok(connection) = Connection::open() else { return };
-    let line = |entry| program.blame(entry).1.map(ToString::to_string);
+    let line = |entry| program.blame(entry).1;
     let request = Request::SourceMap {
         table: bytemuck::cast_slice(&program.table).to_vec(),
         rank: rank.0,

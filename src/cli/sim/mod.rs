@@ -1,67 +1,43 @@
 //! `hocket sim`.
 
+mod call;
 mod plot;
 mod row;
 
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use hocket::{DataType, Direction, Error, Operator, Protocol, Registered};
-use hocket_engine::selection::{as_selected, may_pipeline, refused};
-use hocket_tuner::{Limits, Model, Usage};
+use hocket::Error;
+use hocket_tuner::StepTime;
 use itertools::Itertools;
 use serde_json::json;
 
 use super::files::write_whole;
-use super::flags::{Buffers, Instance, named, size};
-use super::output::Report;
-use super::simulated::Simulated;
-use row::{Row, table};
+use super::flags::size;
+use super::output::{self, Report};
+pub use call::{Outcome, Simulation};
+pub use row::Row;
+
+/// The most combinations of values that `--set` may list.
+const MAX_COMBINATIONS: usize = 4096;
+
+type Settings = Vec<(String, String)>;
 
 #[derive(Args)]
 pub struct Sim {
-    /// Algorithms, as built-in names or files
-    #[arg(value_name = "ALGO", required = true, value_delimiter = ',')]
-    algorithms: Vec<String>,
+    /// Algorithms, as built-in names or files, or collectives. A collective is simulated with the
+    /// algorithm that Hocket chooses for each size
+    #[arg(value_name = "ALGO|COLLECTIVE", required = true, value_delimiter = ',')]
+    subjects: Vec<String>,
     /// Sizes of the larger of a rank's two buffers [default: 1KiB to 16GiB, in steps of a factor of
     /// 4]
     #[arg(long = "size", value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
     #[command(flatten)]
-    instance: Instance,
-    #[command(flatten)]
-    simulated: Simulated,
-    /// Simulate an ideal machine: links run at their nominal rates, and latencies and thread blocks
-    /// take no time
+    simulation: Simulation,
+    /// Also list when each step of the first tile starts and ends. This needs a single size
     #[arg(long)]
-    ideal: bool,
-    /// Whether peers can address the caller's buffers
-    #[arg(long, default_value = "plain", value_parser = named::<Buffers>())]
-    buffers: Buffers,
-    /// Run in place, so that the output buffer overlaps the input buffer
-    #[arg(long)]
-    in_place: bool,
-    /// The type of elements
-    #[arg(long = "dtype", default_value = "f32", value_parser = named::<DataType>())]
-    data_type: DataType,
-    /// How elements are reduced
-    #[arg(long = "op", default_value = "sum", value_parser = named::<Operator>())]
-    operator: Operator,
-    /// The protocol, which determines how a receiver learns that data has arrived [default: bulk]
-    #[arg(long, value_parser = named::<Protocol>())]
-    protocol: Option<Protocol>,
-    /// Whether the sender writes the data of a bulk transfer (push) or the receiver reads it (pull)
-    #[arg(long, value_parser = named::<Direction>())]
-    direction: Option<Direction>,
-    /// Whether the algorithm's phases overlap, each in lanes of its own [default: as selected]
-    #[arg(long)]
-    pipeline: Option<bool>,
-    /// The number of thread blocks for each rank [default: as selected]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=256))]
-    blocks: Option<u32>,
-    /// The size of the part of a chunk that one block handles in one tile [default: as selected]
-    #[arg(long, value_parser = size)]
-    slice: Option<u64>,
+    steps: bool,
     /// Write the times to a .csv file, or plot them in an .svg file
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -70,99 +46,73 @@ pub struct Sim {
 impl Sim {
     pub fn run(&self) -> Result<Report, Error> {
         let render = self.output.as_deref().map(renderer).transpose()?;
-        if self.sizes.contains(&0) {
-            return Err(Error::Usage("a size is at least one byte".into()));
-        }
-        let rows: Vec<Row> =
-            self.algorithms.iter().map(|name| self.rows(name)).flatten_ok().try_collect()?;
-        if let Some((path, render)) = self.output.as_ref().zip(render) {
-            write_whole(path, &render(&rows)?)?;
-        }
-        Ok(match &rows[..] {
-            [row] => Report::new(row.sentences(), json!(row)),
-            _ => Report::new(table(&rows), json!({ "rows": rows })),
-        })
-    }
-
-    fn rows(&self, name: &str) -> Result<Vec<Row>, Error> {
-        let algorithm = self.instance.load(name)?;
-        algorithm.check_choices(self.protocol, self.direction)?;
-        let mut target = self.instance.target(Some(&algorithm), self.simulated.ranks)?;
-        let machine = self.simulated.machine(&self.instance, &target)?;
-        let machine = if self.ideal { machine.ideal() } else { machine };
-        let limits = Limits {
-            blocks: self.blocks,
-            slice_bytes: self.slice,
-            ..Limits::up_to(machine.hardware().blocks)
-        };
-        if self.buffers == Buffers::Registered {
-            target.registered = Registered::all_of(algorithm.kind());
-        }
-        target.in_place = self.in_place || target.registered != Registered::BOTH;
-        target.nic_reach = machine.hardware().nic_reach;
-        (target.protocol, target.direction) = (self.protocol.unwrap_or_default(), self.direction);
-        target.direction = target.direction.or(machine.hardware().target().direction);
-        target.lanes = self.blocks.unwrap_or(limits.max_blocks);
-
-        // `send_receive` is simulated as a point-to-point transfer, which pushes its data through a
-        // channel. If the flags ask for something that transfers cannot do, it is simulated as a
-        // collective.
-        let is_transfer = name == "send_receive"
-            && self.buffers == Buffers::Plain
-            && self.direction != Some(Direction::Pull)
-            && self.protocol != Some(Protocol::Lines);
-        if is_transfer {
-            target.direction = Some(Direction::Push);
-        }
-
-        let switching = hocket_engine::selection::switching(self.data_type, self.operator);
-        let model = |is_pipelined| {
-            let mut target = target.clone();
-            target.is_pipelined = is_pipelined;
-            Model::new(&*algorithm.compile(&target)?, &machine, switching).map_err(refused)
-        };
         let sizes = match self.sizes.is_empty() {
             true => (10..=34).step_by(2).map(|power| 1 << power).collect(),
             false => self.sizes.clone(),
         };
-        let has_choice = self.pipeline.is_none() && !is_transfer && !self.ideal;
-        let may_pipeline = |bytes: u64| has_choice && may_pipeline(machine.hardware(), bytes);
-        let first = model(self.pipeline == Some(true))?;
-        let pipelined =
-            sizes.iter().any(|&it| may_pipeline(it)).then(|| model(true)).transpose()?;
-        let (collective, bound) = (&first.program().collective, first.bound());
-        let row = |bytes: u64| {
-            let pipelined = pipelined.as_ref().filter(|_| may_pipeline(bytes));
-            let (model, estimate) = match is_transfer {
-                true => (&first, first.transfer(bytes, limits)),
-                false => as_selected(&first, pipelined, bytes, limits)?,
-            };
-            let (bottleneck, bottleneck_us) = model.bottleneck(&estimate);
-            let (time_us, slicing) = (estimate.time_us, estimate.slicing);
-            // An ideal machine needs no time for a collective of one rank.
-            let over_time = |amount: f64| if time_us > 0.0 { amount / time_us } else { 0.0 };
-            let describe = |usage: Usage| model.machine().name(usage.resource);
-            Ok(Row {
-                algorithm: algorithm.name().into(),
-                ranks: collective.ranks,
-                bytes,
-                time_us,
-                algbw_gbps: over_time(bytes as f64 / 1e3),
-                busbw_gbps: over_time(bytes as f64 / 1e3) * collective.bus_factor(),
-                bound_us: bound.as_ref().map(|bound| bound(bytes)),
-                blocks: estimate.blocks,
-                slice_bytes: slicing.slice_bytes,
-                tiles: slicing.tiles,
-                is_pipelined: self.pipeline.unwrap_or(!std::ptr::eq(model, &first)),
-                bottleneck: bottleneck.name(model.machine()),
-                bottleneck_busy: over_time(bottleneck_us),
-                ignores_failures: model.ignores_failures(),
-                busiest_link: estimate.busiest_link.map(describe),
-                busiest_link_busy: estimate.busiest_link.map(|link| over_time(link.busy_us)),
-            })
+        let combinations = combinations(&self.simulation.form.instance.settings)?;
+        if self.steps && sizes.len() * self.subjects.len() * combinations.len() > 1 {
+            return Err(Error::Usage("--steps needs one algorithm and one --size".into()));
+        }
+        let cases = self.subjects.iter().cartesian_product(&combinations);
+        let outcomes = cases.map(|(name, settings)| self.simulate(name, settings, &sizes));
+        let (rows, steps): (Vec<Row>, Vec<_>) =
+            outcomes.flatten_ok().process_results(|all| all.unzip())?;
+        if let Some((path, render)) = self.output.as_ref().zip(render) {
+            write_whole(path, &render(&rows)?)?;
+        }
+        let mut report = match &rows[..] {
+            [row] => Report::new(row.sentences(), json!(row)),
+            _ => Report::new(row::table(&rows), json!({ "rows": rows })),
         };
-        sizes.iter().copied().map(row).collect()
+        if let [Some(steps)] = &steps[..] {
+            report.text += &format!("\n\n{}", table_of_steps(steps));
+            report.json["steps"] = json!(steps);
+        }
+        Ok(report)
     }
+
+    fn simulate(
+        &self,
+        name: &str,
+        settings: &Settings,
+        sizes: &[u64],
+    ) -> Result<Vec<(Row, Option<Vec<StepTime>>)>, Error> {
+        let mut simulation = self.simulation.clone();
+        let listed = std::mem::replace(&mut simulation.form.instance.settings, settings.clone());
+        let swept = settings.iter().zip(listed).filter(|(_, (_, all))| all.contains(','));
+        let swept = swept.map(|((name, value), _)| format!("{name}={value}")).join(", ");
+        let (form, subject) = (&simulation.form, simulation.form.instance.subject(name)?);
+        let keep = |outcome: Outcome| {
+            let mut row = Row::new(&outcome);
+            row.algorithm.extend((!swept.is_empty()).then(|| format!("({swept})")));
+            row.series = if subject.algorithm().is_some() { &row.algorithm } else { name }.into();
+            (row, self.steps.then(|| outcome.schedule.model.timeline(&outcome.estimate)))
+        };
+        simulation.run(&subject, sizes, &|algorithm, target| form.compile(algorithm, target), keep)
+    }
+}
+
+/// Lists every combination of the values in settings such as `depth=1,2,4`.
+fn combinations(settings: &Settings) -> Result<Vec<Settings>, Error> {
+    let values = |(name, all): &(String, String)| {
+        all.split(',').map(|value| (name.clone(), value.trim().to_string())).collect_vec()
+    };
+    let all = settings.iter().map(values).multi_cartesian_product();
+    let all = all.take(MAX_COMBINATIONS + 1).collect_vec();
+    match all.len() {
+        ..=MAX_COMBINATIONS => Ok(all),
+        _ => Err(Error::Usage(format!("--set lists at most {MAX_COMBINATIONS} combinations"))),
+    }
+}
+
+fn table_of_steps(steps: &[StepTime]) -> String {
+    let row = |&StepTime { rank, lane, step, start_us, end_us }: &StepTime| {
+        let times = [start_us, end_us, end_us - start_us].map(|time| format!("{time:.3}"));
+        [[rank.to_string(), lane.to_string(), step.to_string()], times].concat()
+    };
+    let header = ["rank", "lane", "step", "start (us)", "end (us)", "duration (us)"];
+    output::table(header).add_rows(steps.iter().map(row)).trim_fmt()
 }
 
 type Renderer = fn(&[Row]) -> Result<Vec<u8>, Error>;

@@ -19,9 +19,9 @@ fn draw(text: &mut String, rows: &[Row]) -> Result<(), Box<dyn std::error::Error
             |row: &Row| Some(((row.bytes as f64).log2(), time(row).filter(|&it| it > 0.0)?));
         rows.iter().sorted_by_key(|row| row.bytes).filter_map(point).collect_vec()
     };
-    let algorithms = rows.chunk_by(|a, b| a.algorithm == b.algorithm).collect_vec();
+    let algorithms = rows.chunk_by(|a, b| a.series == b.series).collect_vec();
     let simulated = algorithms.iter().enumerate().map(|(index, rows)| {
-        (&*rows[0].algorithm, Palette99::pick(index).to_rgba(), line(rows, |row| Some(row.time_us)))
+        (&*rows[0].series, Palette99::pick(index).to_rgba(), line(rows, |row| Some(row.time_us)))
     });
     let bounds = algorithms.iter().map(|rows| line(rows, |row| row.bound_us)).dedup();
     let bounds = bounds.map(|points| ("lower bound", BLACK.to_rgba(), points));

@@ -1,9 +1,11 @@
 //! The result of one simulation, and its forms as text.
 
 use bytesize::ByteSize;
+use hocket_tuner::Usage;
 use itertools::Itertools;
 use serde::Serialize;
 
+use super::call::Outcome;
 use crate::cli::output;
 
 const IGNORES_FAILURES: &str = "note: a machine this large is simulated without its failed parts";
@@ -26,6 +28,10 @@ pub struct Row {
     pub busiest_link: Option<String>,
     pub busiest_link_busy: Option<f64>,
     pub ignores_failures: bool,
+    pub machine: String,
+    /// The name of the row's line in a plot.
+    #[serde(skip)]
+    pub series: String,
 }
 
 fn percent(part: f64) -> String {
@@ -33,6 +39,35 @@ fn percent(part: f64) -> String {
 }
 
 impl Row {
+    pub fn new(&Outcome { ref schedule, bytes, ref estimate }: &Outcome) -> Self {
+        let (model, time_us, slicing) = (&schedule.model, estimate.time_us, estimate.slicing);
+        let (collective, (bottleneck, bottleneck_us)) =
+            (&model.program().collective, model.bottleneck(estimate));
+        // An ideal machine needs no time for a collective of one rank.
+        let over_time = |amount: f64| if time_us > 0.0 { amount / time_us } else { 0.0 };
+        let describe = |usage: Usage| model.machine().name(usage.resource);
+        Self {
+            algorithm: schedule.algorithm.name().into(),
+            ranks: collective.ranks,
+            bytes,
+            time_us,
+            algbw_gbps: over_time(bytes as f64 / 1e3),
+            busbw_gbps: over_time(bytes as f64 / 1e3) * collective.bus_factor(),
+            bound_us: schedule.bound.as_ref().map(|bound| bound(bytes)),
+            blocks: estimate.blocks,
+            slice_bytes: slicing.slice_bytes,
+            tiles: slicing.tiles,
+            is_pipelined: schedule.is_pipelined,
+            bottleneck: bottleneck.name(model.machine()),
+            bottleneck_busy: over_time(bottleneck_us),
+            busiest_link: estimate.busiest_link.map(describe),
+            busiest_link_busy: estimate.busiest_link.map(|link| over_time(link.busy_us)),
+            ignores_failures: model.ignores_failures(),
+            machine: schedule.machine.clone(),
+            series: String::new(),
+        }
+    }
+
     /// The rate as a percentage of the highest rate that the lower bound allows.
     fn of_bound(&self) -> Option<String> {
         self.bound_us.filter(|_| self.time_us > 0.0).map(|bound| percent(bound / self.time_us))

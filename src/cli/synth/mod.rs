@@ -190,7 +190,7 @@ impl Synth {
         match self.collective.parse::<Kind>() {
             Ok(kind) if !self.settings.is_empty() => usage(format!("{kind} has no parameters")),
             Ok(kind) => Ok(Collective::standard(kind, target.ranks, target.root)),
-            Err(_) if !self.collective.contains('.') => usage(format!(
+            Err(_) if !self.collective.contains(['.', '#']) => usage(format!(
                 "`{}` is neither a .coll file nor one of {}",
                 self.collective,
                 Kind::VARIANTS.join(", ")

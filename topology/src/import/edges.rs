@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use hocket_plan::MAX_RANKS;
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use rustc_hash::FxHashMap;
 
 use super::lines::statements;
@@ -61,7 +61,13 @@ impl List {
         let spaced = line.replacen(if one_way { "->" } else { "--" }, " ", 1);
         let words = words(&spaced)?;
         let [from, to, figures @ ..] = &words[..] else { return Err(not_a_link(line)) };
-        let mut figures = figures.iter().map(|word| word.to_string()).coalesce(|figure, next| {
+        let (kinds, figures): (Vec<LinkKind>, Vec<String>) =
+            figures.iter().partition_map(|word| match word.to_lowercase().parse::<LinkKind>() {
+                Ok(kind) => Either::Left(kind),
+                Err(_) => Either::Right(word.to_string()),
+            });
+        let Ok(kind) = kinds.into_iter().at_most_one() else { refuse!("a link has only one kind") };
+        let mut figures = figures.into_iter().coalesce(|figure, next| {
             if next.starts_with(char::is_alphabetic) {
                 Ok(figure + &next)
             } else {
@@ -90,7 +96,7 @@ impl List {
                 );
             }
         }
-        let link = Links::new(from, to, LinkKind::Nvlink, bandwidth);
+        let link = Links::new(from, to, kind.unwrap_or(LinkKind::Nvlink), bandwidth);
         self.links.push(Links { latency, one_way, ..link });
         Ok(())
     }
@@ -137,7 +143,7 @@ fn with_unit<T: FromStr<Err = Error>>(figure: Option<String>, unit: &str) -> Res
 
 fn not_a_link(line: &str) -> Error {
     Error::new(format!(
-        "{} is not a link such as `0 1` or `0 -> 1 25GB/s 2us`, and the file is not RON, NCCL's \
+        "{} is not a link such as `0 1` or `0 -> 1 25GB/s 2us pcie`, and the file is not RON, NCCL's \
          XML, `nvidia-smi topo -m`, `rocm-smi --showtopo` or Slurm's topology.conf",
         quoted(line)
     ))

@@ -141,6 +141,18 @@ fn an_edge_list_has_directions_and_rates() {
 }
 
 #[test]
+fn an_edge_list_gives_its_links_kinds() {
+    let text = "0 1\n1 2 25 GB/s 2 us PCIe\n2,3,network,12.5\n";
+    let topology = parse(text);
+    let kinds = topology.links().iter().step_by(2).map(|link| link.kind.to_string());
+    assert_eq!(kinds.collect::<Vec<_>>(), ["nvlink", "pcie", "network"]);
+    assert_eq!(topology.links()[2].latency.as_nanos(), 2000);
+    assert_eq!(topology.links()[4].bandwidth.bytes_per_us(), 12_500);
+    assert_eq!(topology.domains().count(), 2);
+    assert_survives_copying(text);
+}
+
+#[test]
 fn damaged_files_are_refused_with_the_line() {
     let cases = [
         ("", "empty"),

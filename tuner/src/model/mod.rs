@@ -10,7 +10,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hocket_plan::abi::RankProgram;
-use hocket_plan::{Definition, Rank, Sides, Verified};
+use hocket_plan::{Definition, OriginId, Rank, Sides, Verified};
+use rustc_hash::FxHashSet;
 
 use crate::orbits::Orbits;
 use crate::{Error, SimulatedMachine, Switching};
@@ -105,7 +106,11 @@ impl Model {
         let mut moves =
             schedule.lanes().flat_map(|(.., lane)| &lane.steps).flat_map(|it| &it.moves);
         let asks_for_switch = moves.any(|one| one.multicast != Sides::default());
-        let (machine, statements) = (machine.clone(), schedule.origins.len());
+        let callers: FxHashSet<_> = schedule.origins.iter().filter_map(|it| it.caller).collect();
+        let origins = (0..).map(OriginId).zip(&schedule.origins);
+        let moving = origins.filter(|(id, _)| !callers.contains(id));
+        let lines: FxHashSet<_> = moving.map(|(_, origin)| (&origin.file, origin.line)).collect();
+        let (machine, statements) = (machine.clone(), lines.len());
         Ok(Self {
             machine,
             orbits,
@@ -146,7 +151,7 @@ impl Model {
         self.asks_for_switch
     }
 
-    /// The number of source statements that the schedule came from.
+    /// The number of source lines that copy or reduce chunks.
     pub fn statements(&self) -> usize {
         self.statements
     }

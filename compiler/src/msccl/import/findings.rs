@@ -21,7 +21,7 @@ static NAMES: LazyLock<Regex> = LazyLock::new(|| {
 /// Encodes a step's position as an origin, which [`reword`] decodes again. A line number would not
 /// do, because one line can hold many steps.
 pub fn origin_of(at: Position) -> Origin {
-    Origin { file: format!("@{}/{}", at.rank, at.block), line: at.step.0 }
+    Origin::new(format!("@{}/{}", at.rank, at.block), at.step.0)
 }
 
 pub fn reword(rejection: &Rejection, layout: &Layout) -> Vec<String> {

@@ -102,6 +102,7 @@ impl Lowering<'_> {
             multicast: Default::default(),
             keeps_order: Default::default(),
             origin,
+            fused: None,
         });
     }
 

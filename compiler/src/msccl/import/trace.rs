@@ -67,7 +67,7 @@ impl Writer<'_> {
         let Self { program, trace, origins } = self;
         let line = step.map_or(program.gpus[rank.index()].line, |at| program[at].line);
         let origin = *origins.entry(line).or_insert_with(|| {
-            trace.origins.push(Origin { file: program.file.clone(), line });
+            trace.origins.push(Origin::new(program.file.clone(), line));
             OriginId::at(trace.origins.len() - 1)
         });
         let hints = Hints {

@@ -1,0 +1,264 @@
+//! The communicators of a Python program, which it names by number.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use hocket::{
+    Backend, Buffer, Call, Config, DataType, Error, Hardware, Kind, Library, Operator, Rank, View,
+};
+use hocket_plan::Collective;
+use hocket_runtime::interop::{Caller, Embedded, Process, Streams, release_memory};
+use hocket_runtime::{Group, Programs};
+use serde::{Deserialize, Serialize};
+use strum::VariantNames;
+
+use crate::interface::{self, Array};
+
+static ALL: Mutex<BTreeMap<u64, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    id: String,
+    rank: Rank,
+    ranks: u32,
+    /// The GPU's ordinal, or `None` for the CPU.
+    gpu: Option<u32>,
+    /// In seconds. Zero means no limit.
+    timeout: f64,
+    invariant: bool,
+    topology: Option<String>,
+    nodes: Option<u32>,
+    transport: Option<String>,
+    interface: Option<String>,
+}
+
+pub struct Communicator {
+    process: Process,
+    rank: Rank,
+    gpu: Option<u32>,
+    hardware: Hardware,
+    programs: Arc<dyn Programs>,
+    /// This is the only lock that is held while a thread waits for other ranks.
+    state: Mutex<State>,
+    /// Lets another thread abort a call that holds `state`.
+    group: Mutex<Option<Group>>,
+    /// The addresses of the windows that Python still refers to.
+    used_windows: Mutex<Vec<u64>>,
+}
+
+struct State {
+    /// `None` once the communicator is closed.
+    open: Option<Embedded>,
+    /// One plain buffer that covers the whole address space.
+    everywhere: Buffer,
+    windows: Vec<Buffer>,
+}
+
+/// What Python needs to know in order to make the output of a call.
+#[derive(Serialize)]
+pub struct Layout {
+    input_parts: u32,
+    output_parts: u32,
+    /// Whether the call writes all of this rank's output.
+    fills_output: bool,
+    /// Whether the operator applies, which is so unless the collective only copies.
+    reduces: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn usage<T>(message: impl Into<String>) -> Result<T, Error> {
+    Err(Error::Usage(message.into()))
+}
+
+fn closed() -> Error {
+    Error::Usage("the communicator is closed".into())
+}
+
+fn named<T: FromStr + VariantNames>(name: &str, what: &str) -> Result<T, Error> {
+    name.parse().or_else(|_| {
+        usage(format!("`{name}` is no {what}: choose one of {}", T::VARIANTS.join(", ")))
+    })
+}
+
+impl Settings {
+    fn config(&self) -> Result<Config, Error> {
+        let Ok(timeout) = Duration::try_from_secs_f64(self.timeout) else {
+            return usage(format!("the timeout cannot be {} seconds", self.timeout));
+        };
+        let mut config = Config::default();
+        config.backend = if self.gpu.is_some() { Backend::Cuda } else { Backend::Cpu };
+        (config.gpu, config.timeout) = (self.gpu, Some(timeout).filter(|it| !it.is_zero()));
+        (config.invariant, config.nodes) = (self.invariant, self.nodes);
+        config.topology =
+            self.topology.as_deref().map(hocket::load_topology).transpose()?.map(Arc::new);
+        config.transport =
+            self.transport.as_deref().map(|it| named(it, "transport")).transpose()?;
+        config.network.interface = self.interface.clone();
+        Ok(config)
+    }
+}
+
+/// Sets up one rank, together with the others, and returns the communicator's number.
+pub fn join(settings: Settings) -> Result<u64, Error> {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let Settings { rank, ranks, gpu, .. } = settings;
+    let (config, programs) = (settings.config()?, Library::new().programs());
+    let _context = gpu.map(|_| Caller::note());
+    let group = Group::join(settings.id.parse()?, rank, ranks, &config.options())?;
+    let open = Embedded::from(hocket::Communicator::join(group, &config, programs.clone())?);
+    // SAFETY: only the arrays that the program passes to calls are accessed.
+    let everywhere = unsafe { open.adopt(0, DataType::U8, usize::MAX, ()) };
+    let communicator = Communicator {
+        process: Process::current(),
+        rank,
+        gpu,
+        hardware: open.hardware().clone(),
+        programs,
+        group: Mutex::new(Some(open.host_group().clone())),
+        state: Mutex::new(State { open: Some(open), everywhere, windows: Vec::new() }),
+        used_windows: Mutex::default(),
+    };
+    let number = COUNT.fetch_add(1, Ordering::Relaxed);
+    lock(&ALL).insert(number, Arc::new(communicator));
+    Ok(number)
+}
+
+pub fn find(number: u64) -> Result<Arc<Communicator>, Error> {
+    match lock(&ALL).get(&number) {
+        Some(found) if found.process.is_current() => Ok(found.clone()),
+        Some(_) => usage("a forked child cannot use its parent's communicator"),
+        None => Err(closed()),
+    }
+}
+
+/// Waits for a communicator's calls, and leaves its group. A call that another thread is making is
+/// aborted. The windows stay until Python has freed them all.
+pub fn close(number: u64) {
+    let Ok(communicator) = find(number) else { return };
+    let _context = communicator.context();
+    if communicator.state.try_lock().is_err() {
+        communicator.abort();
+    }
+    lock(&communicator.group).take();
+    lock(&communicator.state).open.take();
+    communicator.forget_if_unused(number);
+}
+
+/// Notes that Python no longer refers to a window. The garbage collector calls this at any time, so
+/// it waits for nothing. The memory is freed when the next window is made, or with the communicator.
+pub fn free(number: u64, address: u64) {
+    let Ok(communicator) = find(number) else { return };
+    let _context = communicator.context();
+    lock(&communicator.used_windows).retain(|&used| used != address);
+    communicator.forget_if_unused(number);
+}
+
+impl Communicator {
+    /// Restores the thread's CUDA context when it is dropped.
+    fn context(&self) -> Option<Caller> {
+        self.gpu.map(|_| Caller::note())
+    }
+
+    fn forget_if_unused(self: Arc<Self>, number: u64) {
+        if lock(&self.group).is_none() && lock(&self.used_windows).is_empty() {
+            let _entry = lock(&ALL).remove(&number);
+        }
+    }
+
+    /// # Safety
+    /// The stream is alive, and the arrays stay valid while the call runs.
+    pub unsafe fn run(&self, call: &interface::Call) -> Result<(), Error> {
+        let subject = call.subject.get();
+        let own = subject.parse().map_or(Call::algorithm(subject), Call::new);
+        let own = own.operator(named::<Operator>(call.operator.get(), "operator")?);
+        let (_context, mut state) = (self.context(), lock(&self.state));
+        let State { open, everywhere, windows } = &mut *state;
+        let view = |array, name| self.view(array, name, windows, everywhere).map(Some);
+        let buffers = [view(&call.input, "input")?, view(&call.output, "output")?];
+        let streams = Streams { handles: &[call.stream], launched: None, orders_graphs: true };
+        let open = open.as_mut().ok_or_else(closed)?;
+        // SAFETY: the caller's promise.
+        unsafe { open.run_on(streams, &own.root(Rank(call.root)), buffers) }
+    }
+
+    fn view<'b>(
+        &self,
+        &Array { address, len, device, data_type }: &Array,
+        name: &str,
+        windows: &'b [Buffer],
+        everywhere: &'b Buffer,
+    ) -> Result<View<'b>, Error> {
+        let (data_type, gpu) = (named(data_type.get(), "data type")?, u32::try_from(device).ok());
+        if gpu != self.gpu {
+            let device = |gpu: Option<u32>| gpu.map_or("cpu".into(), |gpu| format!("cuda:{gpu}"));
+            let (found, own) = (device(gpu), device(self.gpu));
+            return usage(format!("the {name} is on {found}, but the communicator is on {own}"));
+        }
+        if address == 0 && len > 0 {
+            return usage(format!("the {name} has no memory"));
+        }
+        let within = |buffer: &'b Buffer| {
+            buffer.elements_at(address.checked_sub(buffer.view().address())?, data_type, len)
+        };
+        match windows.iter().filter(|_| len > 0).chain([everywhere]).find_map(within) {
+            Some(view) => Ok(view),
+            None => usage(format!("the {name} is not aligned for {data_type}")),
+        }
+    }
+
+    pub fn layout(&self, subject: &str, root: Rank) -> Result<Layout, Error> {
+        let collective = match subject.parse::<Kind>() {
+            Ok(kind) => Collective::standard(kind, self.hardware.ranks, root),
+            Err(_) => self.programs.collective(subject, &self.hardware, root)?,
+        };
+        let (input_parts, output_parts) = (collective.input_parts(), collective.output_parts());
+        Ok(Layout {
+            input_parts,
+            output_parts,
+            fills_output: (0..output_parts)
+                .all(|it| !collective.required(self.rank, it).is_empty()),
+            reduces: collective.kind().is_none_or(Kind::reduces),
+        })
+    }
+
+    /// Makes a window, together with the other ranks, and returns its address.
+    pub fn allocate(&self, bytes: usize) -> Result<u64, Error> {
+        let (_context, mut state) = (self.context(), lock(&self.state));
+        let (State { open, windows, .. }, used) = (&mut *state, lock(&self.used_windows).clone());
+        let open = open.as_mut().ok_or_else(closed)?;
+        let before = windows.len();
+        windows.retain(|window| used.contains(&window.view().address()));
+        if windows.len() < before && self.gpu.is_some() {
+            release_memory()?;
+        }
+        let window = open.window(DataType::U8, bytes)?;
+        let address = window.view().address();
+        windows.push(window);
+        lock(&self.used_windows).push(address);
+        Ok(address)
+    }
+
+    pub fn barrier(&self) -> Result<(), Error> {
+        let (_context, mut state) = (self.context(), lock(&self.state));
+        let open = state.open.as_mut().ok_or_else(closed)?;
+        open.synchronize().and_then(|()| open.barrier()).and_then(|()| open.synchronize())
+    }
+
+    pub fn synchronize(&self) -> Result<(), Error> {
+        let _context = self.context();
+        lock(&self.state).open.as_ref().ok_or_else(closed)?.synchronize()
+    }
+
+    pub fn abort(&self) {
+        lock(&self.group)
+            .iter()
+            .for_each(|group| group.fail(format!("rank {} aborted", self.rank)));
+    }
+}

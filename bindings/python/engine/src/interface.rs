@@ -1,0 +1,65 @@
+//! The C interface between the native module and the engine. Both crates compile this file, and are
+//! always shipped together.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+
+/// A `&str`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Text<'a> {
+    start: *const u8,
+    len: usize,
+    borrowed: PhantomData<&'a str>,
+}
+
+// SAFETY: it is a `&str`.
+unsafe impl Sync for Text<'_> {}
+
+impl<'a> Text<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { start: text.as_ptr(), len: text.len(), borrowed: PhantomData }
+    }
+
+    pub fn get(self) -> &'a str {
+        // SAFETY: the fields are those of a `&'a str`.
+        unsafe { str::from_utf8_unchecked(std::slice::from_raw_parts(self.start, self.len)) }
+    }
+}
+
+/// Consecutive elements in the program's memory.
+#[repr(C)]
+pub struct Array<'a> {
+    pub address: u64,
+    pub len: usize,
+    /// The ordinal of the GPU that has the memory, or -1 for the host.
+    pub device: i32,
+    pub data_type: Text<'a>,
+}
+
+/// One call of a collective.
+#[repr(C)]
+pub struct Call<'a> {
+    pub communicator: u64,
+    /// A collective, or the name or the key of an algorithm.
+    pub subject: Text<'a>,
+    pub operator: Text<'a>,
+    pub root: u32,
+    pub input: Array<'a>,
+    pub output: Array<'a>,
+    /// A `CUstream`, which the CPU ignores.
+    pub stream: usize,
+}
+
+/// Takes an answer, which is a `Result` as JSON. `write` is called with `context`.
+#[repr(C)]
+pub struct Reply {
+    pub write: unsafe extern "C" fn(*mut c_void, Text),
+    pub context: *mut c_void,
+}
+
+/// `hocket_request`, which answers a request that is given as JSON.
+pub type Request = unsafe extern "C" fn(Text, Reply);
+
+/// `hocket_run`, which answers only if the call fails.
+pub type Run = unsafe extern "C" fn(&Call, Reply);

@@ -1,0 +1,209 @@
+"""Runs collectives on PyTorch's tensors.
+
+The calls are the operators `hocket::run` and `hocket::run_into`, so `torch.compile`, CUDA graphs
+and autograd know them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy
+import torch
+import torch.distributed
+from torch import Tensor
+
+from . import _rank
+from ._algorithm import Algorithm
+from ._communicator import unique_id
+from ._engine import request
+from ._errors import Error, UsageError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Communicator"]
+
+_TYPES = {
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.uint32: "u32",
+    torch.int64: "i64",
+    torch.uint64: "u64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float8_e4m3fn: "f8e4m3",
+    torch.float8_e5m2: "f8e5m2",
+}
+
+
+class Communicator(_rank.Rank):
+    """This process's rank in a group of `torch.distributed`, which may have any back end.
+
+    All ranks of the group make their communicators together. The default device is the current GPU,
+    or the CPU if there is no GPU.
+    """
+
+    def __init__(
+        self,
+        group: torch.distributed.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        **settings: Unpack[_rank.Settings],
+    ) -> None:
+        if not torch.distributed.is_initialized():
+            raise UsageError("call torch.distributed.init_process_group first")
+        rank, ranks = torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+        if rank < 0:
+            raise UsageError("this process is not in the group")
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.device == torch.device("cuda"):
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        id = _shared_id(group, rank, settings.get("interface"))
+        super().__init__(id, rank, ranks, str(self.device), settings)
+        # The shape of an output depends on the ranks, so a cached graph must depend on them too.
+        self._name = f"{self._number} rank {rank} of {ranks}"
+
+    def run(
+        self,
+        algorithm: Algorithm | str,
+        input: Tensor,
+        out: Tensor | None = None,
+        *,
+        op: str = "sum",
+        root: int = 0,
+    ) -> Tensor:
+        """Runs a collective or an algorithm on the current stream.
+
+        Without `out`, the result is a new tensor, through which gradients flow. `out` may be
+        `input` itself.
+        """
+        subject = _rank.subject_of(algorithm)
+        if not isinstance(input, Tensor) or not (out is None or isinstance(out, Tensor)):
+            raise TypeError("the input and the output must be tensors")
+        if not input.is_contiguous() or not (out is None or out.is_contiguous()):
+            raise UsageError("the input or the output is not contiguous")
+        if out is None:
+            return cast(Tensor, _RUN(input, None, self._name, subject, op, root))
+        if (input.requires_grad or out.requires_grad) and torch.is_grad_enabled():
+            raise UsageError("a call with `out` has no gradient: leave it out, or use no_grad")
+        if torch.compiler.is_compiling():
+            # PyTorch keeps calls in order only if they change no tensor.
+            return out.copy_(_RUN(input, out, self._name, subject, op, root))
+        _RUN_INTO(input, out, self._name, subject, op, root)
+        return out
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Makes a tensor in registered memory, which peers address directly.
+
+        All ranks call this together, and have to pass the same elements of it to a call.
+        """
+        window = _rank.Window(self, shape, dtype.itemsize)
+        if 0 in window.shape:
+            return torch.empty(window.shape, dtype=dtype, device=self.device)
+        memory = numpy.asarray(window) if self._gpu is None else window
+        return torch.as_tensor(memory, device=self.device).view(dtype).view(window.shape)
+
+
+def _shared_id(
+    group: torch.distributed.ProcessGroup | None, rank: int, interface: str | None
+) -> str:
+    shared: list[str | Error] = [""]
+    if rank == 0:
+        try:
+            shared = [unique_id(interface)]
+        except Error as error:
+            # The other ranks are waiting for the broadcast.
+            shared = [error]
+    torch.distributed.broadcast_object_list(shared, group=group, group_src=0)
+    if isinstance(shared[0], Error):
+        raise shared[0]
+    return shared[0]
+
+
+@functools.cache
+def _number(communicator: str) -> int:
+    return int(communicator.split()[0])
+
+
+def _elements(tensor: Tensor, name: str) -> _rank.Elements:
+    if not tensor.is_contiguous():
+        raise UsageError(f"the {name} is not contiguous")
+    data_type = _TYPES.get(tensor.dtype)
+    if data_type is None:
+        known = ", ".join(map(str, _TYPES))
+        raise UsageError(f"the {name} holds {tensor.dtype}, and not one of {known}")
+    return tensor.data_ptr(), tensor.numel(), tensor.get_device(), data_type
+
+
+def _run_into(
+    input: Tensor, out: Tensor, communicator: str, subject: str, op: str, root: int
+) -> None:
+    source = _elements(input, "input")
+    target = source if out is input else _elements(out, "output")
+    # `torch.cuda.current_stream` takes longer than all the rest. Compiled graphs call this too.
+    stream = torch._C._cuda_getCurrentRawStream(source[2]) if source[2] >= 0 else 0
+    _rank.run(_number(communicator), subject, op, root, source, target, stream)
+    # Autograd can then tell that a tensor which it has saved is overwritten.
+    torch.autograd.graph.increment_version(out)
+
+
+def _new_output(
+    input: Tensor, old: Tensor | None, communicator: str, subject: str, op: str, root: int
+) -> Tensor:
+    """Makes the tensor for a result. `old` has its shape, and its values where it has no result."""
+    layout = _rank.layout(_number(communicator), subject, root)
+    if old is not None:
+        new = old.new_empty(old.shape)
+        return new if layout.fills_output else new.copy_(old)
+    make = input.new_empty if layout.fills_output else input.new_zeros
+    return make(layout.output_shape(input.shape))
+
+
+def _run(
+    input: Tensor, old: Tensor | None, communicator: str, subject: str, op: str, root: int
+) -> Tensor:
+    out = _new_output(input, old, communicator, subject, op, root)
+    # The compiler may give a tensor other strides than it has in the eager program.
+    _run_into(input.contiguous(), out, communicator, subject, op, root)
+    return out
+
+
+@functools.cache
+def _backward_subject(subject: str) -> str:
+    return cast(str, request("backward", subject=subject))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape, ctx.call = inputs[0].shape, inputs[2:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    communicator, subject, op, root = ctx.call
+    reduces = _rank.layout(_number(communicator), subject, root).reduces
+    if reduces and op not in ("sum", "avg"):
+        raise UsageError(f"only `sum` and `avg` have a gradient, and `{op}` has none")
+    if reduces and op == "avg":
+        gradient = gradient / int(communicator.split()[-1])
+    backward = _backward_subject(subject)
+    result = _RUN(gradient, None, communicator, backward, "sum", root)
+    return result.view(ctx.shape), None, None, None, None, None
+
+
+_CALL = "str communicator, str subject, str op, int root"
+_OPERATORS = torch.library.Library("hocket", "DEF")
+_OPERATORS.define(f"run(Tensor input, Tensor? old, {_CALL}) -> Tensor")
+_OPERATORS.define(f"run_into(Tensor input, Tensor(a!) out, {_CALL}) -> ()")
+for _device in ("CPU", "CUDA"):
+    _OPERATORS.impl("run", _run, _device)
+    _OPERATORS.impl("run_into", _run_into, _device)
+torch.library.register_fake("hocket::run", _new_output, lib=_OPERATORS)
+torch.library.register_fake("hocket::run_into", lambda *_: None, lib=_OPERATORS)
+torch.library.register_autograd("hocket::run", _backward, setup_context=_save, lib=_OPERATORS)
+# Without this, the compiler may reorder calls, or drop one whose result this rank does not use.
+_OPERATORS._register_effectful_op("hocket::run", torch.library.EffectType.ORDERED)
+_RUN, _RUN_INTO = torch.ops.hocket.run.default, torch.ops.hocket.run_into.default
