@@ -34,7 +34,11 @@ impl Origin {
             true => format!("{line}"),
             false => format!("{file}:{line}"),
         };
-        lines.map(|origin| (&origin.file, origin.line)).unique().map(name).join(" and ")
+        let names = lines.map(|origin| (&origin.file, origin.line)).unique().map(name);
+        match &names.collect_vec()[..] {
+            [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
+            at_most_one => at_most_one.concat(),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ import { awaitedBy, firstWrite, range, rankOf, signalledBy } from "schedule";
 const LISTED = 4;
 
 const numberFormat = new Intl.NumberFormat("en");
+const listFormat = new Intl.ListFormat("en-GB");
 
 /** @type {(value: number) => string} */
 export const figure = (value) => numberFormat.format(value);
@@ -39,8 +40,8 @@ export function originNames(shown) {
     all.map((at) => schedule.origins[at]).map((one) => [`${one.file}:${one.line}`, one]),
   );
   const name = ([whole, { file, line }], at, list) =>
-    list[at - 1]?.[1].file === file ? line : whole;
-  return [...lines].map(name).join(" and ");
+    list[at - 1]?.[1].file === file ? String(line) : whole;
+  return listFormat.format([...lines].map(name));
 }
 
 /**

@@ -33,10 +33,10 @@ impl Simulated {
     /// Says in a few words what is simulated.
     pub fn describe(&self, instance: &Instance, target: &Target) -> String {
         let nodes = target.domains.count();
-        let nodes = if nodes > 1 { &format!(", as {nodes} nodes") } else { "" };
+        let nodes = if nodes > 1 { &format!(" in {nodes} nodes") } else { "" };
         match (&instance.topology, self.on) {
             (Some(topology), _) => topology.name().into(),
-            (None, Processors::Gpus) => format!("H100s that are linked as in a DGX{nodes}"),
+            (None, Processors::Gpus) => format!("DGX H100 GPUs{nodes}"),
             (None, Processors::OneGpu) => format!("one shared H100{nodes}"),
             (None, Processors::Cpu) => format!("the CPU{nodes}"),
         }

@@ -28,6 +28,7 @@ class Settings(TypedDict, total=False):
     nodes: int | None
     transport: str | None
     interface: str | None
+    nics: str | None
 
 
 _DEFAULTS: Settings = {"timeout": 300, "invariant": False}
@@ -82,7 +83,9 @@ class Window:
             raise UsageError(f"an array cannot have the shape {self.shape}")
         size = math.prod(self.shape) * element_bytes
         address = request("allocate", communicator=rank._number, bytes=size)
-        weakref.finalize(self, request, "free", communicator=rank._number, address=address)
+        free = weakref.finalize(self, request, "free", communicator=rank._number, address=address)
+        # Other exit handlers may still use the array.
+        free.atexit = False
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
         if rank._gpu is None:
             self.__array_interface__ = interface

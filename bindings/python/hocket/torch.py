@@ -7,6 +7,7 @@ and autograd know them.
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -63,6 +64,9 @@ class Communicator(_rank.Rank):
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if self.device == torch.device("cuda"):
             self.device = torch.device("cuda", torch.cuda.current_device())
+        # A job's launcher usually names the right network for NCCL.
+        settings.setdefault("interface", os.environ.get("NCCL_SOCKET_IFNAME") or None)
+        settings.setdefault("nics", os.environ.get("NCCL_IB_HCA") or None)
         id = _shared_id(group, rank, settings.get("interface"))
         super().__init__(id, rank, ranks, str(self.device), settings)
         # The shape of an output depends on the ranks, so a cached graph must depend on them too.

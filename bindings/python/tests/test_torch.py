@@ -12,10 +12,10 @@ torch = pytest.importorskip("torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-def torchrun(ranks, *words, **environment):
+def torchrun(ranks, *words):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     local = ["--standalone", "--local-addr=127.0.0.1"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **environment}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return subprocess.check_output(
         [*launcher, *local, *words], env=environment, text=True, timeout=900
     )

@@ -172,14 +172,14 @@ def subgroups_have_their_own_ranks(device):
         with pytest.raises(hocket.UsageError, match="not in the group"):
             hocket.torch.Communicator(group, device)
         return
-    with hocket.torch.Communicator(group, device, interface="lo") as pair:
+    with hocket.torch.Communicator(group, device) as pair:
         own = torch.tensor([dist.get_rank()], device=pair.device)
         assert pair.run("allgather", own).tolist() == [0, 2]
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    communicator = hocket.torch.Communicator(device=sys.argv[1], timeout=120, interface="lo")
+    communicator = hocket.torch.Communicator(device=sys.argv[1], timeout=120)
     results_and_gradients_match(communicator)
     gradients_have_gradients(communicator)
     registered_memory_works(communicator)

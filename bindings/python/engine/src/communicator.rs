@@ -34,6 +34,7 @@ pub struct Settings {
     nodes: Option<u32>,
     transport: Option<String>,
     interface: Option<String>,
+    nics: Option<String>,
 }
 
 pub struct Communicator {
@@ -101,6 +102,7 @@ impl Settings {
         config.transport =
             self.transport.as_deref().map(|it| named(it, "transport")).transpose()?;
         config.network.interface = self.interface.clone();
+        config.network.nics = self.nics.clone();
         Ok(config)
     }
 }
