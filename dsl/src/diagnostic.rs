@@ -15,9 +15,8 @@ pub const MAX_ERRORS: usize = 10;
 pub struct Diagnostic {
     pub message: String,
     pub span: Option<Span>,
-    /// The words beside the carets.
-    pub label: Option<String>,
-    pub notes: Vec<String>,
+    /// The box keeps every `Result` of the interpreter small.
+    pub detail: Box<Detail>,
     pub hint: Option<String>,
     /// The calls that led here, innermost first.
     pub calls: Vec<Span>,
@@ -25,11 +24,18 @@ pub struct Diagnostic {
     pub is_algorithms_fault: bool,
 }
 
+#[derive(Clone, Debug, Default)]
+pub struct Detail {
+    /// The words beside the carets.
+    pub label: Option<String>,
+    pub notes: Vec<String>,
+}
+
 impl Diagnostic {
     pub fn new(span: impl Into<Option<Span>>, message: impl Into<String>) -> Self {
         let (span, message) = (span.into(), message.into());
-        let (label, notes, hint, calls) = Default::default();
-        Self { message, span, label, notes, hint, calls, is_algorithms_fault: false }
+        let (detail, hint, calls) = Default::default();
+        Self { message, span, detail, hint, calls, is_algorithms_fault: false }
     }
 
     pub fn hint(self, hint: impl Into<Option<String>>) -> Self {
@@ -43,12 +49,12 @@ impl Diagnostic {
             Snippet::source(&source.text).path(source.path.to_string_lossy()).annotation(annotation)
         };
         let primary =
-            self.span.map(|span| snippet(span, AnnotationKind::Primary, self.label.clone()));
+            self.span.map(|span| snippet(span, AnnotationKind::Primary, self.detail.label.clone()));
         let calls = self.calls.iter().unique().filter(|&&call| Some(call) != self.span).take(3);
         let calls =
             calls.map(|&call| snippet(call, AnnotationKind::Context, Some("called here".into())));
         let group = (Level::ERROR.primary_title(&self.message).elements(primary).elements(calls))
-            .elements(self.notes.iter().map(|note| Level::NOTE.message(note)))
+            .elements(self.detail.notes.iter().map(|note| Level::NOTE.message(note)))
             .elements(self.hint.iter().map(|hint| Level::HELP.message(hint)));
         renderer.render(&[group])
     }
@@ -87,10 +93,10 @@ impl Diagnostics {
 
     /// Returns each error without its source line.
     pub fn messages(&self) -> impl Iterator<Item = Message> {
-        self.list.iter().map(|Diagnostic { message, span, label, notes, hint, calls, .. }| {
+        self.list.iter().map(|Diagnostic { message, span, detail, hint, calls, .. }| {
             let locate = |span: &Span| self.sources[span.file.0 as usize].locate(*span);
             let help = hint.as_ref().map(|hint| format!("help: {hint}"));
-            let text = chain!([message], label, notes, &help).join("\n");
+            let text = chain!([message], &detail.label, &detail.notes, &help).join("\n");
             Message { text, locations: chain(span, calls).map(locate).collect() }
         })
     }

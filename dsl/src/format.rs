@@ -85,7 +85,7 @@ impl<'a> Writer<'a> {
         let (rule, span) = (pair.as_rule(), pair.as_span());
         self.starts_statement |= rule == Rule::statement || parent == Rule::file;
         let children = pair.into_inner();
-        if children.len() > 0 {
+        if !children.is_empty() {
             children.for_each(|child| self.pair(child, rule));
         } else if rule != Rule::EOI {
             self.token(Token { rule, parent, text: span.as_str() }, span.start());

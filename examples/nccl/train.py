@@ -35,11 +35,12 @@ class Transformer(nn.Module):
 
 def train(scheme: str, steps: int) -> dict[str, object]:
     torch.manual_seed(0)
-    model: nn.Module = Transformer().cuda()
+    transformer = Transformer().cuda()
+    model: nn.Module = transformer
     if scheme == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
     else:
-        for part in [*model.layers, model]:
+        for part in [*transformer.layers, model]:
             fully_shard(part)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     data = torch.Generator("cuda").manual_seed(dist.get_rank())

@@ -36,7 +36,8 @@ class Attention(nn.Module):
     def forward(self, tokens: Tensor, ring: hocket.torch.Communicator | None = None) -> Tensor:
         projected = self.project(tokens).view(len(tokens), 3, HEADS, -1).permute(1, 2, 0, 3)
         if ring is None:
-            mixed = nn.functional.scaled_dot_product_attention(*projected, is_causal=True)
+            query, key, value = projected
+            mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         else:
             mixed = ring_attention(projected[0], projected[1:].contiguous(), ring)
         result: Tensor = self.combine(mixed.transpose(0, 1).reshape(tokens.shape))

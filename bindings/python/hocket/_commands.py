@@ -87,7 +87,7 @@ def simulate(
 
 
 def explain(collective: Subject, /, **flags: Flag) -> Explanation:
-    """Says how a call would be run. `with_` lists algorithms to consider beside the built-in ones."""
+    """Says how a call would be run. `with_` lists further algorithms to consider."""
     return cast(Explanation, _run("explain", collective, **flags))
 
 

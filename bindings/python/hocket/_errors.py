@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Anything that Hocket refuses or fails to do. The message keeps its source lines and carets."""
+    """Anything that Hocket refuses or fails to do. The message keeps its carets."""
 
     __module__ = "hocket"
 

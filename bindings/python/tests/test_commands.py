@@ -62,7 +62,10 @@ def test_an_algorithm_is_a_value(checkout):
     assert wide != grid and wide == grid.set(width=4)
     assert hocket.check(wide, ranks=8)["moves"] != hocket.check(grid, ranks=8)["moves"]
     assert hocket.load("allgather_ring").transposed().collective == "reduce_scatter"
-    script = "import hocket, pickle, sys; print(hocket.check(pickle.load(sys.stdin.buffer))['algorithm'])"
+    script = (
+        "import hocket, pickle, sys\n"
+        "print(hocket.check(pickle.load(sys.stdin.buffer))['algorithm'])"
+    )
     other = subprocess.check_output(
         [sys.executable, "-c", script], input=pickle.dumps(wide.transposed())
     )

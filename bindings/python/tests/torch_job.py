@@ -10,7 +10,8 @@ import torch.distributed as dist
 import hocket
 import hocket.torch
 
-# Rank 0's input is used three times, part of the last rank's is unused, and most outputs are undefined.
+# Rank 0's input is used three times, part of the last rank's is unused, and most outputs are
+# undefined.
 UNEVEN = """collective uneven: input[2] -> output[3] {
     output[all][0] = reduce(input[0][1], input[0][1], input[1][0])
     output[1][2] = input[ranks - 1][0]

@@ -77,14 +77,14 @@ impl Run {
                 .or_else(|| self.lost_input(&required.without(held)))
                 .unwrap_or_else(|| (write, format!("this writes {name} last")));
             let moment = self.moment(culprit);
-            (error.span, error.label) = (Some(moment.span), Some(what + &when(moment)));
+            (error.span, error.detail.label) = (Some(moment.span), Some(what + &when(moment)));
 
             let moments = chain([&culprit], &history).map(|&write| self.moment(write));
             let loops = moments.flat_map(Moment::iterations).filter_map(|it| it.list).unique();
             if let Some(list) = loops.take(MAX_TRIED_LOOPS).find(|&it| is_right_as_step(it)) {
                 if moment.iterations().all(|it| it.list != Some(list)) {
                     let label = "iterations of this loop read what earlier ones have written";
-                    (error.span, error.label) = (Some(list), Some(label.into()));
+                    (error.span, error.detail.label) = (Some(list), Some(label.into()));
                 }
                 let line = line_name(program, item, list);
                 error.hint = Some(format!(
@@ -93,15 +93,15 @@ impl Run {
                 ));
             }
             let entries = self.list(program, item, &history);
-            error.notes.push(format!("{name} comes from these assignments:\n{entries}"));
+            error.detail.notes.push(format!("{name} comes from these assignments:\n{entries}"));
         }
-        error.notes.extend((self.unit > 1).then(|| {
+        error.detail.notes.extend((self.unit > 1).then(|| {
             format!(
                 "calls cut each chunk into {} pieces, and these indices count pieces",
                 self.unit
             )
         }));
-        error.notes.extend(match wrong.count() {
+        error.detail.notes.extend(match wrong.count() {
             0 => None,
             1 => Some("one more output chunk is wrong".into()),
             more => Some(format!("{more} more output chunks are wrong")),

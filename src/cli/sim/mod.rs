@@ -77,7 +77,7 @@ impl Sim {
         name: &str,
         settings: &Settings,
         sizes: &[u64],
-    ) -> Result<Vec<(Row, Option<Vec<StepTime>>)>, Error> {
+    ) -> Result<Vec<Simulated>, Error> {
         let mut simulation = self.simulation.clone();
         let listed = std::mem::replace(&mut simulation.form.instance.settings, settings.clone());
         let swept = settings.iter().zip(listed).filter(|(_, (_, all))| all.contains(','));
@@ -92,6 +92,9 @@ impl Sim {
         simulation.run(&subject, sizes, &|algorithm, target| form.compile(algorithm, target), keep)
     }
 }
+
+/// A row of the table, with the times of its steps if they were asked for.
+type Simulated = (Row, Option<Vec<StepTime>>);
 
 /// Lists every combination of the values in settings such as `depth=1,2,4`.
 fn combinations(settings: &Settings) -> Result<Vec<Settings>, Error> {
