@@ -25,12 +25,12 @@ extern crate self as hocket;
 pub mod cli;
 
 pub use hocket_engine::{
-    Activity, Algorithm, Backend, Buffer, Call, Capability, Communicator, Config, Costs, DataType,
-    Direction, Distance, Element, Engine, Error, Factor, Family, Filter, Graph, Hardware, Kernels,
-    Kind, Library, MemoryUse, NetworkConfig, NetworkKind, NicReach, NotInvariant, Operation,
-    Operator, Partition, Pkey, Protocol, Rank, ReductionOrder, Registered, Site, Span, Stream,
-    Target, Topology, Transport, Tuning, UniqueId, VerbsConfig, Verified, View, load_topology,
-    on_each_rank,
+    Activity, Algorithm, Arguments, Backend, Buffer, Call, Capability, Communicator, Config, Costs,
+    DataType, Direction, Distance, Element, Engine, Error, Factor, Family, Filter, Given, Graph,
+    Hardware, Kernels, Kind, Library, MemoryUse, NetworkConfig, NetworkKind, NicReach,
+    NotInvariant, Operation, Operator, Partition, Pkey, Protocol, Rank, ReductionOrder, Registered,
+    Site, Span, Stream, Target, Topology, Transport, Tuning, UniqueId, VerbsConfig, Verified, View,
+    load_topology, on_each_rank,
 };
 
 #[cfg(doctest)]

@@ -6,7 +6,7 @@
 //! levels already, the value is written to scratch, and a new task copies it to the output later.
 //! No task depends on that copy, so no other level changes.
 
-use hocket_plan::{Area, Collective, Place, Rank};
+use hocket_plan::{Area, Collective, Element, Formula, Function, Place, Rank};
 
 use crate::tasks::{Attributes, LocationId, Task, Tasks};
 
@@ -21,7 +21,8 @@ struct Overlap {
 pub fn protect_inputs(tasks: &mut Tasks, collective: &Collective, pieces: u32) {
     let overlaps = tasks.for_ranks(|rank| overlaps(tasks, collective, pieces, rank));
     for Overlap { input, output, delay } in overlaps.into_iter().flatten() {
-        let output = delay.map_or(output, |level| stage(tasks, output, level));
+        let element = collective.element(Area::Output, tasks.place(output).chunk / pieces);
+        let output = delay.map_or(output, |level| stage(tasks, output, element, level));
         tasks[output].replaces = Some(input);
     }
 }
@@ -42,7 +43,11 @@ fn overlaps(tasks: &Tasks, collective: &Collective, pieces: u32, rank: Rank) -> 
     let overlap = |(output, chunk): (LocationId, u32)| {
         let input = inputs[collective.input_under(rank, chunk, pieces)? as usize]?;
         let writer = tasks[output].writer.expect("an output has a writer");
-        if tasks.from(writer.of) == [tasks.action().unshifted(input.into(), writer.shift)] {
+        let is_plain = collective.signature().is_none()
+            && !matches!(tasks.attributes(writer.of).applies, Function::Formula(_));
+        if is_plain
+            && tasks.from(writer.of) == [tasks.action().unshifted(input.into(), writer.shift)]
+        {
             return None;
         }
         let others = tasks.readers(input).filter(|&task| task != writer);
@@ -56,7 +61,7 @@ fn overlaps(tasks: &Tasks, collective: &Collective, pieces: u32, rank: Rank) -> 
 
 /// Moves the output `location` into scratch, and adds a task at `level` that copies it to the
 /// output. Returns the output's new location.
-fn stage(tasks: &mut Tasks, location: LocationId, level: u32) -> LocationId {
+fn stage(tasks: &mut Tasks, location: LocationId, element: Element, level: u32) -> LocationId {
     let Place { rank, chunk, .. } = tasks.place(location);
     let is_remote =
         tasks.readers(location).chain(tasks[location].writer).any(|it| tasks[it.of].is_remote);
@@ -66,10 +71,11 @@ fn stage(tasks: &mut Tasks, location: LocationId, level: u32) -> LocationId {
     let writer = tasks[location].writer.expect("an output has a writer");
     let copy = Task { rank, lane: tasks[writer.of].lane, level, is_remote: false };
     let piece = tasks.action().piece(tasks.attributes(writer.of).piece, writer.shift);
-    let origin = tasks.origin_of(location);
+    let (origin, applies) =
+        (tasks.origin_of(location), tasks.function_for(Formula::plain(element, 1)));
     tasks.add(
         copy,
-        Attributes { piece, origin, ..Default::default() },
+        Attributes { piece, origin, applies, ..Default::default() },
         &[location.into()],
         &[output],
     );

@@ -7,7 +7,8 @@
 //! The pass runs through the trace and keeps track of the value that each write stores.
 
 use hocket_plan::{
-    Area, Cell, Direction, Image, Kind, Operation, Partition, Place, Rank, Read, Target, Trace,
+    Area, Cell, Direction, FormulaId, Image, Kind, Node, Operation, Partition, Place, Primitive,
+    Rank, Read, Target, Trace,
 };
 use rustc_hash::FxHashMap;
 
@@ -62,16 +63,30 @@ impl Builder<'_> {
         let (operation, sources, destinations) = self.trace.operation(position);
         let Some(first) = destinations.first() else { return };
         let on = operation.hints.on;
-        let result = match sources {
-            [only] => {
+        let result = match (sources, operation.formula) {
+            ([only], Some(formula)) if on.is_none() && self.widens(formula) == Some(true) => {
+                for &Cell { rank, .. } in destinations {
+                    let value = self.compute(formula, &[*only], rank, operation);
+                    self.written.push((value.of, position as u32));
+                }
+                return;
+            }
+            (_, Some(formula)) => {
+                let sender = self.widens(formula).map(|_| sources[0].cell.rank);
+                self.compute(formula, sources, on.or(sender).unwrap_or(first.rank), operation)
+            }
+            ([only], None) => {
                 let value = self.read(only, operation);
                 on.map_or(value, |on| self.route(value, on, Some(Direction::Pull), operation))
             }
-            _ => self.reduce(sources, on.unwrap_or(first.rank), operation),
+            (_, None) => self.reduce(sources, on.unwrap_or(first.rank), operation),
         };
+
         // For a reduction, `on` has only chosen the rank that reduces. For a copy, `on` also asks
         // that rank to do the work, so it pulls the source and pushes to the destinations.
-        let direction = on.filter(|_| sources.len() == 1).map(|_| Direction::Push);
+        let direction = on
+            .filter(|_| sources.len() == 1 && operation.formula.is_none())
+            .map(|_| Direction::Push);
         let multicast = self.multicast(self.graph.rank(result), destinations.iter(), operation);
         for &Cell { rank, .. } in destinations {
             let value = match multicast {
@@ -122,6 +137,32 @@ impl Builder<'_> {
         let completes = self.terms_of(&operands) == collective.ranks
             && collective.kind().is_some_and(Kind::reduces);
         self.add(rank, Source::Reduce { completes, keeps_order }, &operands, operation)
+    }
+
+    /// If a formula only changes the type of its source, returns whether the new type is the wider.
+    /// The narrower type is the one that travels.
+    fn widens(&self, formula: FormulaId) -> Option<bool> {
+        match self.trace.formulas[formula.index()].nodes[..] {
+            [Node(Primitive::Source(from), _), Node(Primitive::Round(to), _)] => {
+                Some(to.precision() > from.precision())
+            }
+            _ => None,
+        }
+    }
+
+    fn compute(
+        &mut self,
+        formula: FormulaId,
+        sources: &[Read],
+        rank: Rank,
+        operation: &Operation,
+    ) -> ValueRef {
+        let mut operands = ValueRefs::new();
+        for source in sources {
+            let value = self.read(source, operation);
+            operands.push(self.route(value, rank, None, operation));
+        }
+        self.add(rank, Source::Formula(formula), &operands, operation)
     }
 
     /// Starts a multicast if the author asked for one, and `cells` has one cell on every rank of
@@ -208,7 +249,7 @@ impl Builder<'_> {
         if let Some(index) = self.transfers_by_rank.get(&value.of) {
             return index.get(&seen_from_owner()).map(|&it| self.on_rank(it, rank));
         }
-        let is_transfer = |id: ValueId| !graph[id].is_reduction() && graph.multicast(id).is_none();
+        let is_transfer = |id: ValueId| !graph[id].is_computed() && graph.multicast(id).is_none();
         let transfers = || graph.uses(value.of).filter(|user| is_transfer(user.of));
         if graph.uses(value.of).nth(MAX_SCANNED_USES).is_some() {
             let index = transfers().map(|transfer| (graph.rank(transfer), transfer.of)).collect();

@@ -12,7 +12,9 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut, Range};
 
-use hocket_plan::{Action, Area, AxisSet, Digits, Direction, Image, LaneId, OriginId, Rank, Shift};
+use hocket_plan::{
+    Action, Area, AxisSet, Digits, Direction, FormulaId, Image, LaneId, OriginId, Rank, Shift,
+};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -40,6 +42,8 @@ pub enum Source {
     /// The reduction of the operands, in order. `completes` says that the result includes the
     /// inputs of all ranks.
     Reduce { completes: bool, keeps_order: AxisSet },
+    /// The result of one of the trace's formulas, whose sources are the operands.
+    Formula(FormulaId),
     /// A copy of the only operand, which is on another rank unless the transfer is part of a
     /// multicast. `direction` is the author's hint.
     Transfer { direction: Option<Direction>, batch: Option<BatchId> },
@@ -74,6 +78,11 @@ pub struct Value {
 impl Value {
     pub fn is_reduction(&self) -> bool {
         matches!(self.source, Source::Reduce { .. })
+    }
+
+    /// Whether the value is computed from operands on its own rank.
+    pub fn is_computed(&self) -> bool {
+        matches!(self.source, Source::Reduce { .. } | Source::Formula(_))
     }
 
     pub fn batch(&self) -> Option<BatchId> {

@@ -11,6 +11,7 @@ pub fn write(graph: &Graph, trace: &Trace) -> String {
         let (rank, origin) = (graph[id].rank, &trace.origins[graph[id].origin.index()]);
         let what = match graph[id].source {
             Source::Input(chunk) => format!("input[{rank}][{chunk}]"),
+            Source::Formula(_) => format!("compute on {rank}\n{origin}"),
             Source::Reduce { .. } => format!("reduce on {rank}\n{origin}"),
             _ => format!("to {rank}\n{origin}"),
         };

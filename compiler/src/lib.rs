@@ -22,6 +22,7 @@ mod arena;
 mod conflicts;
 mod dataflow;
 mod dead_values;
+mod formulas;
 mod fusion;
 mod graph;
 mod graphviz;
@@ -46,7 +47,7 @@ mod waves;
 use std::ops::ControlFlow::{self, Continue};
 
 use hocket_plan::effort::{pass, with_threads};
-use hocket_plan::{Links, NicReach, Schedule, Scratch, Target, Trace};
+use hocket_plan::{Links, NicReach, Registered, Schedule, Scratch, Target, Trace};
 
 use graph::Graph;
 use pass::Stop;
@@ -79,15 +80,28 @@ pub fn graphviz(trace: &Trace, target: &Target) -> String {
 }
 
 /// Continues with the schedule, or breaks with the printed program at the pass that `stop` names.
-fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String, Schedule> {
+fn run_passes(mut trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String, Schedule> {
+    let mut target = std::borrow::Cow::Borrowed(target);
+    if trace.collective.signature().is_some() {
+        let own = target.to_mut();
+        (own.registered, own.nic_reach) = (Registered::NEITHER, NicReach::Scratch);
+    }
+    let target = &*target;
     let graph = pass("building the graph", || run_graph_passes(&trace, target, stop))?;
     // Each form is dropped as soon as the next one exists, because memory is what limits the number
     // of ranks that can be compiled for.
     let lane_axes = trace.lanes.iter().map(|digit| digit.axis).collect();
+    let (is_typed, is_lossy) = (trace.is_typed(), trace.is_lossy);
+    let written = std::mem::take(&mut trace.formulas);
     let (name, collective, pieces, origins) = trace.into_header();
 
     let mut tasks = pass("placing values", move || placement::place(&graph, target));
+    tasks.set_formulas(written);
     stop.after(Pass::Placement, |print| print.tasks(&tasks, None))?;
+    if is_typed {
+        tasks = formulas::assign(tasks, &collective, pieces);
+    }
+    stop.after(Pass::Formulas, |print| print.tasks(&tasks, None))?;
     let (slots, depth) = pass("allocating scratch", || {
         levels::align_messages(&mut tasks);
         stop.after(Pass::Levels, |print| print.tasks(&tasks, None))?;
@@ -108,6 +122,7 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
     let steps = pass("forming steps", || Steps::group(&tasks));
     stop.after(Pass::Steps, |print| print.steps(&steps, tasks.moves()))?;
     let conflicts = pass("finding conflicts", || conflicts::find(&tasks, &steps));
+    let formulas = tasks.moves().formulas.clone();
     let moves = tasks.into_moves();
     stop.after(Pass::Conflicts, |print| print.conflicts(&steps, &moves, &conflicts))?;
     let ordering = pass("ordering steps", || ordering::order(&steps, &conflicts, depth));
@@ -117,9 +132,9 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
     let peers = conflicts.into_iter().map(Into::into).collect();
     let ranks = pass("writing lanes", || {
         let mut ranks = lanes::write(&steps, moves, &ordering);
-        stop.after(Pass::Lanes, |print| print.lanes(&ranks, scratch.depth))?;
+        stop.after(Pass::Lanes, |print| print.lanes(&ranks, &formulas, scratch.depth))?;
         agreement::add(&mut ranks, &steps.symmetry, peers);
-        stop.after(Pass::Agreement, |print| print.lanes(&ranks, scratch.depth))?;
+        stop.after(Pass::Agreement, |print| print.lanes(&ranks, &formulas, scratch.depth))?;
         Continue(ranks)
     })?;
     Continue(Schedule {
@@ -132,6 +147,8 @@ fn run_passes(trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String,
         registered: target.registered,
         in_place: target.in_place,
         scratch,
+        formulas,
+        is_lossy,
         origins,
         symmetry: steps.symmetry,
         ranks,

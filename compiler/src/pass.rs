@@ -21,6 +21,8 @@ pub enum Pass {
     Fusion,
     /// Turns values into tasks, by deciding where each value is stored and which rank moves it.
     Placement,
+    /// In a typed program, fuses formulas into the tasks that already hold their data.
+    Formulas,
     /// Gives the puts of one network message the same level, so that they are sent together.
     Levels,
     /// In a pipelined schedule, spreads the work around the network over more levels.

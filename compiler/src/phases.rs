@@ -9,7 +9,7 @@
 
 use std::collections::BTreeSet;
 
-use hocket_plan::LaneId;
+use hocket_plan::{Function, LaneId};
 use itertools::Itertools;
 
 use crate::tasks::{TaskId, Tasks};
@@ -61,12 +61,12 @@ pub fn split_lanes(tasks: &mut Tasks, most_lanes: u32) -> bool {
 
 /// Returns the phase of each task. `order` lists the tasks by level.
 fn phases(tasks: &Tasks, order: &[TaskId]) -> Vec<Phase> {
-    let reduces = order.iter().any(|&id| tasks.attributes(id).completes);
+    let reduces = order.iter().any(|&id| tasks.attributes(id).applies == Function::Finish);
     let mut is_finished = vec![!reduces; tasks.task_bound()];
     let mut phases = vec![Phase::Load; tasks.task_bound()];
     for &id in order {
         let shares = !reduces || tasks.producers(id).any(|it| is_finished[it.index()]);
-        is_finished[id.index()] = shares || tasks.attributes(id).completes;
+        is_finished[id.index()] = shares || tasks.attributes(id).applies == Function::Finish;
         let is_local = !tasks[id].is_remote;
         phases[id.index()] = match () {
             _ if is_local && tasks.consumers(id).next().is_none() => Phase::Store,

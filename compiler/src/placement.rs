@@ -12,7 +12,7 @@
 use std::iter::repeat;
 
 use hocket_plan::{
-    Area, AxisSet, Fused, Image, OriginId, Place, Protocol, Rank, Shift, Sides, Target,
+    Area, AxisSet, Function, Fused, Image, OriginId, Place, Protocol, Rank, Shift, Sides, Target,
 };
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -80,7 +80,7 @@ impl Placer<'_> {
             Source::Transfer { .. } => from.push(self.arrival(id.into())),
             _ => graph.operands(id).for_each(|operand| from.push(self.location(operand))),
         };
-        let arrival = (from.len() == 1).then(|| from[0]);
+        let arrival = (!graph[id].is_computed()).then(|| from[0]);
         let local = arrival.filter(|&location| self.tasks.place(location).rank == rank);
         let arrived_in_output = local.is_some_and(|location| {
             let Place { area, chunk, .. } = self.tasks.place(location);
@@ -121,7 +121,7 @@ impl Placer<'_> {
         pushes.iter().for_each(|push| to.push(self.add_destination(rank, push.id)));
         if !to.is_empty() {
             let task = self.add_task(rank, id.into(), &from, &to);
-            let is_computed = graph[id].is_reduction() || local.is_none();
+            let is_computed = graph[id].is_computed() || local.is_none();
             self.credit(task, is_computed.then_some(id), origins);
         }
         let later =
@@ -154,7 +154,7 @@ impl Placer<'_> {
         let origin = computed.map_or(to[0], |id| graph[id].origin);
         tasks.attributes_mut(task).origin = origin;
         let is_own = |&source: &LocationRef| tasks.place(source).rank == tasks[task].rank;
-        let reduction = computed.filter(|&id| graph[id].is_reduction());
+        let reduction = computed.filter(|&id| graph[id].is_computed());
         let mut places = match reduction {
             Some(id) => (graph.operands(id).zip(tasks.from(task)))
                 .map(|(operand, at)| if is_own(at) { origin } else { graph[operand.of].origin })
@@ -319,13 +319,16 @@ impl Placer<'_> {
             level: writers.map(|writer| self.tasks[writer.of].level + 1).fold(0, u32::max),
             is_remote: from.iter().chain(to).any(is_far),
         };
-        let (completes, keeps_order) = match value.source {
-            Source::Reduce { completes, keeps_order } => (completes, keeps_order),
-            _ => (false, AxisSet::default()),
+        let (applies, keeps_order) = match value.source {
+            Source::Reduce { completes, keeps_order } => {
+                (Function::finishing(completes), keeps_order)
+            }
+            Source::Formula(formula) => (Function::Formula(formula), AxisSet::default()),
+            _ => (Function::Identity, AxisSet::default()),
         };
         let attributes = Attributes {
             piece: self.graph.piece(id),
-            completes,
+            applies,
             keeps_order,
             multicast: Sides::default(),
             origin: value.origin,

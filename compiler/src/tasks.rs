@@ -10,7 +10,8 @@
 use std::ops::{Index, IndexMut};
 
 use hocket_plan::{
-    Action, Area, AxisSet, Function, Fused, Image, LaneId, Move, OriginId, Place, Rank, Sides,
+    Action, Area, AxisSet, Element, Formula, FormulaId, Function, Fused, Image, LaneId, Move,
+    OriginId, Place, Rank, Sides,
 };
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -60,7 +61,7 @@ pub struct Task {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attributes {
     pub piece: u32,
-    pub completes: bool,
+    pub applies: Function,
     /// The sides of the move that a switch can access in one operation.
     pub multicast: Sides,
     pub keeps_order: AxisSet,
@@ -97,6 +98,8 @@ pub struct Moves {
     places: Vec<Place>,
     /// Each task's sources, then its destinations.
     operands: Vec<LocationRef>,
+    /// The formulas that the tasks apply.
+    pub formulas: Vec<Formula>,
 }
 
 impl Moves {
@@ -115,7 +118,7 @@ impl Moves {
     }
 
     pub fn get(&self, id: TaskId) -> Move {
-        let Attributes { piece, completes, multicast, keeps_order, origin } =
+        let Attributes { piece, applies, multicast, keeps_order, origin } =
             self.attributes[id.index()];
         let place = |&location: &LocationRef| self.place(location);
         let places = |side: &[LocationRef]| match side {
@@ -127,7 +130,7 @@ impl Moves {
             from,
             to,
             piece,
-            applies: Function::finishing(completes),
+            applies,
             multicast,
             keeps_order,
             origin,
@@ -168,6 +171,7 @@ impl Tasks {
             extents: Vec::with_capacity(values),
             places: Vec::with_capacity(2 * values),
             operands: Vec::with_capacity(3 * values),
+            formulas: Vec::new(),
         };
         Self {
             ranks,
@@ -328,6 +332,27 @@ impl Tasks {
 
     pub fn set_fused(&mut self, task: TaskId, fused: Fused) {
         self.moves.fused.insert(task, fused);
+    }
+
+    pub fn fused(&self, task: TaskId) -> Option<&Fused> {
+        self.moves.fused.get(&task)
+    }
+
+    /// Sets the formulas to which the tasks already refer.
+    pub fn set_formulas(&mut self, formulas: Vec<Formula>) {
+        self.moves.formulas = formulas;
+    }
+
+    /// Returns the function by which a task applies `formula`.
+    pub fn function_for(&mut self, formula: Formula) -> Function {
+        if formula.plain_element() == Some(Element::OfCall) {
+            return Function::Identity;
+        }
+        let known = self.moves.formulas.iter().position(|known| *known == formula);
+        Function::Formula(FormulaId::at(known.unwrap_or_else(|| {
+            self.moves.formulas.push(formula);
+            self.moves.formulas.len() - 1
+        })))
     }
 
     /// Returns the line that asked for a location to be written.

@@ -34,7 +34,7 @@ pub fn by_lane(transfers: &[Transfer]) -> impl Iterator<Item = &[Transfer]> {
 
 /// The users of one value, grouped by the way in which they get it.
 pub struct Uses<'a> {
-    /// The number of times that the value is an operand of a reduction.
+    /// The number of times that the value is an operand of a reduction or of a formula.
     pub reductions: usize,
     /// Transfers that a receiver in the same domain reads.
     pub pulls: &'a [Transfer],
@@ -105,7 +105,7 @@ impl<'a> UseAnalysis<'a> {
         for id in graph.ids_in(ids) {
             let (first, mut reductions) = (table.transfers.len(), 0);
             for user in graph.uses(id) {
-                match graph[user.of].is_reduction() {
+                match graph[user.of].is_computed() {
                     true => reductions += 1,
                     false => table.transfers.push(Transfer { id: user, method: Method::Push }),
                 }

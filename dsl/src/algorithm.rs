@@ -98,6 +98,19 @@ impl Algorithm {
         }
     }
 
+    /// The name of the collective that the algorithm computes.
+    pub fn collective_name(&self) -> &str {
+        match &self.program.item(self.item).kind {
+            ItemKind::Algorithm { collective, .. } => &collective.text,
+            _ => self.name(),
+        }
+    }
+
+    /// Whether the algorithm's header says that it loses precision.
+    pub fn is_lossy(&self) -> bool {
+        self.program.item(self.item).kind.is_lossy()
+    }
+
     /// Runs the algorithm's loops and calls for `target`, and returns its copies and reductions.
     pub fn expand(&self, target: &Target, request: &Request) -> Result<Trace, Diagnostics> {
         let outcome = self.expand_within(target, request, Limits::default())?;

@@ -1,7 +1,7 @@
 //! The syntax tree. The parser builds it, and name resolution then fills in each name's
 //! [`Binding`].
 
-use hocket_plan::Kind;
+use hocket_plan::{Element, Kind, Layout};
 use strum::{EnumMessage, EnumString, IntoStaticStr, VariantNames};
 
 use crate::sources::Span;
@@ -66,6 +66,16 @@ pub enum Builtin {
     Reverse,
     /// `rotate(list, k)` starts the list at position `k` and wraps around.
     Rotate,
+    /// `row_max(x)` gives the greatest element of each row of a formula.
+    RowMax,
+    /// `row_mean(x)` gives the mean of each row of a formula.
+    RowMean,
+    /// `row_sum(x)` gives the sum of each row of a formula.
+    RowSum,
+    /// `rsqrt(x)` gives `1 / sqrt(x)` for each element of a formula.
+    Rsqrt,
+    /// `sqrt(x)` gives the square root of each element of a formula.
+    Sqrt,
     /// `uniform(lists)` tests whether all the lists have the same length.
     Uniform,
     /// `zip(a, b)` pairs the items of two lists of the same length.
@@ -81,6 +91,10 @@ pub enum Binding {
     Local(u32),
     Predefined(Predefined),
     Builtin(Builtin),
+    /// A type, as the function that rounds to it.
+    Cast(Element),
+    /// The declaration at this position in the header of the algorithm's collective.
+    Declared(u32),
     Item(ItemId),
     /// A standard collective. It can be named only after the colon in an algorithm's header.
     Standard(Kind),
@@ -119,20 +133,41 @@ pub enum ItemKind {
         collective: Name,
         arguments: Vec<Argument>,
     },
-    Collective {
-        input_parts: Expr,
-        output_parts: Expr,
-    },
+    Collective(Vec<Declaration>),
     Function,
     /// A constant, whose body is one `return` statement. Naming the constant calls it.
     Constant,
 }
 
 impl ItemKind {
+    /// Whether this is an algorithm whose header has `lossy = true`.
+    pub fn is_lossy(&self) -> bool {
+        let Self::Algorithm { arguments, .. } = self else { return false };
+        arguments.iter().any(|Argument { name, value }| {
+            name.as_ref().is_some_and(|name| &*name.text == "lossy")
+                && matches!(value.kind, ExprKind::Boolean(true))
+        })
+    }
+
     /// Whether the item is an algorithm, or a collective, which is its own default algorithm.
     pub fn is_runnable(&self) -> bool {
-        matches!(self, Self::Algorithm { .. } | Self::Collective { .. })
+        matches!(self, Self::Algorithm { .. } | Self::Collective(_))
     }
+}
+
+/// An operand or an argument in the header of a collective.
+#[derive(Debug)]
+pub struct Declaration {
+    pub name: Name,
+    pub element: Element,
+    pub role: Role,
+}
+
+#[derive(Debug)]
+pub enum Role {
+    Operand { parts: Expr, is_output: bool, layout: Layout, is_same: bool },
+    Row,
+    Scalar,
 }
 
 #[derive(Debug)]
@@ -163,7 +198,7 @@ pub enum StatementKind {
     Block(Vec<Statement>),
     Step(Vec<Statement>),
     Hinted(Vec<Hint>, Box<Statement>),
-    Scratch(Name, Expr),
+    Scratch(Name, Expr, Option<Element>),
     Require(Expr, String),
     Return(Expr),
     Assign(Expr, Expr),
@@ -202,6 +237,8 @@ pub struct Expr {
 #[derive(Debug)]
 pub enum ExprKind {
     Integer(i64),
+    /// A number with a fraction or an exponent, which only a formula can use.
+    Decimal(f32),
     Boolean(bool),
     /// A text in quotes, which only `print` takes.
     Text(Box<str>),

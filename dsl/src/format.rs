@@ -162,10 +162,12 @@ impl<'a> Writer<'a> {
         let continues = |previous: Token| {
             matches!(previous.rule, Rule::operator | Rule::equals | Rule::colon)
                 || (previous.rule, previous.parent) == (Rule::comma, Rule::require)
+                || (previous.rule, previous.parent) == (Rule::comma, Rule::side)
         };
         match token.parent {
             _ if token.closes() => self.inner_depth() - 1,
             Rule::choice if token.rule == Rule::else_kw => self.inner_depth() + 1,
+            _ if token.rule == Rule::arrow => self.inner_depth() + 1,
             _ => self.inner_depth() + usize::from(self.previous.is_some_and(continues)),
         }
     }

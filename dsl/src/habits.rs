@@ -63,9 +63,6 @@ pub fn for_syntax(before: &str, after: &str) -> Option<&'static str> {
         (.., Some('&'), Some('&')) | (.., Some('|'), Some('|')) | (.., Some('!')) => {
             "the logical operators are `and`, `or` and `not`"
         }
-        (.., Some('0'..='9'), Some('.')) if after[1..].starts_with(|it: char| it.is_numeric()) => {
-            "all numbers are integers"
-        }
         (.., Some('.')) if after[1..].starts_with(char::is_alphabetic) => {
             "values have no methods: write `list = list + [item]` to append an item"
         }

@@ -6,6 +6,7 @@
 
 mod algorithm;
 mod ast;
+mod declarations;
 mod diagnostic;
 mod expand;
 mod format;

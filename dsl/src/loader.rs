@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use hocket_files::Limit;
 
-use crate::ast::{Item, ItemId};
+use crate::ast::{Item, ItemId, ItemKind};
 use crate::diagnostic::{Diagnostic, Diagnostics, MAX_ERRORS};
 use crate::names::{self, Reference, Scope};
 use crate::outline::Outline;
@@ -169,12 +169,22 @@ impl Loader {
     }
 
     fn resolve_names(&mut self, mut references: Option<&mut Vec<Reference>>) {
+        let known = self.program.items.iter().map(|item| &**item);
+        let items = known.chain(self.files.iter().flat_map(|file| &file.parsed.items));
+        let header = |(item, id): (&Item, u32)| match &item.kind {
+            ItemKind::Collective(all) => Some((
+                ItemId(id),
+                all.iter().map(|it| (it.name.text.clone(), it.name.span)).collect(),
+            )),
+            _ => None,
+        };
+        let headers: names::Headers = items.zip(0..).filter_map(header).collect();
         for file in 0..self.files.len() {
             let scope = self.scope_of(file);
             for mut item in std::mem::take(&mut self.files[file].parsed.items) {
                 let references = references.as_deref_mut();
                 self.program.has_print |=
-                    names::resolve(&mut item, &scope, &mut self.errors, references);
+                    names::resolve(&mut item, &scope, &headers, &mut self.errors, references);
                 self.program.items.push(Arc::new(item));
             }
         }

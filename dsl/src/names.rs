@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use hocket_plan::Kind;
+use rustc_hash::FxHashMap;
 use strum::VariantNames;
 
 use crate::ast::*;
@@ -13,6 +14,9 @@ use crate::sources::Span;
 
 /// The items that a file can see.
 pub type Scope = BTreeMap<Box<str>, ItemId>;
+
+/// The names in the header of each collective, with the places where they are declared.
+pub type Headers = FxHashMap<ItemId, Vec<(Box<str>, Span)>>;
 
 /// A use of a name, as an editor needs to know it.
 pub struct Reference {
@@ -27,12 +31,21 @@ pub struct Reference {
 pub fn resolve(
     item: &mut Item,
     scope: &Scope,
+    headers: &Headers,
     errors: &mut Vec<Diagnostic>,
     references: Option<&mut Vec<Reference>>,
 ) -> bool {
     let (locals, slots) = Default::default();
-    let mut resolver =
-        Resolver { scope, errors, references, locals, slots, most: 0, has_print: false };
+    let mut resolver = Resolver {
+        scope,
+        declared: &[],
+        errors,
+        references,
+        locals,
+        slots,
+        most: 0,
+        has_print: false,
+    };
     let own = Binding::Item(scope[&item.name.text]);
     resolver.bind(&mut item.name, own);
     for parameter in &mut item.parameters {
@@ -43,16 +56,24 @@ pub fn resolve(
             .for_each(|value| resolver.expression(value));
         resolver.declare(&mut parameter.name);
     }
-    match &mut item.kind {
+    let collective = match &mut item.kind {
         ItemKind::Algorithm { collective, arguments } => {
             resolver.collective(collective);
             arguments.iter_mut().for_each(|argument| resolver.expression(&mut argument.value));
+            collective.binding
         }
-        ItemKind::Collective { input_parts, output_parts } => {
-            resolver.expression(input_parts);
-            resolver.expression(output_parts);
+        ItemKind::Collective(declarations) => {
+            for Declaration { role, .. } in declarations {
+                if let Role::Operand { parts, .. } = role {
+                    resolver.expression(parts);
+                }
+            }
+            own
         }
-        ItemKind::Function | ItemKind::Constant => {}
+        ItemKind::Function | ItemKind::Constant => Binding::Unresolved,
+    };
+    if let Binding::Item(id) = collective {
+        resolver.declared = headers.get(&id).map_or(&[], Vec::as_slice);
     }
     resolver.block(&mut item.body);
     item.locals = resolver.most;
@@ -61,6 +82,8 @@ pub fn resolve(
 
 struct Resolver<'a> {
     scope: &'a Scope,
+    /// The names in the header of the item's collective.
+    declared: &'a [(Box<str>, Span)],
     errors: &'a mut Vec<Diagnostic>,
     references: Option<&'a mut Vec<Reference>>,
     /// The variables in scope, each with the slot of the outer variable that it shadows, if any.
@@ -77,6 +100,7 @@ impl Resolver<'_> {
         if let Some(references) = &mut self.references {
             let declaration = match binding {
                 Binding::Local(slot) => Some(self.locals[slot as usize].1),
+                Binding::Declared(position) => Some(self.declared[position as usize].1),
                 _ => None,
             };
             references.push(Reference { span: name.span, binding, declaration });
@@ -125,15 +149,20 @@ impl Resolver<'_> {
 
     fn name(&mut self, name: &mut Name) {
         let text = &*name.text;
+        let declared = self.declared.iter().position(|it| &*it.0 == text);
+        let is_predefined = matches!(text, "input" | "output");
         let binding = (self.slots.get(text).map(|&slot| Binding::Local(slot)))
+            .or_else(|| declared.filter(|_| !is_predefined).map(|at| Binding::Declared(at as u32)))
             .or_else(|| self.scope.get(text).map(|&item| Binding::Item(item)))
             .or_else(|| text.parse().ok().map(Binding::Predefined))
-            .or_else(|| text.parse().ok().map(Binding::Builtin));
+            .or_else(|| text.parse().ok().map(Binding::Builtin))
+            .or_else(|| text.parse().ok().map(Binding::Cast));
         match binding {
             Some(binding) => self.bind(name, binding),
             None if self.errors.len() < MAX_ERRORS => {
+                let declared = self.declared.iter().map(|it| &it.0);
                 let known: Vec<Box<str>> =
-                    self.slots.keys().chain(self.scope.keys()).cloned().collect();
+                    self.slots.keys().chain(declared).chain(self.scope.keys()).cloned().collect();
                 let standard = Predefined::VARIANTS.iter().chain(Builtin::VARIANTS).copied();
                 self.unknown(name, "value", known.iter().map(|name| &**name).chain(standard));
             }
@@ -180,7 +209,7 @@ impl Resolver<'_> {
                 }
                 self.statement(inner);
             }
-            Scratch(name, chunks) => {
+            Scratch(name, chunks, _) => {
                 self.expression(chunks);
                 self.declare(name);
             }
@@ -201,7 +230,7 @@ impl Resolver<'_> {
     fn expression(&mut self, expression: &mut Expr) {
         use ExprKind::*;
         match &mut expression.kind {
-            Integer(_) | Boolean(_) | Text(_) => {}
+            Integer(_) | Decimal(_) | Boolean(_) | Text(_) => {}
             Name(name) => self.name(name),
             List(items) => items.iter_mut().for_each(|item| self.expression(item)),
             Comprehension(item, clauses) => self.scoped(|inner| {

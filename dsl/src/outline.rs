@@ -147,7 +147,7 @@ impl Outline {
                 let item = self.program.item(id);
                 let kind = match item.kind {
                     ItemKind::Algorithm { .. } => SymbolKind::Algorithm,
-                    ItemKind::Collective { .. } => SymbolKind::Collective,
+                    ItemKind::Collective(_) => SymbolKind::Collective,
                     ItemKind::Function => SymbolKind::Function,
                     ItemKind::Constant => SymbolKind::Constant,
                 };
@@ -156,7 +156,12 @@ impl Outline {
             Binding::Predefined(it) => (SymbolKind::Constant, None, it.get_documentation()),
             Binding::Builtin(it) => (SymbolKind::Function, None, it.get_documentation()),
             Binding::Standard(it) => (SymbolKind::Collective, None, it.get_documentation()),
-            Binding::Local(_) | Binding::Unresolved => (SymbolKind::Variable, declaration, None),
+            Binding::Cast(_) => {
+                (SymbolKind::Function, None, Some("Rounds a formula to this type."))
+            }
+            Binding::Local(_) | Binding::Declared(_) | Binding::Unresolved => {
+                (SymbolKind::Variable, declaration, None)
+            }
         };
         let define = |span: Span| {
             let source = self.program.source(span);

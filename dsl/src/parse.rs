@@ -10,7 +10,7 @@ use crate::ast::*;
 use crate::diagnostic::Diagnostic;
 use crate::grammar::{Grammar, Rule};
 use crate::sources::{FileId, Source, Span};
-use crate::syntax_error;
+use crate::{declarations, syntax_error};
 
 /// The most operands and operators in one expression. This bounds the depth of its tree.
 const MAX_EXPRESSION_PARTS: usize = 256;
@@ -55,6 +55,7 @@ fn children(pair: Pair<'_>) -> impl Iterator<Item = Pair<'_>> {
             || matches!(
                 child.as_rule(),
                 name | integer
+                    | decimal
                     | boolean
                     | string
                     | prefix
@@ -113,13 +114,29 @@ impl Builder {
                 let arguments = arguments.map(|list| self.arguments(list)).transpose()?;
                 ItemKind::Algorithm { collective, arguments: arguments.unwrap_or_default() }
             }
-            Rule::collective => ItemKind::Collective {
-                input_parts: self.expression(next(&mut parts))?,
-                output_parts: self.expression(next(&mut parts))?,
-            },
+            Rule::collective => {
+                let inputs = self.side(next(&mut parts), false)?;
+                let all: Vec<_> =
+                    inputs.into_iter().chain(self.side(next(&mut parts), true)?).collect();
+                declarations::check_names(&all)?;
+                ItemKind::Collective(all)
+            }
             _ => ItemKind::Function,
         };
         Ok(Item { name, kind, parameters, body: self.block(next(&mut parts))?, locals: 0 })
+    }
+
+    /// Builds the declarations before or after the arrow of a collective's header.
+    fn side(&self, pair: Pair, is_output: bool) -> Parsed<Vec<Declaration>> {
+        let declaration = |pair| {
+            let mut parts = children(pair).peekable();
+            let name = self.name(next(&mut parts));
+            let size = parts.next_if(|part| part.as_rule() == Rule::expression);
+            let size = size.map(|size| self.expression(size)).transpose()?;
+            let words = parts.map(|word| self.name(word)).collect_vec();
+            declarations::declare(name, size, &words, is_output)
+        };
+        children(pair).map(declaration).collect()
     }
 
     fn parameter(&self, pair: Pair) -> Parsed<Parameter> {
@@ -192,7 +209,11 @@ impl Builder {
                 If(arms, otherwise.unwrap_or_default())
             }
             Rule::step => Step(self.block(next(parts))?),
-            Rule::scratch => Scratch(self.name(next(parts)), self.expression(next(parts))?),
+            Rule::scratch => Scratch(
+                self.name(next(parts)),
+                self.expression(next(parts))?,
+                parts.next().map(|word| declarations::element(&self.name(word))).transpose()?,
+            ),
             Rule::require => Require(self.expression(next(parts))?, unquote(&next(parts))),
             Rule::return_ => Return(self.expression(next(parts))?),
             _ => match (self.expression(next(parts))?, parts.next()) {
@@ -302,6 +323,10 @@ impl Builder {
                     })?,
                 )
             }
+            Rule::decimal => match pair.as_str().parse::<f32>() {
+                Ok(number) if number.is_finite() => ExprKind::Decimal(number),
+                _ => return Err(Diagnostic::new(span, "this number does not fit in an f32")),
+            },
             Rule::boolean => ExprKind::Boolean(pair.as_str() == "true"),
             Rule::name => ExprKind::Name(self.name(pair)),
             Rule::choice => {

@@ -137,10 +137,9 @@ fn expectation(rule: Rule) -> Option<&'static str> {
         | collective_kw | constant => "`algorithm`, `collective`, `fn`, `let` or `import`",
         statement | hint | let_kw | step_kw | scratch_kw | require_kw | return_kw | on_kw
         | lane_kw | via_kw => "a statement",
-        expression | argument | prefix | integer | boolean | choice | tuple | list | if_kw => {
-            "a value"
-        }
-        name | pattern | parameter => "a name",
+        expression | argument | prefix | decimal | integer | boolean | choice | tuple | list
+        | if_kw => "a value",
+        name | pattern | parameter | side | declaration => "a name",
         operator => "an operator",
         string => "a text in double quotes",
         block | open_curly => "`{`",
@@ -152,8 +151,6 @@ fn expectation(rule: Rule) -> Option<&'static str> {
         default | equals => "`=`",
         choices | among_kw => "`among`",
         in_kw => "`in`",
-        input_kw => "`input`",
-        output_kw => "`output`",
         else_kw => "`else`",
         arrow => "`->`",
         colon => "`:`",

@@ -224,6 +224,16 @@ impl Algorithm {
         }
     }
 
+    /// Whether the algorithm declares that it loses precision. Such an algorithm runs only the calls
+    /// that name it.
+    pub fn is_lossy(&self) -> bool {
+        match &self.0 {
+            Source::Program(algorithm, _) => algorithm.is_lossy(),
+            Source::Compiled(verified) => verified.schedule().is_lossy,
+            Source::Transposed(..) | Source::Imported(_) => false,
+        }
+    }
+
     /// The schedule, if the algorithm was loaded from a compiled schedule.
     pub fn compiled(&self) -> Option<&Arc<Verified>> {
         match &self.0 {
@@ -302,6 +312,10 @@ impl Algorithm {
                 target.uses_symmetry = false;
                 // A reduction of the backward pass has as many sources as a copy has destinations.
                 let outcome = forward.expand_within(&target, Limits { sources: None, ..limits })?;
+                if outcome.as_ref().is_ok_and(Trace::is_typed) {
+                    let why = "has types or formulas, and so has no transpose";
+                    return Err(Error::Usage(format!("{} {why}", forward.name())));
+                }
                 let transposed = outcome.map(|trace| transpose(&trace, name.clone()));
                 return match transposed {
                     Ok(Err(error)) => Err(Error::Algorithm(error.to_string())),
@@ -326,6 +340,26 @@ impl Algorithm {
             (Some(kind), _) => Ok(Collective::standard(kind, target.ranks, target.root)),
             (None, _) => Ok(self.expand(target)?.collective),
         }
+    }
+
+    /// Whether the algorithm has operands with types, or formulas.
+    pub fn is_typed(&self, target: &Target) -> Result<bool, Error> {
+        match &self.0 {
+            Source::Compiled(verified) => Ok(verified.schedule().is_typed()),
+            _ => Ok(self.expand(target)?.is_typed()),
+        }
+    }
+
+    /// Whether a call that names `definition` may be run by this algorithm instead. That is so if
+    /// `definition` is a collective with a signature, and this algorithm computes it.
+    pub(crate) fn implements(&self, definition: &Self, target: &Target) -> bool {
+        let Source::Program(program, _) = &self.0 else { return false };
+        let collective = |algorithm: &Self| algorithm.collective(target).ok();
+        program.collective_name() == definition.name()
+            && self.name() != definition.name()
+            && !self.is_lossy()
+            && collective(definition)
+                .is_some_and(|due| due.signature().is_some() && collective(self) == Some(due))
     }
 
     /// Draws the algorithm's dataflow graph in Graphviz's language.

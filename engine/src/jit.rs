@@ -49,18 +49,9 @@ impl JustInTime {
         self.selector.compare(query, &self.eligible_algorithms(query)?)
     }
 
-    /// Returns the algorithm that a call names. If the call names none, returns all algorithms that
-    /// compute its collective.
+    /// Returns the algorithm that a call names. If the call names none, or names a collective with
+    /// a signature, returns all algorithms that compute its collective.
     fn eligible_algorithms(&self, query: &Query) -> Result<Vec<EligibleAlgorithm>, Error> {
-        if let Some(name) = query.algorithm {
-            let algorithm = self.algorithm(name, false)?;
-            algorithm.check_choices(query.tuning.protocol, query.tuning.direction)?;
-            return Ok(vec![EligibleAlgorithm {
-                algorithm,
-                name: name.into(),
-                is_built_in: false,
-            }]);
-        }
         let added = self.added.values().map(|it| (it.clone(), false));
         let all = Algorithm::built_in().map(|it| (it, true)).chain(added);
         let eligible = |(algorithm, is_built_in): (Algorithm, bool)| EligibleAlgorithm {
@@ -68,7 +59,21 @@ impl JustInTime {
             algorithm,
             is_built_in,
         };
-        Ok(all.filter(|(algorithm, _)| algorithm.kind() == query.kind).map(eligible).collect())
+        let Some(name) = query.algorithm else {
+            let is_fit = |(it, _): &(Algorithm, bool)| it.kind() == query.kind && !it.is_lossy();
+            return Ok(all.filter(is_fit).map(eligible).collect());
+        };
+        let (named, target) = (self.algorithm(name, false)?, query.hardware.target());
+        named.check_choices(query.tuning.protocol, query.tuning.direction)?;
+        // An invariant call must get the definition's bits, whichever algorithm suits its size.
+        let bits = |it: &Algorithm| Some(it.compile(&target).ok()?.precision()?.bits);
+        let is_fit = |(other, _): &(Algorithm, bool)| {
+            other.implements(&named, &target)
+                && (query.reduction_order.is_none() || bits(other) == bits(&named))
+        };
+        let others: Vec<_> = all.filter(is_fit).map(eligible).collect();
+        let own = EligibleAlgorithm { algorithm: named, name: name.into(), is_built_in: false };
+        Ok([own].into_iter().chain(others).collect())
     }
 
     /// Returns a recipe's schedule without adding it to the cache. A bundle needs hundreds of

@@ -6,7 +6,8 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumMessage, EnumString, VariantArray, VariantNames};
 
-use crate::{Area, Rank, Registered, Sum, Symmetry, Term};
+use crate::schedule::is_default;
+use crate::{Application, Area, Element, Rank, Registered, Signature, Sum, Symmetry, Term};
 
 /// The standard collectives.
 #[derive(
@@ -75,7 +76,7 @@ impl Kind {
 }
 
 /// A collective that a user defined.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Custom {
     /// The collective's name in the program.
@@ -87,6 +88,13 @@ pub struct Custom {
     /// The required contents of each output part, with all parts of rank 0 first. An empty sum
     /// means that the part must stay untouched.
     pub outputs: Vec<Sum>,
+    /// The operands and the arguments, unless there are only an input and an output, which are
+    /// dense and have the call's type.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub signature: Option<Box<Signature>>,
+    /// The [terms](crate::Terms) to which the sums refer by the numbers after the input's parts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub applications: Vec<Application>,
 }
 
 /// What a collective computes, apart from the number of ranks.
@@ -136,6 +144,37 @@ impl Collective {
         }
     }
 
+    /// The collective's [signature](Custom::signature), if it has one.
+    pub fn signature(&self) -> Option<&Signature> {
+        match &self.definition {
+            Definition::Standard { .. } => None,
+            Definition::Custom(custom) => custom.signature.as_deref(),
+        }
+    }
+
+    /// Whether the definition depends on the length of a row.
+    pub fn has_rows(&self) -> bool {
+        let Definition::Custom(custom) = &self.definition else { return false };
+        custom.applications.iter().any(|it| it.0.needs_rows())
+            || self.signature().is_some_and(Signature::has_rows)
+    }
+
+    /// The type of a part of the input or of the output.
+    pub fn element(&self, area: Area, part: u32) -> Element {
+        let located = self.signature().and_then(|signature| signature.locate(area, part));
+        located.map_or(Element::OfCall, |it| it.operand.element)
+    }
+
+    /// Names a chunk of the input or of the output as a program would.
+    pub fn chunk_name(&self, area: Area, rank: Rank, chunk: u32, pieces: u32) -> String {
+        match self.signature().and_then(|signature| signature.locate(area, chunk / pieces)) {
+            Some(it) => {
+                format!("{}[{rank}][{}]", it.operand.name, it.part * pieces + chunk % pieces)
+            }
+            None => format!("{area}[{rank}][{chunk}]"),
+        }
+    }
+
     /// The number of parts in an input buffer.
     pub fn input_parts(&self) -> u32 {
         match &self.definition {
@@ -170,9 +209,12 @@ impl Collective {
         self.kind().is_some_and(|kind| !kind.has_root())
     }
 
-    /// The number of parts in the larger of a rank's input and output buffers.
+    /// The number of parts in the largest of a rank's buffers.
     pub fn parts(&self) -> u32 {
-        self.input_parts().max(self.output_parts())
+        match self.signature() {
+            Some(signature) => signature.operands().map(|it| it.parts).fold(1, u32::max),
+            None => self.input_parts().max(self.output_parts()),
+        }
     }
 
     /// The number of parts in all the buffers that the representatives of `symmetry` supply.
@@ -258,6 +300,7 @@ impl Collective {
             input_parts: output_parts,
             output_parts: input_parts,
             outputs: terms.into_iter().map(sum).collect(),
+            ..Custom::default()
         };
         Self { ranks: self.ranks, definition: Definition::Custom(custom) }
     }
@@ -275,6 +318,10 @@ impl Collective {
     /// Returns the input chunk that has the same address as output chunk `chunk` when `rank` calls
     /// in place, if there is one. `pieces` is the number of chunks in each part.
     pub fn input_under(&self, rank: Rank, chunk: u32, pieces: u32) -> Option<u32> {
+        if let Some(signature) = self.signature() {
+            let output = signature.locate(Area::Output, chunk / pieces)?;
+            return signature.input_under(output.index).map(|_| chunk);
+        }
         let input = i64::from(chunk) + self.in_place_shift(rank) * i64::from(pieces);
         let exists = (0..i64::from(self.input_parts()) * i64::from(pieces)).contains(&input);
         (exists && self.uses_input(rank)).then_some(input as u32)

@@ -55,3 +55,11 @@ id! {
     /// the operations.
     WriteId
 }
+id! {
+    /// An index into a trace's or a schedule's formulas.
+    FormulaId
+}
+id! {
+    /// A node's position in its [`Formula`](crate::Formula).
+    NodeId
+}

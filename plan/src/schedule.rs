@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{
-    Area, AxisSet, Collective, Fused, LaneId, Links, NicReach, Origin, OriginId, Partition, Place,
-    Rank, Registered, Scratch, StepId, Symmetry,
+    Area, AxisSet, Collective, Element, Formula, FormulaId, Fused, LaneId, Layout, Links, Located,
+    NicReach, Origin, OriginId, Partition, Place, Rank, Registered, Scratch, StepId, Symmetry,
 };
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -28,18 +28,29 @@ pub struct Sides {
     pub to: bool,
 }
 
-/// A function that a [`Move`] applies to each element of its result.
+/// What a [`Move`] computes. Without a formula, it reduces its sources in order, and all its places
+/// have the call's type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Function {
-    /// Leaves the element as it is.
+    /// Leaves the result as it is.
     #[default]
     Identity,
     /// The last step of the call's operator, which divides an average. It belongs in the reduction
     /// that adds the last missing rank's input.
     Finish,
+    /// One of the schedule's formulas, which says everything that the move computes.
+    Formula(FormulaId),
 }
 
 impl Function {
+    /// Looks up the function's formula, if it has one.
+    pub fn formula(self, formulas: &[Formula]) -> Option<&Formula> {
+        match self {
+            Self::Formula(id) => formulas.get(id.index()),
+            _ => None,
+        }
+    }
+
     /// Returns the function for a move that does or does not complete a reduction.
     pub fn finishing(completes: bool) -> Self {
         if completes { Self::Finish } else { Self::Identity }
@@ -57,7 +68,7 @@ pub struct Move {
     /// The position of the moved chunk within its part. This determines the length of the move,
     /// because the last chunks of a part can be shorter than the others.
     pub piece: u32,
-    /// The function that is applied to the result before it is written.
+    /// What the move computes.
     #[serde(skip_serializing_if = "is_default")]
     pub applies: Function,
     /// The sides that consist of the same chunk on every rank of the domain, so that an NVLink
@@ -193,6 +204,10 @@ pub struct Schedule {
     pub in_place: bool,
     /// The scratch that each rank needs.
     pub scratch: Scratch,
+    /// The formulas that moves refer to.
+    pub formulas: Vec<Formula>,
+    /// Whether the schedule may round more coarsely than the collective's definition does.
+    pub is_lossy: bool,
     /// The source lines that moves refer to.
     pub origins: Vec<Origin>,
     /// The symmetry that gives the lanes of the ranks that are not listed.
@@ -206,6 +221,40 @@ impl Schedule {
     pub fn crosses_network(&self, rank: Rank, one: &Move) -> bool {
         let is_remote = |place: &Place| self.domains.separates(rank, place.rank);
         !self.domains.is_whole() && one.from.iter().chain(&one.to).any(is_remote)
+    }
+
+    /// Whether the schedule has operands with types, or formulas.
+    pub fn is_typed(&self) -> bool {
+        !self.formulas.is_empty() || self.collective.signature().is_some()
+    }
+
+    /// The formula of a move, if it has one.
+    pub fn formula_of(&self, one: &Move) -> Option<&Formula> {
+        one.applies.formula(&self.formulas)
+    }
+
+    /// The operand to which a place belongs, if the collective has a signature.
+    pub fn operand_at(&self, place: Place) -> Option<Located<'_>> {
+        let signature = self.collective.signature().filter(|_| place.area.is_callers())?;
+        signature.locate(place.area, place.chunk / self.pieces)
+    }
+
+    /// If a move is *plain*, returns the type of its places. Such a move is a copy or a reduction
+    /// in one type, and all its places are dense.
+    pub fn plain_element(&self, one: &Move) -> Option<Element> {
+        let mut operands = one.from.iter().chain(&one.to).filter_map(|&it| self.operand_at(it));
+        let is_dense = operands.all(|it| it.operand.layout == Layout::Dense);
+        self.formula_of(one)
+            .map_or(Some(Element::OfCall), Formula::plain_element)
+            .filter(|_| is_dense)
+    }
+
+    /// Names a place, by its operand if it belongs to one.
+    pub fn name_of(&self, place @ Place { area, rank, chunk }: Place) -> String {
+        match area.is_callers() {
+            true => self.collective.chunk_name(area, rank, chunk, self.pieces),
+            false => place.to_string(),
+        }
     }
 
     /// The number of chunks in each rank's `area`.
@@ -247,6 +296,7 @@ impl Schedule {
             collective: self.collective.clone(),
             links: self.links.clone(),
             domains: self.domains.clone(),
+            formulas: self.formulas.clone(),
             origins: self.origins.clone(),
             symmetry: self.symmetry.clone(),
             ranks: Vec::new(),

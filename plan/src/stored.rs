@@ -12,8 +12,8 @@ use thiserror::Error;
 
 use crate::schedule::is_default;
 use crate::{
-    AxisSet, Collective, Function, Fused, Lane, Links, Move, NicReach, Origin, OriginId, Partition,
-    Place, Registered, Schedule, Scratch, Sides, Symmetry,
+    AxisSet, Collective, Formula, Function, Fused, Lane, Links, Move, NicReach, Origin, OriginId,
+    Partition, Place, Registered, Schedule, Scratch, Sides, Symmetry,
 };
 
 /// The version of the format that this release writes.
@@ -33,7 +33,7 @@ pub enum FormatError {
 /// The type of a buffer's elements.
 #[derive(Serialize, Deserialize)]
 enum Element {
-    /// The type that the call names.
+    /// The type that the call names, except in the operands to which a signature gives another.
     OfCall,
 }
 
@@ -74,6 +74,10 @@ struct StoredSchedule<'a> {
     registered: Option<Registered>,
     in_place: bool,
     scratch: Scratch,
+    #[serde(default, skip_serializing_if = "is_default")]
+    formulas: Vec<Formula>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_lossy: bool,
     origins: Vec<Origin>,
     #[serde(default, skip_serializing_if = "is_default")]
     symmetry: Symmetry,
@@ -106,6 +110,8 @@ impl Serialize for Schedule {
             registered: None,
             in_place: self.in_place,
             scratch: self.scratch,
+            formulas: self.formulas.clone(),
+            is_lossy: self.is_lossy,
             origins,
             symmetry,
             ranks: Cow::Borrowed(&self.ranks),
@@ -143,6 +149,8 @@ impl TryFrom<StoredSchedule<'_>> for Schedule {
             registered,
             in_place: stored.in_place,
             scratch: stored.scratch,
+            formulas: stored.formulas,
+            is_lossy: stored.is_lossy,
             origins: stored.origins,
             symmetry: stored.symmetry,
             ranks: stored.ranks.into_owned(),

@@ -9,8 +9,8 @@ use std::ops::Range;
 use thiserror::Error;
 
 use crate::{
-    Action, AxisSet, BufferId, Collective, CountOverflow, Custom, Definition, Digits, LaneId,
-    Origin, OriginId, Rank, Sum, Symmetry, WriteId,
+    Action, Application, AxisSet, BufferId, Collective, CountOverflow, Custom, Definition, Digits,
+    Formula, FormulaId, LaneId, Origin, OriginId, Rank, Sum, Symmetry, Terms, WriteId,
 };
 
 /// The limit on the number of chunks in all buffers of all representatives. It also limits the
@@ -65,6 +65,8 @@ pub struct Operation {
     pub hints: Hints,
     /// See [`Move::keeps_order`](crate::Move::keeps_order).
     pub keeps_order: AxisSet,
+    /// What the operation computes, unless it is a copy or a reduction in a single type.
+    pub formula: Option<FormulaId>,
     /// The source line that the operation came from.
     pub origin: OriginId,
 }
@@ -84,6 +86,11 @@ pub struct Trace {
     pub collective: Collective,
     /// The number of chunks in each part of the input and the output.
     pub pieces: u32,
+    /// The formulas that operations refer to, each with one result. A trace that has any has no
+    /// symmetry.
+    pub formulas: Vec<Formula>,
+    /// See [`Schedule::is_lossy`](crate::Schedule::is_lossy).
+    pub is_lossy: bool,
     /// The source lines that operations refer to.
     pub origins: Vec<Origin>,
     /// The symmetry that gives the operations that are not listed.
@@ -123,6 +130,8 @@ impl Trace {
             action: Action::new(symmetry, &collective, pieces),
             collective,
             pieces,
+            formulas: Vec::new(),
+            is_lossy: false,
             origins: Vec::new(),
             lanes: Digits::new(),
             results: Vec::new(),
@@ -228,18 +237,30 @@ impl Trace {
     }
 
     /// Runs a trace without symmetry on symbolic values, and returns what each write stores.
-    pub fn values(&self) -> Result<Vec<Sum>, CountOverflow> {
+    pub fn values(&self, terms: &mut Terms) -> Result<Vec<Sum>, CountOverflow> {
         let mut values: Vec<Sum> = Vec::new();
         for position in 0..self.operations.len() {
-            let (_, sources, destinations) = self.operation(position);
+            let (operation, sources, destinations) = self.operation(position);
             let read = |&Read { cell, write }: &Read| match cell.buffer {
-                Self::INPUT => Sum::single(cell.rank, cell.chunk),
+                Self::INPUT => terms.input(cell.rank, cell.chunk),
                 _ => values[write.index()].clone(),
             };
-            let result = Sum::total(&sources.iter().map(read).collect::<Vec<_>>())?;
+            let sources: Vec<Sum> = sources.iter().map(read).collect();
+            let result = match operation.formula.map(|id| &self.formulas[id.index()]) {
+                Some(formula) => {
+                    let piece = sources[0].terms()[0].chunk % self.pieces;
+                    terms.evaluate(formula, sources, piece)?.swap_remove(formula.result(0).index())
+                }
+                None => Sum::total(&sources)?,
+            };
             values.extend(std::iter::repeat_n(result, destinations.len()));
         }
         Ok(values)
+    }
+
+    /// Whether the trace has operands with types, or formulas.
+    pub fn is_typed(&self) -> bool {
+        !self.formulas.is_empty() || self.collective.signature().is_some()
     }
 
     /// Returns the inputs that an output chunk has to hold. The sum is empty if the collective
@@ -250,17 +271,18 @@ impl Trace {
     }
 
     /// Returns the contents of every output chunk of a trace without symmetry, with those of rank 0
-    /// first. The required result of a user's own collective is computed in this way, so that it
-    /// does not depend on the compiler.
-    pub fn outputs(&self) -> Result<Vec<Sum>, CountOverflow> {
-        let values = self.values()?;
+    /// first, and the applications that they refer to. The required result of a user's own
+    /// collective is computed in this way, so that it does not depend on the compiler.
+    pub fn outputs(&self) -> Result<(Vec<Sum>, Vec<Application>), CountOverflow> {
+        let mut terms = Terms::new(&self.collective, self.pieces);
+        let values = self.values(&mut terms)?;
         let chunks = (self.collective.output_parts() * self.pieces) as usize;
         let mut outputs = vec![Sum::default(); self.collective.ranks as usize * chunks];
         for Read { cell, write } in &self.results {
             outputs[cell.rank.index() * chunks + cell.chunk as usize] =
                 values[write.index()].clone();
         }
-        Ok(outputs)
+        Ok((outputs, terms.into_applications()))
     }
 
     /// Replaces the collective of a trace without symmetry by one that requires whatever the trace
@@ -269,13 +291,21 @@ impl Trace {
         let mut results = std::mem::take(&mut self.results);
         results.retain(|Read { cell, .. }| !self.required(cell.rank, cell.chunk).is_empty());
         self.results = results;
+        let mut signature = self.collective.signature().cloned();
+        let operands =
+            signature.iter_mut().flat_map(|it| it.inputs.iter_mut().chain(&mut it.outputs));
+        operands.for_each(|operand| operand.parts *= self.pieces);
         let custom = Custom {
             name: self.collective.name(),
             input_parts: self.collective.input_parts() * self.pieces,
             output_parts: self.collective.output_parts() * self.pieces,
-            outputs: self.outputs()?,
+            signature: signature.map(Box::new),
+            ..Custom::default()
         };
-        (self.collective.definition, self.pieces) = (Definition::Custom(custom), 1);
+        (self.collective.definition, self.pieces) = (Definition::Custom(custom.clone()), 1);
+        let (outputs, applications) = self.outputs()?;
+        self.collective.definition = Definition::Custom(Custom { outputs, applications, ..custom });
+        self.is_lossy = self.is_typed();
         self.action = Action::new(Symmetry::default(), &self.collective, 1);
         Ok(self)
     }

@@ -86,9 +86,11 @@ export function route(move, marked) {
     const preferred = all.length > LISTED && marked ? all.filter((at) => marked[at]) : [];
     return some(all, name, separator, preferred.length ? preferred : all);
   };
-  const from = side(range(moves.firstAccess[move], firstWrite(move)), " + ");
+  const hasFormula = moves.hasFormula[move];
+  const from = side(range(moves.firstAccess[move], firstWrite(move)), hasFormula ? ", " : " + ");
   const to = side(range(firstWrite(move), moves.firstAccess[move + 1]), ", ");
-  return element("span", {}, from, " → ", to, moves.isMulticast[move] ? " (multicast)" : "");
+  const note = moves.isMulticast[move] ? " (multicast)" : "";
+  return element("span", {}, hasFormula ? "a formula of " : "", from, " → ", to, note);
 }
 
 /**

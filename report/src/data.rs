@@ -85,6 +85,7 @@ struct MoveTable {
     origin: Column,
     first_other_origin: Column,
     is_multicast: Column,
+    has_formula: Column,
     /// The number of the move's accesses that are reads. The reads come before the writes.
     reads: Column,
     first_access: Column,
@@ -164,7 +165,10 @@ impl Tables {
             tables.steps.end.push(span.end);
             node.awaited.iter().for_each(|step| tables.waits.push(step.index()));
             node.step.signals.iter().for_each(|signal| tables.signals.push(signal.to.0));
-            node.step.moves.iter().for_each(|one| tables.add_move(one));
+            for one in &node.step.moves {
+                let formula = steps.schedule.formula_of(one);
+                tables.add_move(one, formula.is_some_and(|it| it.plain_element().is_none()));
+            }
             tables.mark_step();
         }
         tables
@@ -177,7 +181,7 @@ impl Tables {
         self.steps.first_move.push(self.moves.origin.len());
     }
 
-    fn add_move(&mut self, one: &Move) {
+    fn add_move(&mut self, one: &Move, has_formula: bool) {
         for place in one.from.iter().chain(&one.to) {
             self.accesses.area.push(place.area as u8);
             self.accesses.rank.push(place.rank.0);
@@ -190,6 +194,7 @@ impl Tables {
         one.origins().unique().skip(1).for_each(|origin| self.other_origins.push(origin.0));
         self.moves.first_other_origin.push(self.other_origins.len());
         self.moves.is_multicast.push(one.multicast.from || one.multicast.to);
+        self.moves.has_formula.push(has_formula);
         self.moves.reads.push(one.from.len());
         self.moves.first_access.push(self.accesses.area.len());
     }

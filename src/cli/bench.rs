@@ -139,15 +139,19 @@ impl Bench {
             (&String, &Option<Algorithm>),
             _,
         )| {
-            let collective = match algorithm {
-                Some(algorithm) => algorithm.collective(target)?,
-                None => Collective::standard(
-                    name.parse().expect("it was not loaded"),
-                    target.ranks,
-                    target.root,
-                ),
-            };
-            let trial = self.execution.trial(Trial::new(collective, data_type, bytes));
+            let trial = self.execution.trial(match algorithm {
+                Some(own) => {
+                    Trial::of_algorithm(own, target, data_type, bytes, self.execution.row())?
+                }
+                None => {
+                    let kind = name.parse().expect("it was not loaded");
+                    Trial::new(
+                        Collective::standard(kind, target.ranks, target.root),
+                        data_type,
+                        bytes,
+                    )
+                }
+            });
             let subject = algorithm.as_ref().map_or(&**name, Algorithm::name).into();
             Ok(Case {
                 subject,

@@ -164,6 +164,16 @@ pub fn summarise(algorithm: &Algorithm, verified: &Verified) -> Report {
         text += &format!("\nsymmetry: {symmetry}; ranks compiled: {representatives}");
     }
     let mut json = json!(costs);
+    if let Some(precision) = verified.precision() {
+        let outputs = schedule.collective.signature().into_iter().flat_map(|it| &it.outputs);
+        let names = outputs.map(|operand| &*operand.name).chain(["output"]);
+        for (name, roundings) in names.zip(&precision.roundings) {
+            text += &format!("\nroundings of {name}: {roundings}");
+            json["roundings"][name] =
+                roundings.iter().map(|(to, count)| (to.to_string(), count)).collect();
+        }
+        text += "\nequal outputs have the same bits on all ranks";
+    }
     json["symmetry"] = json!(schedule.symmetry);
     json["representatives"] = json!(representatives);
     json["algorithm"] = json!(name);

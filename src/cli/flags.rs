@@ -274,6 +274,9 @@ impl Setting {
 
 #[derive(Args)]
 pub struct Execution {
+    /// The number of elements in a row, for a collective that has rows [default: 4096]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    row: Option<u32>,
     /// How elements are reduced
     #[arg(long = "op", default_value = "sum", value_parser = named::<Operator>())]
     pub operator: Operator,
@@ -307,6 +310,10 @@ impl Execution {
         (tuning.engine, tuning.zero_sm) = (self.engine, self.zero_sm.then_some(true));
         tuning.min_blocks = self.min_blocks;
         tuning
+    }
+
+    pub fn row(&self) -> Option<usize> {
+        self.row.map(|row| row as usize)
     }
 
     pub fn trial(&self, trial: Trial) -> Trial {

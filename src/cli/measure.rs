@@ -109,7 +109,7 @@ impl Method<'_> {
                 peer.run(kind, trial.operator, case.root, trial.collective.ranks, [*input, *output])
             }
             (Some(_), None) => Err(Error::Usage(format!("NCCL has no {}", case.subject))),
-            (None, _) => communicator.run(&call, Some(*input), Some(*output)),
+            (None, _) => bench.run(communicator, &call),
         };
 
         synchronize_ranks(communicator)?;
@@ -123,7 +123,7 @@ impl Method<'_> {
         let choice = match peer {
             Some(_) => String::new(),
             None => {
-                let choice = communicator.choice(&call, Some(*input), Some(*output))?;
+                let choice = bench.choice(communicator, &call)?;
                 let (name, protocol) = (choice.recipe.algorithm, choice.recipe.target.protocol);
                 let launch = format!("{}x{}", choice.blocks, choice.threads);
                 match choice.engine {

@@ -82,13 +82,18 @@ impl Run {
         let job = Job::new(self.setting.processes)?;
         let subject = self.form.instance.subject(&self.name)?;
         let target = self.form.target(subject.algorithm(), job.ranks(self.ranks.as_slice())?[0])?;
-        let (collective, call) = match &subject {
-            Subject::Algorithm(own) => (own.collective(&target)?, Call::algorithm(own.name())),
+        let (data_type, size) = (self.data_type, self.size);
+        let (trial, call) = match &subject {
+            Subject::Algorithm(own) => {
+                let trial =
+                    Trial::of_algorithm(own, &target, data_type, size, self.execution.row());
+                (trial?, Call::algorithm(own.name()))
+            }
             &Subject::Collective(kind) => {
-                (Collective::standard(kind, target.ranks, target.root), Call::new(kind))
+                let collective = Collective::standard(kind, target.ranks, target.root);
+                (Trial::new(collective, data_type, size), Call::new(kind))
             }
         };
-        let trial = Trial::new(collective, self.data_type, self.size);
         let trial = Trial { seed: self.seed, ..self.execution.trial(trial) };
         let mut tuning = self.form.tuning(self.execution.tuning());
         tuning.slice_bytes = self.slice;
@@ -111,7 +116,7 @@ impl Run {
                 let earlier =
                     Trial { seed: !trial.seed, ..trial.clone() }.set_up(rank, &buffers)?;
                 for _ in 1..calls {
-                    communicator.run(&call, Some(earlier.input), Some(earlier.output))?;
+                    earlier.run(communicator, &call)?;
                 }
             }
             let bench = trial.set_up(rank, &buffers)?;
@@ -119,14 +124,15 @@ impl Run {
             if self.timeline.is_some() {
                 // The first run is discarded, because each rank starts it whenever its kernel
                 // happens to be ready.
-                communicator.run_timed(&call, input, output)?;
+                bench.with_arguments(|it| communicator.run_timed_with(&call, input, output, it))?;
                 bench.reset().and_then(|()| communicator.barrier())?;
-                let spans = communicator.run_timed(&call, input, output)?;
+                let spans = bench
+                    .with_arguments(|it| communicator.run_timed_with(&call, input, output, it))?;
                 events.extend(spans.into_iter().map(|span| Event::new(rank, span)));
             } else {
-                communicator.run(&call, input, output)?;
+                bench.run(communicator, &call)?;
             }
-            let (wrong, choice) = (bench.wrong()?, communicator.choice(&call, input, output)?);
+            let (wrong, choice) = (bench.wrong()?, bench.choice(communicator, &call)?);
             Ok(((describe(communicator.hardware()), choice.recipe.algorithm), wrong, events))
         })?;
 
@@ -141,6 +147,7 @@ impl Run {
         let ((hardware, name), wrong) = (&facts[0], wrong.into_iter().sum());
         let (elements, data_type) = (trial.elements(), trial.data_type);
         let verdict = match wrong {
+            0 if trial.typed.is_some() => "every element is within the proved error".into(),
             0 => "every element is right".into(),
             _ => format!("{wrong} elements are wrong"),
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hocket::{Algorithm, Backend, Call, Communicator, DataType, Error, Kind, Library, Operator};
+use hocket::{Backend, Call, Communicator, DataType, Error, Kind, Library, Operator};
 use hocket_plan::Encoding;
 use hocket_runtime::Kernels;
 use itertools::{Itertools, iproduct};
@@ -49,7 +49,8 @@ fn floats() -> impl Iterator<Item = DataType> + Clone {
 }
 
 fn no_algorithm_overflows_or_loses_the_smallest(backend: Backend) {
-    let algorithms = Algorithm::built_in().filter(|it| it.kind() == Some(Kind::AllReduce));
+    let algorithms =
+        crate::support::untyped_algorithms().filter(|it| it.kind() == Some(Kind::AllReduce));
     let algorithms = algorithms.collect_vec();
     // One kernel serves them all, and another test holds the specialised ones to its bits.
     let mut config = config(backend, Duration::from_secs(60));

@@ -32,7 +32,7 @@ fn every_algorithm_in_every_form(backend: Backend) {
             for is_registered in [false, true] {
                 let buffers = buffers(communicator, is_registered, DataType::F32, 1 << 16)?;
                 let forms = iproduct!(
-                    Algorithm::built_in().collect::<Vec<_>>(),
+                    crate::support::untyped_algorithms().collect::<Vec<_>>(),
                     protocols(communicator),
                     [false, true]
                 );
@@ -216,7 +216,7 @@ fn allreduce_at_every_size(backend: Backend) {
 /// The test makes enough calls to advance the clock past the point where packet flags repeat.
 fn a_mix_of_calls_with_ranks_out_of_step(backend: Backend) {
     const RANKS: u32 = 3;
-    let algorithms: Vec<Algorithm> = Algorithm::built_in().collect();
+    let algorithms: Vec<Algorithm> = crate::support::untyped_algorithms().collect();
     let calls = if backend == Backend::Cuda { 100_000 } else { 4000 };
     on_ranks(&Library::new(), backend, RANKS, |communicator| {
         let mut shared = SmallRng::seed_from_u64(7);
@@ -249,7 +249,7 @@ fn ranks_choose_for_themselves_whether_to_be_in_place(backend: Backend) {
     on_ranks(&Library::new(), backend, 3, |communicator| {
         let buffers = buffers(communicator, false, DataType::F32, 1 << 15)?;
         for (algorithm, in_place_rank) in
-            iproduct!(Algorithm::built_in().collect::<Vec<_>>(), [1, 2])
+            iproduct!(crate::support::untyped_algorithms().collect::<Vec<_>>(), [1, 2])
         {
             let trial = trial(&algorithm, 3, Rank(2), DataType::F32, 3001);
             let trial = Trial { in_place: communicator.rank().0 == in_place_rank, ..trial };

@@ -28,7 +28,7 @@ fn every_algorithm_is_right_or_refused(backend: Backend) {
     on_ranks(&Library::new(), backend, 3, |communicator| {
         for is_registered in [false, true] {
             let buffers = buffers(communicator, is_registered, DataType::F32, 1 << 19)?;
-            let algorithms = Algorithm::built_in().collect_vec();
+            let algorithms = crate::support::untyped_algorithms().collect_vec();
             for (algorithm, engine) in iproduct!(algorithms, [Engine::Copy, Engine::Tma]) {
                 let mut tuning = using(engine);
                 (tuning.blocks, tuning.slice_bytes) =

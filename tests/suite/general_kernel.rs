@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use hocket::{
-    Algorithm, Backend, Call, Communicator, DataType, Error, Library, Operator, Protocol, Rank,
-    Transport,
+    Backend, Call, Communicator, DataType, Error, Library, Operator, Protocol, Rank, Transport,
 };
 use hocket_engine::trial::Trial;
 use hocket_runtime::Kernels;
@@ -21,7 +20,7 @@ fn it_runs_every_algorithm(backend: Backend) {
     let run_all = |communicator: &mut Communicator| {
         let mut operators = Operator::VARIANTS.iter().copied().cycle();
         let mut types = DataType::VARIANTS.iter().copied().cycle();
-        let algorithms = Algorithm::built_in().collect_vec();
+        let algorithms = crate::support::untyped_algorithms().collect_vec();
         for (algorithm, &protocol) in iproduct!(&algorithms, protocols(communicator)) {
             let (data_type, operator) = (types.next().unwrap(), operators.next().unwrap());
             let operator = algorithm.kind().map_or(Operator::Sum, |_| operator);

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use hocket::{Algorithm, DataType, Operator, Protocol, Rank, Registered, Target};
 use hocket_kernels::{Cache, Processor};
-use hocket_plan::abi::{KernelKind, KernelSpec, RankProgram};
+use hocket_plan::abi::{Access, KernelKind, KernelSpec, RankProgram, Routine};
 use hocket_testing::required_variable;
 use itertools::{Itertools, iproduct};
 use strum::VariantArray;
@@ -85,8 +85,15 @@ fn ptx_assembles_without_spills() {
         [80, 90]
     ));
 
-    // The general kernel calls its arithmetic, and saves some registers around that.
-    assemble_all(&ptxas, specs, |spec| spec.kind != KernelKind::General);
+    // The general kernel calls its arithmetic, and saves some registers around that. So does a
+    // kernel that polls packets and then quantises its rows, which takes three phases.
+    fn polls_and_quantises(spec: &KernelSpec) -> bool {
+        let has_scales = |routine: &Routine| matches!(routine, Routine::Formula { from, to, .. } if from.contains(&Access::Packets) && to.contains(&Access::PerRow));
+        spec.shape.typing().is_some_and(|typing| typing.routines.iter().any(|it| has_scales(&it.1)))
+    }
+    assemble_all(&ptxas, specs, |spec| {
+        spec.kind != KernelKind::General && !polls_and_quantises(spec)
+    });
 }
 
 /// CUDA 13 has dropped Volta, so this uses the assembler of CUDA 12.

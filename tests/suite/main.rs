@@ -21,6 +21,7 @@ mod faults;
 mod flags;
 mod forks;
 mod formatting;
+mod formulas;
 mod fuzzed;
 mod general_kernel;
 mod groups;

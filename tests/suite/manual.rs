@@ -34,6 +34,7 @@ fn the_tutorial_shows_the_examples_and_their_output() {
     let files = [
         include_str!("../../examples/tutorial/first_try.coll"),
         include_str!("../../examples/grid.coll"),
+        include_str!("../../examples/tutorial/norm.coll"),
     ];
     assert_eq!(blocks(include_str!("../../docs/tutorial.md"), "coll"), files);
     let mended = files[0].replace("reduce(input[column])", "reduce(output[column])");
@@ -75,6 +76,7 @@ fn the_programs_in_the_reference_verify() {
     for page in [
         include_str!("../../README.md"),
         include_str!("../../docs/architecture.md"),
+        include_str!("../../docs/formulas.md"),
         include_str!("../../docs/introduction.md"),
         include_str!("../../docs/language.md"),
     ] {
@@ -97,8 +99,9 @@ fn the_catalogue_has_every_algorithm_with_its_costs() {
         };
         let (near, far) = (costs(1), costs(4));
         format!(
-            "| [`{0}`](../algorithms/library/{0}.coll) | {1} | {2:.2} | {3} | {4} |",
+            "| [`{}`](../algorithms/library/{}) | {} | {:.2} | {} | {} |",
             algorithm.name(),
+            algorithm.sources(&algorithm.compile(&Target::new(1)).unwrap())[0].0,
             near.steps,
             near.traffic,
             far.steps,

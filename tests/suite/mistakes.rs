@@ -122,7 +122,7 @@ fn habits_from_python_get_advice() {
         ("n = all[1:3]", "two dots"),
         ("n = all[-1]", "len(list) - 1"),
         ("n = [0] * 4", "to repeat a value"),
-        ("n = 0.5", "integers"),
+        ("n = all[0.5]", "only a formula can use"),
         ("all.append(1)", "list + [item]"),
         ("assert n > 0", "`require"),
         ("def f(x):", "`fn name"),

@@ -301,7 +301,7 @@ fn round_trip(algorithm: &Algorithm, target: &Target) -> String {
 }
 
 fn exportable() -> impl Iterator<Item = Algorithm> {
-    Algorithm::built_in().filter(|algorithm| algorithm.kind() != Some(Kind::Barrier))
+    crate::support::untyped_algorithms().filter(|algorithm| algorithm.kind() != Some(Kind::Barrier))
 }
 
 /// What `hocket compile --emit msccl` compiles for, on two nodes.

@@ -48,7 +48,7 @@ pub fn mutate(schedule: &mut Schedule, kind: usize, random: &mut SmallRng) -> Op
 
 #[test]
 fn bad_mutants_are_rejected() {
-    let built_in = iproduct!(Algorithm::built_in().collect_vec(), [2, 2, 3]);
+    let built_in = iproduct!(crate::support::untyped_algorithms().collect_vec(), [2, 2, 3]);
     let random = (0..150)
         .map(|seed| RandomProgram::new(seed, 3, 4))
         .map(|program| (program.algorithm(), program.ranks));
@@ -85,7 +85,9 @@ fn compiled(name: &str, ranks: u32, registered: Registered, protocol: Protocol) 
 
 #[test]
 fn no_wait_of_a_built_in_algorithm_is_redundant() {
-    let names = Algorithm::built_in().map(|algorithm| algorithm.name().to_string()).collect_vec();
+    let names = crate::support::untyped_algorithms()
+        .map(|algorithm| algorithm.name().to_string())
+        .collect_vec();
     for (name, registered, protocol) in iproduct!(
         &names,
         [Registered::NEITHER, Registered::BOTH],

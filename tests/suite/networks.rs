@@ -50,7 +50,7 @@ fn everything(config: &Config, forms: &[(Protocol, Option<Direction>)]) {
         for is_registered in [false, true] {
             let buffers = buffers(communicator, is_registered, DataType::F32, 1 << 17)?;
             for (algorithm, &(protocol, direction)) in
-                iproduct!(Algorithm::built_in().collect_vec(), forms)
+                iproduct!(crate::support::untyped_algorithms().collect_vec(), forms)
             {
                 let mut tuning = forcing(protocol);
                 (tuning.direction, tuning.blocks, tuning.slice_bytes) =

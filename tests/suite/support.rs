@@ -1,6 +1,6 @@
 //! Helpers that run collectives on the CPU or the GPU and check their results.
 
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use hocket::{
@@ -67,6 +67,22 @@ pub fn on_ranks<T: Send>(
     hocket::on_each_rank(communicators, work).unwrap()
 }
 
+fn built_in(is_typed: bool) -> impl Iterator<Item = Algorithm> {
+    static ALL: LazyLock<Vec<(bool, Algorithm)>> = LazyLock::new(|| {
+        Algorithm::built_in().map(|it| (it.is_typed(&Target::new(4)).unwrap(), it)).collect()
+    });
+    ALL.iter().filter(move |it| it.0 == is_typed).map(|it| it.1.clone())
+}
+
+/// The built-in algorithms that take every type and operator, and whose results are exact.
+pub fn untyped_algorithms() -> impl Iterator<Item = Algorithm> {
+    built_in(false)
+}
+
+pub fn typed_algorithms() -> impl Iterator<Item = Algorithm> {
+    built_in(true)
+}
+
 /// The protocols that the communicator's hardware can run.
 pub fn protocols(communicator: &Communicator) -> &'static [Protocol] {
     match communicator.hardware().keeps_lines_whole {
@@ -109,7 +125,9 @@ pub fn check(
     let bench = trial.set_up(rank, buffers)?;
     let input = Some(bench.input).filter(|_| trial.collective.uses_input(rank));
     let output = Some(bench.output).filter(|_| trial.collective.uses_output(rank));
-    communicator.run(&trial.configure(call, rank), input, output)?;
+    bench.with_arguments(|it| {
+        communicator.run_with(&trial.configure(call, rank), input, output, it)
+    })?;
     assert_eq!(bench.wrong()?, 0, "wrong elements on rank {rank} of {call:?} in {trial:?}");
     Ok(())
 }

@@ -66,7 +66,7 @@ fn assert_same_proof(verified: &Verified) {
 
 /// Compiles the built-in algorithms and correct random programs, and keeps those with a symmetry.
 fn symmetric_schedules(programs: u64) -> impl Iterator<Item = Arc<Verified>> {
-    let built_in = iproduct!(Algorithm::built_in().collect_vec(), SHAPES).zip(0..);
+    let built_in = iproduct!(crate::support::untyped_algorithms().collect_vec(), SHAPES).zip(0..);
     let built_in = built_in.map(|((algorithm, (nodes, width)), seed)| {
         (algorithm, symmetric_target(nodes, width, &mut SmallRng::seed_from_u64(seed)))
     });
@@ -143,7 +143,9 @@ fn a_symmetry_that_the_machine_or_the_collective_lacks_is_refused() {
 #[test]
 fn the_main_algorithms_have_at_most_two_nodes_of_representatives() {
     let target = topology("dgx-h100:64").target();
-    for algorithm in Algorithm::built_in().filter(|it| it.kind().is_some_and(|it| !it.has_root())) {
+    for algorithm in
+        crate::support::untyped_algorithms().filter(|it| it.kind().is_some_and(|it| !it.has_root()))
+    {
         let is_irregular = ["tree", "swing"].iter().any(|it| algorithm.name().contains(it));
         if !is_irregular {
             let representatives = algorithm.compile(&target).unwrap().schedule().ranks.len();
@@ -197,7 +199,7 @@ fn instantiated_schedules_run_right(backend: Backend) {
     let mut target = Target::new(nodes * width).on_nodes(nodes).unwrap();
     target.uses_symmetry = true;
     let folder = tempfile::tempdir().unwrap();
-    let stored = Algorithm::built_in().filter_map(|algorithm| {
+    let stored = crate::support::untyped_algorithms().filter_map(|algorithm| {
         let (verified, path) = (algorithm.compile(&target).unwrap(), folder.path().join("it.ron"));
         std::fs::write(&path, verified.schedule().to_ron()).unwrap();
         (!verified.schedule().symmetry.is_trivial())

@@ -15,7 +15,8 @@ fn as_custom(collective: &Collective) -> Collective {
     let (input_parts, output_parts) = (collective.input_parts(), collective.output_parts());
     let parts = iproduct!(0..collective.ranks, 0..output_parts);
     let outputs = parts.map(|(rank, part)| collective.required(Rank(rank), part)).collect();
-    let custom = Custom { name: String::new(), input_parts, output_parts, outputs };
+    let custom =
+        Custom { name: String::new(), input_parts, output_parts, outputs, ..Custom::default() };
     Collective { ranks: collective.ranks, definition: Definition::Custom(custom) }
 }
 
@@ -29,7 +30,9 @@ fn the_standard_collectives_are_each_others_transposes() {
 
 #[test]
 fn every_built_in_algorithm_has_a_verified_transpose() {
-    for (forward, (ranks, nodes)) in iproduct!(Algorithm::built_in(), [(4, 1), (8, 2), (24, 3)]) {
+    for (forward, (ranks, nodes)) in
+        iproduct!(crate::support::untyped_algorithms(), [(4, 1), (8, 2), (24, 3)])
+    {
         let mut target = Target::new(ranks).on_nodes(nodes).unwrap();
         target.root = Rank(1);
         match forward.transposed().unwrap().compile(&target) {

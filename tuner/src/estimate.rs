@@ -3,7 +3,10 @@
 //! A long call has too many tiles to simulate them all. The first few tiles are simulated, and the
 //! remaining tiles are assumed to follow at the same interval.
 
-use hocket_plan::abi::{ChannelBudget, ChannelLayout, Format, Slicing};
+use hocket_plan::abi::{
+    ASSUMED_TYPE, ChannelBudget, ChannelLayout, DEFAULT_ROW, Demands, Format, SPAN_ELEMENTS,
+    Slicing,
+};
 use hocket_plan::{Area, Definition, LaneId, Rank, StepId};
 
 use crate::events::{Run, Scale};
@@ -204,7 +207,10 @@ impl Model {
         let (program, workspace) = (&self.program, self.machine.hardware.workspace());
         let part_bytes = bytes.div_ceil(program.collective.parts().into());
         let clusters = (launch.blocks / program.widest.max(1), 1);
-        Slicing::new(program, &workspace, part_bytes, clusters, launch.slice_bytes)
+        let elements = |it: Demands| if it.has_rows { DEFAULT_ROW } else { SPAN_ELEMENTS };
+        let granule =
+            program.demands.map(|it| u64::from(elements(it)) * ASSUMED_TYPE.bytes() as u64);
+        Slicing::new(program, &workspace, part_bytes, clusters, launch.slice_bytes, granule)
             .ok_or_else(|| Error(format!("{} does not fit in the scratch", program.name)))
     }
 

@@ -80,7 +80,14 @@ impl Collective {
         comm.noting_failure(|| {
             comm.with(|Running { communicator, memory }| {
                 // SAFETY: NCCL requires the program to pass a live stream and event of this GPU.
-                Ok(unsafe { communicator.run_on(streams, &self.call(), self.operands(memory)) }?)
+                Ok(unsafe {
+                    communicator.run_on(
+                        streams,
+                        &self.call(),
+                        self.operands(memory),
+                        &Default::default(),
+                    )
+                }?)
             })
         })
     }

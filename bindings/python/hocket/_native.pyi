@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from os import PathLike
 from typing import final
 
@@ -17,6 +18,8 @@ class Engine:
         input: tuple[int, int, int, str],
         output: tuple[int, int, int, str],
         stream: int,
+        row: int,
+        names: Sequence[tuple[str, object]],
     ) -> str | None: ...
 
 @final

@@ -16,6 +16,10 @@ from ._errors import UsageError
 
 # An array's address, its length, its GPU or else -1, and the name of its type.
 Elements = tuple[int, int, int, str]
+# What a call gives for a name: a row stride, a scalar, an array, or one tensor of a list with its
+# elements in each part.
+Given = int | float | Elements | tuple[int, int, int, str, int]
+
 AnyRank = TypeVar("AnyRank", bound="Rank")
 
 
@@ -34,6 +38,24 @@ class Settings(TypedDict, total=False):
 _DEFAULTS: Settings = {"timeout": 300, "invariant": False}
 
 
+class Operand(TypedDict, total=False):
+    name: str
+    parts: int
+    element: str
+    layout: str
+
+
+class Argument(TypedDict):
+    name: str
+    row: str | None
+
+
+class Signature(TypedDict):
+    inputs: list[Operand]
+    outputs: list[Operand]
+    arguments: list[Argument]
+
+
 class Layout(NamedTuple):
     """How the output of a collective relates to its input."""
 
@@ -41,6 +63,8 @@ class Layout(NamedTuple):
     output_parts: int
     fills_output: bool
     reduces: bool
+    signature: Signature | None
+    has_rows: bool
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The parts of an input and of an output follow each other along the first dimension."""
@@ -65,11 +89,19 @@ def layout(communicator: int, subject: str, root: int) -> Layout:
 
 
 def run(
-    communicator: int, subject: str, op: str, root: int, input: Elements, out: Elements, stream: int
+    communicator: int,
+    subject: str,
+    op: str,
+    root: int,
+    input: Elements,
+    out: Elements,
+    stream: int,
+    row: int = 0,
+    names: Sequence[tuple[str, Given]] = (),
 ) -> None:
     if not 0 <= root < 2**32:
         raise UsageError(f"the root cannot be {root}")
-    error = engine().run(communicator, subject, op, root, input, out, stream)
+    error = engine().run(communicator, subject, op, root, input, out, stream, row, names)
     if error is not None:
         unwrap(error)
 

@@ -1,7 +1,7 @@
 """Runs collectives on PyTorch's tensors.
 
-The calls are the operators `hocket::run` and `hocket::run_into`, so `torch.compile`, CUDA graphs
-and autograd know them.
+The calls are operators in the namespace `hocket`, so `torch.compile`, CUDA graphs and autograd know
+them.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from . import _rank
+from . import _rank, _signatures, _tensors
 from ._algorithm import Algorithm
 from ._communicator import unique_id
 from ._engine import request
@@ -26,21 +26,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["Communicator"]
-
-_TYPES = {
-    torch.int8: "i8",
-    torch.uint8: "u8",
-    torch.int32: "i32",
-    torch.uint32: "u32",
-    torch.int64: "i64",
-    torch.uint64: "u64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.float8_e4m3fn: "f8e4m3",
-    torch.float8_e5m2: "f8e5m2",
-}
 
 
 class Communicator(_rank.Rank):
@@ -101,6 +86,31 @@ class Communicator(_rank.Rank):
         _RUN_INTO(input, out, self._name, subject, op, root)
         return out
 
+    def call(
+        self,
+        algorithm: Algorithm | str,
+        input: Tensor | Sequence[Tensor],
+        *,
+        op: str = "sum",
+        **named: Tensor | Sequence[Tensor] | float,
+    ) -> tuple[Any, ...]:
+        """Runs a collective that has types, formulas or further operands, and returns its outputs.
+
+        The keywords are the names in the collective's header. An output that is not among them gets
+        a new tensor. No gradient flows through the call.
+        """
+        subject = _rank.subject_of(algorithm)
+        return _signatures.call(self._name, subject, op, {"input": input, **named})
+
+    def allreduce_residual_rmsnorm(
+        self, input_tensor: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
+    ) -> tuple[Tensor, Tensor]:
+        """Adds all ranks' inputs to `residual`. Returns the RMSNorm of that sum, and the sum."""
+        norm, total = self.call(
+            "allreduce_rmsnorm", input_tensor, residual=residual, weight=weight, eps=eps
+        )
+        return norm, total
+
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """Makes a tensor in registered memory, which peers address directly.
 
@@ -129,29 +139,13 @@ def _shared_id(
     return shared[0]
 
 
-@functools.cache
-def _number(communicator: str) -> int:
-    return int(communicator.split()[0])
-
-
-def _elements(tensor: Tensor, name: str) -> _rank.Elements:
-    if not tensor.is_contiguous():
-        raise UsageError(f"the {name} is not contiguous")
-    data_type = _TYPES.get(tensor.dtype)
-    if data_type is None:
-        known = ", ".join(map(str, _TYPES))
-        raise UsageError(f"the {name} holds {tensor.dtype}, and not one of {known}")
-    return tensor.data_ptr(), tensor.numel(), tensor.get_device(), data_type
-
-
 def _run_into(
     input: Tensor, out: Tensor, communicator: str, subject: str, op: str, root: int
 ) -> None:
-    source = _elements(input, "input")
-    target = source if out is input else _elements(out, "output")
-    # `torch.cuda.current_stream` takes longer than all the rest. Compiled graphs call this too.
-    stream = torch._C._cuda_getCurrentRawStream(source[2]) if source[2] >= 0 else 0
-    _rank.run(_number(communicator), subject, op, root, source, target, stream)
+    source = _tensors.elements(input, "input")
+    target = source if out is input else _tensors.elements(out, "output")
+    stream = _tensors.current_stream(source[2])
+    _rank.run(_tensors.number(communicator), subject, op, root, source, target, stream)
     # Autograd can then tell that a tensor which it has saved is overwritten.
     torch.autograd.graph.increment_version(out)
 
@@ -160,7 +154,7 @@ def _new_output(
     input: Tensor, old: Tensor | None, communicator: str, subject: str, op: str, root: int
 ) -> Tensor:
     """Makes the tensor for a result. `old` has its shape, and its values where it has no result."""
-    layout = _rank.layout(_number(communicator), subject, root)
+    layout = _rank.layout(_tensors.number(communicator), subject, root)
     if old is not None:
         new = old.new_empty(old.shape)
         return new if layout.fills_output else new.copy_(old)
@@ -188,7 +182,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     communicator, subject, op, root = ctx.call
-    reduces = _rank.layout(_number(communicator), subject, root).reduces
+    reduces = _rank.layout(_tensors.number(communicator), subject, root).reduces
     if reduces and op not in ("sum", "avg"):
         raise UsageError(f"only `sum` and `avg` have a gradient, and `{op}` has none")
     if reduces and op == "avg":

@@ -14,10 +14,37 @@ use libloading::Library;
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
-use interface::{Array, Call, Reply, Request, Run, Text};
+use interface::{Array, Call, Given, Named, Names, Reply, Request, Run, Text};
 
 /// An array's address, length, device and type.
 type Elements<'a> = (u64, usize, i32, &'a str);
+
+/// What Python gives for a name. An `int` is a row stride, and a `float` is a scalar.
+#[derive(FromPyObject)]
+enum Value {
+    RowStride(usize),
+    Scalar(f32),
+    Elements(u64, usize, i32, String),
+    Tensor(u64, usize, i32, String, usize),
+}
+
+fn array((address, len, device, data_type): Elements) -> Array {
+    Array { address, len, device, data_type: Text::new(data_type) }
+}
+
+fn named((name, value): &(String, Value)) -> Named<'_> {
+    let given = match *value {
+        Value::RowStride(stride) => Given::RowStride(stride),
+        Value::Tensor(address, len, device, ref of, piece) => {
+            Given::Tensor(array((address, len, device, of)), piece)
+        }
+        Value::Scalar(number) => Given::Scalar(number),
+        Value::Elements(address, len, device, ref of) => {
+            Given::Elements(array((address, len, device, of)))
+        }
+    };
+    Named(Text::new(name), given)
+}
 
 /// The library that holds the engine.
 #[pyclass(frozen, module = "hocket._native")]
@@ -72,15 +99,23 @@ impl Engine {
         input: Elements,
         output: Elements,
         stream: usize,
+        row: usize,
+        names: Vec<(String, Value)>,
     ) -> Option<String> {
-        let [input, output] = [input, output].map(|(address, len, device, data_type)| Array {
-            address,
-            len,
-            device,
-            data_type: Text::new(data_type),
-        });
+        let ([input, output], names) =
+            ([input, output].map(array), Vec::from_iter(names.iter().map(named)));
         let (subject, operator) = (Text::new(subject), Text::new(operator));
-        let call = Call { communicator, subject, operator, root, input, output, stream };
+        let call = Call {
+            communicator,
+            subject,
+            operator,
+            root,
+            input,
+            output,
+            row,
+            named: Names::new(&names),
+            stream,
+        };
         // SAFETY: the package has checked the arrays, and keeps them alive.
         python.detach(|| answer_of(|reply| unsafe { (self.run)(&call, reply) }))
     }

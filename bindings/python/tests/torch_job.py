@@ -103,6 +103,60 @@ def compiled_calls_match(communicator):
         assert total.tolist() == [communicator.ranks] * 3
 
 
+def the_fused_norm_matches_pytorch(communicator):
+    whole, rank = inputs(communicator, (2, 3, 64)).bfloat16(), communicator.rank
+    residual, weight = whole[0] / 4, whole[1, 0, 0] / 8
+    total = whole.sum(0) + residual
+    expected = torch.nn.functional.rms_norm(total.float(), [64], weight.float(), 1e-6).bfloat16()
+
+    def in_place(x, residual):
+        named = {"residual": residual, "weight": weight, "eps": 1e-6}
+        return communicator.call("allreduce_rmsnorm", x, output=x, new_residual=residual, **named)
+
+    result = communicator.allreduce_residual_rmsnorm(whole[rank], residual, weight)
+    torch.testing.assert_close(result, (expected, total))
+    for function in (in_place, torch.compile(in_place, fullgraph=True)):
+        tensors = whole[rank].clone(), residual.clone()
+        function(*tensors)
+        torch.testing.assert_close(tensors, (expected, total))
+
+    named = {"residual": residual, "weight": weight, "eps": 1e-6}
+    small, _, scale = communicator.call("allreduce_rmsnorm_fp8", whole[rank], **named)
+    assert (small.dtype, scale.shape) == (torch.float8_e4m3fn, (2, 3, 1))
+    torch.testing.assert_close(small.float() * scale, expected.float(), rtol=0.07, atol=1e-4)
+    cases = [
+        ({"residual": residual, "weight": weight}, "does not give `eps`"),
+        ({**named, "weight": weight.float()}, "must hold bf16"),
+        ({**named, "residual": residual.transpose(0, 1)}, "not contiguous"),
+        ({**named, "weight": weight.clone().requires_grad_()}, "no gradient"),
+    ]
+    for wrong, cause in cases:
+        with pytest.raises(hocket.UsageError, match=cause):
+            communicator.call("allreduce_rmsnorm", whole[rank], **wrong)
+
+
+def casts_and_layouts_match_pytorch(communicator):
+    ranks, rank = communicator.ranks, communicator.rank
+    whole = inputs(communicator, (2 * ranks, 5)).float() / 7
+    (shard,) = communicator.call("reduce_scatter_f32", whole[rank].bfloat16(), factor=1 / ranks)
+    torch.testing.assert_close(shard, whole.bfloat16().float().mean(0).chunk(ranks)[rank])
+    (gathered,) = communicator.call("allgather_from_f32", whole[rank])
+    assert torch.equal(gathered, whole.flatten(0, 1).bfloat16())
+
+    # The ranks divide neither tensor's first dimension, so the last pieces are padded.
+    tensors = [inputs(communicator, shape).bfloat16() for shape in [(ranks + 1, 3), (1,)]]
+    (flat,) = communicator.call("reduce_scatter_f32", [it[rank] for it in tensors], factor=1)
+    filled = [torch.zeros_like(it[0]) for it in tensors]
+    communicator.call("allgather_from_f32", flat.split([6, 1]), output=filled)
+    torch.testing.assert_close(filled, [it.sum(0) for it in tensors])
+
+    # The keys are a view of packed queries, keys and values.
+    keys = inputs(communicator, (4, 3, 2 * ranks, 8)).half()[:, :, 1]
+    (heads,) = communicator.call("ulysses_scatter_heads", keys[rank])
+    assert torch.equal(heads, keys.flatten(0, 1).chunk(ranks, dim=1)[rank])
+    assert torch.equal(communicator.call("ulysses_gather_heads", heads)[0], keys[rank])
+
+
 def registered_memory_works(communicator):
     for dtype in (torch.bfloat16, torch.int32):
         window = communicator.empty((2, 1000), dtype)
@@ -186,6 +240,8 @@ if __name__ == "__main__":
     registered_memory_works(communicator)
     bad_arguments_are_exceptions(communicator)
     compiled_calls_match(communicator)
+    the_fused_norm_matches_pytorch(communicator)
+    casts_and_layouts_match_pytorch(communicator)
     if communicator.device.type == "cuda":
         calls_follow_the_current_stream(communicator)
         graphs_replay(communicator)

@@ -21,6 +21,7 @@ impl Printer {
                 Source::Reduce { completes, .. } => {
                     (format!("reduce({operands})"), completes.then(|| "completes".into()))
                 }
+                Source::Formula(formula) => (format!("formula{formula}({operands})"), None),
                 Source::Transfer { direction, .. } => {
                     (format!("transfer({operands})"), direction.map(|it| it.to_string()))
                 }

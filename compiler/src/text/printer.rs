@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use hocket_plan::{
-    Collective, Definition, Function, Move, Origin, OriginId, Partition, Rank, Schedule, Symmetry,
-    Target, Trace,
+    Collective, Definition, Formula, Function, Move, Origin, OriginId, Partition, Rank, Schedule,
+    Signature, Symmetry, Target, Trace,
 };
 use itertools::Itertools;
 
@@ -13,6 +13,7 @@ pub struct Printer {
     title: String,
     origins: Vec<Origin>,
     domains: Partition,
+    signature: Option<Signature>,
     pub(super) symmetry: Symmetry,
 }
 
@@ -20,13 +21,42 @@ impl Printer {
     pub fn of_trace(trace: &Trace, target: &Target) -> Self {
         let title = title(&trace.name, &trace.collective, trace.pieces);
         let symmetry = Symmetry::clone(&trace.action);
-        Self { title, origins: trace.origins.clone(), domains: target.domains.clone(), symmetry }
+        Self {
+            title,
+            origins: trace.origins.clone(),
+            domains: target.domains.clone(),
+            signature: trace.collective.signature().cloned(),
+            symmetry,
+        }
     }
 
     pub fn of_schedule(schedule: &Schedule) -> Self {
         let title = title(&schedule.name, &schedule.collective, schedule.pieces);
         let (domains, symmetry) = (schedule.domains.clone(), schedule.symmetry.clone());
-        Self { title, origins: schedule.origins.clone(), domains, symmetry }
+        Self {
+            title,
+            origins: schedule.origins.clone(),
+            domains,
+            signature: schedule.collective.signature().cloned(),
+            symmetry,
+        }
+    }
+
+    /// Formats a copy as `a, b = c`, a reduction as `a, b = reduce(c, d)`, and a formula likewise.
+    pub(super) fn assignment<T: Display>(
+        &self,
+        destinations: impl IntoIterator<Item = T>,
+        sources: impl IntoIterator<Item = T>,
+        formula: Option<&Formula>,
+    ) -> String {
+        let destinations = destinations.into_iter().join(", ");
+        let sources = sources.into_iter().map(|source| source.to_string()).collect_vec();
+        let value = match (&sources[..], formula) {
+            (_, Some(formula)) => formula.describe(sources, self.signature.as_ref()),
+            ([only], None) => only.clone(),
+            (_, None) => format!("reduce({})", sources.join(", ")),
+        };
+        format!("{destinations} = {value}")
     }
 
     /// Starts the text of a form, with a line such as `tasks of ring: allreduce on 4 ranks`.
@@ -71,18 +101,6 @@ fn title(name: &str, collective: &Collective, pieces: u32) -> String {
     };
     let ranks = if collective.ranks == 1 { "rank" } else { "ranks" };
     format!("{name}: {}{chunks} on {} {ranks}{root}", collective.name(), collective.ranks)
-}
-
-/// Formats a copy as `a, b = c`, and a reduction as `a, b = reduce(c, d)`.
-pub(super) fn assignment<T: Display>(
-    destinations: impl IntoIterator<Item = T>,
-    sources: impl IntoIterator<Item = T>,
-) -> String {
-    let destinations = destinations.into_iter().join(", ");
-    match &sources.into_iter().collect_vec()[..] {
-        [only] => format!("{destinations} = {only}"),
-        sources => format!("{destinations} = reduce({})", sources.iter().format(", ")),
-    }
 }
 
 /// Text that is written a line at a time.

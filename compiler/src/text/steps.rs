@@ -3,10 +3,10 @@
 //! The last passes and the finished schedule all print in this one form, so that comparing the text
 //! before and after a pass shows what the pass did. A conflict prints as the wait that it asks for.
 
-use hocket_plan::{Lane, LaneId, Move, Rank, Schedule, SignalKind, StepId, Wait};
+use hocket_plan::{Formula, Lane, LaneId, Move, Rank, Schedule, SignalKind, StepId, Wait};
 use itertools::Itertools;
 
-use super::printer::{Printer, Text, assignment};
+use super::printer::{Printer, Text};
 use crate::conflicts::{Conflicts, Edge, accesses_by_owner};
 use crate::lanes::signal_for;
 use crate::ordering::Ordering;
@@ -15,7 +15,11 @@ use crate::tasks::Moves;
 
 /// Returns the steps of every lane of a schedule as text. The schedule need not be correct.
 pub fn print_schedule(schedule: &Schedule) -> String {
-    Printer::of_schedule(schedule).lanes(&schedule.ranks, schedule.scratch.depth)
+    Printer::of_schedule(schedule).lanes(
+        &schedule.ranks,
+        &schedule.formulas,
+        schedule.scratch.depth,
+    )
 }
 
 impl Printer {
@@ -44,7 +48,7 @@ impl Printer {
     }
 
     /// Prints the lanes of a schedule, whose scratch is reused after `depth` tiles.
-    pub fn lanes(&self, ranks: &[Vec<Lane>], depth: u32) -> String {
+    pub fn lanes(&self, ranks: &[Vec<Lane>], formulas: &[Formula], depth: u32) -> String {
         let mut text = self.steps_heading(Some(depth));
         let agreement = |peers: &[Rank]| {
             let ranks = if peers.len() == 1 { "rank" } else { "ranks" };
@@ -63,7 +67,9 @@ impl Printer {
                 for (id, step) in lane.steps.iter().enumerate() {
                     text.line(1, format_args!("step {id}"));
                     step.waits.iter().for_each(|one| text.line(2, wait(one)));
-                    step.moves.iter().for_each(|one| text.line(2, self.move_line(rank, one)));
+                    step.moves
+                        .iter()
+                        .for_each(|one| text.line(2, self.move_line(rank, one, formulas)));
                     for signal in &step.signals {
                         let kind = kind_name(signal.kind);
                         text.line(2, format_args!("signal {kind} to rank {}", signal.to));
@@ -94,7 +100,7 @@ impl Printer {
                 text.line(1, format_args!("step {}", steps.id(step)));
                 waits_of_step(step).into_iter().for_each(|edge| text.line(2, wait(edge)));
                 for &task in steps.tasks(step) {
-                    text.line(2, self.move_line(lane.rank, &moves.get(task)));
+                    text.line(2, self.move_line(lane.rank, &moves.get(task), &moves.formulas));
                 }
             }
             section(&mut text, "end", closing_of_lane(index).into_iter().map(wait));
@@ -110,8 +116,9 @@ impl Printer {
         text
     }
 
-    fn move_line(&self, rank: Rank, one: &Move) -> String {
-        assignment(&one.to, &one.from) + &self.ending(&self.notes(rank, one), one.origins())
+    fn move_line(&self, rank: Rank, one: &Move, formulas: &[Formula]) -> String {
+        self.assignment(&one.to, &one.from, one.applies.formula(formulas))
+            + &self.ending(&self.notes(rank, one), one.origins())
     }
 }
 

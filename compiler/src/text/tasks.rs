@@ -4,7 +4,7 @@ use hocket_plan::{Area, Image, Place};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::printer::{Printer, assignment};
+use super::printer::Printer;
 use crate::tasks::{LocationId, LocationRef, Task, TaskId, Tasks};
 
 impl Printer {
@@ -38,8 +38,11 @@ impl Printer {
                     .iter()
                     .filter_map(|&new| Some(Image { of: tasks[new.of].replaces?, ..new }));
                 notes.extend(replaced.map(|old| format!("overwrites {}", name(&old))));
-                let assignment =
-                    assignment(tasks.to(id).iter().map(name), tasks.from(id).iter().map(name));
+                let assignment = self.assignment(
+                    tasks.to(id).iter().map(name),
+                    tasks.from(id).iter().map(name),
+                    one.applies.formula(&tasks.moves().formulas),
+                );
                 let ending = self.ending(&notes, one.origins());
                 text.line(1, format_args!("lane {lane}, level {level}: {assignment}{ending}"));
             }

@@ -2,7 +2,7 @@
 
 use hocket_plan::{BufferId, Cell, Hints, LaneId, Target, Trace};
 
-use super::printer::{Printer, assignment};
+use super::printer::Printer;
 
 /// Returns a trace as text, with a line for each copy or reduction in the order of the program.
 pub fn print_trace(trace: &Trace, target: &Target) -> String {
@@ -11,7 +11,8 @@ pub fn print_trace(trace: &Trace, target: &Target) -> String {
     let statement = |position: usize| {
         let (operation, sources, destinations) = trace.operation(position);
         let sources = sources.iter().map(|source| cell_name(&source.cell));
-        let assignment = assignment(destinations.iter().map(cell_name), sources);
+        let formula = operation.formula.map(|id| &trace.formulas[id.index()]);
+        let assignment = printer.assignment(destinations.iter().map(cell_name), sources, formula);
         hints(operation.hints) + &assignment + &printer.ending(&[], [operation.origin])
     };
     for group in trace.groups() {

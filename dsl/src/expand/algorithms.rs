@@ -10,9 +10,10 @@ use super::expander::{Assignment, Expander, Hints};
 use super::group::Group;
 use super::images::follows_alike;
 use super::outcome::{Outcome, Stop, fail, mismatch};
+use super::signatures;
 use super::store::Store;
 use super::value::{List, Region, Value};
-use crate::ast::{Binding, Item, ItemId, ItemKind};
+use crate::ast::{Argument, Binding, ExprKind, Item, ItemId, ItemKind};
 use crate::diagnostic::{Diagnostic, did_you_mean};
 use crate::sources::Span;
 
@@ -42,7 +43,7 @@ impl Expander<'_> {
         self.enter(item, actuals, None, |this| {
             let header = this.header(item, true)?;
             // The body of a collective has already been run once, as its definition.
-            if let (ItemKind::Collective { .. }, Some(journal)) = (&item.kind, &mut this.journal) {
+            if let (ItemKind::Collective(_), Some(journal)) = (&item.kind, &mut this.journal) {
                 journal.printed.clear();
             }
             this.start_trace(item, header, unit)?;
@@ -84,16 +85,12 @@ impl Expander<'_> {
         let ranks = self.group.len();
         let (name, arguments) = match &item.kind {
             ItemKind::Algorithm { collective, arguments } => (collective, arguments),
-            ItemKind::Collective { input_parts, output_parts } => {
-                let mut custom = Custom {
-                    name: item.name.text.to_string(),
-                    input_parts: self.count(input_parts, "parts of input")?,
-                    output_parts: self.count(output_parts, "parts of output")?,
-                    outputs: Vec::new(),
-                };
+            ItemKind::Collective(declarations) => {
+                let mut custom = self.declare(&item.name, declarations)?;
                 if needs_outputs {
-                    custom.outputs = self.define(item, custom.clone())?;
+                    custom = self.define(item, custom)?;
                 }
+                signatures::simplify(&mut custom);
                 return Ok(Header {
                     collective: Collective { ranks, definition: Definition::Custom(custom) },
                     chunks: 1,
@@ -102,23 +99,36 @@ impl Expander<'_> {
             ItemKind::Function | ItemKind::Constant => unreachable!("these have no header"),
         };
 
-        let (counts, others): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| {
-            argument.name.as_ref().is_some_and(|name| &*name.text == "chunks")
-        });
+        let is_named = |argument: &Argument, wanted: &str| {
+            argument.name.as_ref().is_some_and(|name| &*name.text == wanted)
+        };
+        let is_lossy =
+            |it: &&Argument| is_named(it, "lossy") && matches!(it.value.kind, ExprKind::Boolean(_));
+        let (counts, others): (Vec<_>, Vec<_>) =
+            arguments.iter().filter(|it| !is_lossy(it)).partition(|it| is_named(it, "chunks"));
         let chunks = counts.last().map_or(Ok(1), |count| self.count(&count.value, "chunks"))?;
         let collective = match (name.binding, others.first()) {
             (Binding::Standard(kind), None) => {
                 Collective::standard(kind, ranks, Rank(self.group.root.unwrap_or(0)))
             }
             (Binding::Standard(kind), Some(other)) => {
-                return fail(other.value.span, format!("`{kind}` takes only `chunks = ...`"), "");
+                return fail(
+                    other.value.span,
+                    format!("`{kind}` takes only `chunks = ...` and `lossy = true`"),
+                    "",
+                );
             }
             (Binding::Item(id), _)
-                if matches!(self.program.item(id).kind, ItemKind::Collective { .. }) =>
+                if matches!(self.program.item(id).kind, ItemKind::Collective(_)) =>
             {
                 let definition = self.program.item(id);
                 let mut actuals = self.actuals(arguments)?;
                 take(&mut actuals, "chunks");
+                if definition.parameters.iter().all(|it| &*it.name.text != "lossy")
+                    && arguments.iter().any(|it| is_lossy(&it))
+                {
+                    take(&mut actuals, "lossy");
+                }
                 let header = |this: &mut Self| this.header(definition, needs_outputs);
                 self.enter(definition, actuals, Some(name.span), header)?.collective
             }
@@ -129,9 +139,10 @@ impl Expander<'_> {
 
     /// Works out what the outputs of a user-defined collective must hold, by running its definition
     /// into a separate trace.
-    fn define(&mut self, item: &Item, custom: Custom) -> Outcome<Vec<hocket_plan::Sum>> {
+    fn define(&mut self, item: &Item, mut custom: Custom) -> Outcome<Custom> {
         let group = Group::new(self.group.ranks.clone(), None, self.layouts);
-        let collective = Collective { ranks: group.len(), definition: Definition::Custom(custom) };
+        let collective =
+            Collective { ranks: group.len(), definition: Definition::Custom(custom.clone()) };
         let (outer, variables) = (std::mem::replace(&mut self.group, group), self.locals.clone());
         self.start_trace(item, Header { collective, chunks: 1 }, 1)?;
         match self.run_body(item) {
@@ -148,9 +159,12 @@ impl Expander<'_> {
         (self.group, self.locals) = (outer, variables);
         self.origins.clear();
         self.callers.clear();
-        self.trace.take().expect("it was started above").outputs().map_err(|fault| {
+        let trace = self.trace.take().expect("it was started above");
+        (custom.outputs, custom.applications) = trace.outputs().map_err(|fault| {
             Stop::fatal(Diagnostic::new(item.name.span, format!("this definition {fault}")))
-        })
+        })?;
+        custom.signature.iter_mut().for_each(|it| signatures::note_roundings(it, &trace));
+        Ok(custom)
     }
 
     fn start_trace(
@@ -170,7 +184,7 @@ impl Expander<'_> {
         self.store = Store::new(symmetry.clone());
         let mut trace = Trace::new(item.name.text.to_string(), collective, pieces, symmetry)
             .or(Err(Stop::TooLarge(span)))?;
-        trace.lanes = self.guess.lanes.clone();
+        (trace.lanes, trace.is_lossy) = (self.guess.lanes.clone(), item.kind.is_lossy());
         let parts = [trace.collective.input_parts(), trace.collective.output_parts()];
         let [input, output] =
             [(Area::Input, parts[0]), (Area::Output, parts[1])].map(|(area, parts)| {
@@ -178,6 +192,19 @@ impl Expander<'_> {
                 let buffer = self.store.add_buffer(chunks, Some(trace.action.digits(area).into()));
                 Region::whole("", buffer, self.group.ranks.clone(), chunks, 1)
             });
+        let [input, output] = match trace.collective.signature() {
+            Some(it) => {
+                let values = signatures::values(it, [&input, &output], trace.pieces, unit as u32);
+                let first = |position: usize| match &values[position].1 {
+                    Value::Chunks(region) => Region::clone(region),
+                    _ => unreachable!("the operands come before the arguments"),
+                };
+                let firsts = [first(0), first(it.inputs.len())];
+                self.group.declared.get_or_init(|| values);
+                firsts
+            }
+            None => [input, output],
+        };
         self.trace = Some(trace);
         if let Some(journal) = &mut self.journal {
             (journal.buffers, journal.operations) =
@@ -277,6 +304,10 @@ impl Expander<'_> {
         span: Span,
     ) -> Outcome<Option<(Region, Collective)>> {
         let Header { collective, chunks } = self.header(item, false)?;
+        if collective.signature().is_some_and(|signature| !signatures::is_callable(signature)) {
+            let message = format!("`{}` needs more than an input and an output", item.name.text);
+            return fail(span, message, "put the statements that algorithms share in a `fn`");
+        }
         let (input_parts, output_parts) =
             (u64::from(collective.input_parts()), u64::from(collective.output_parts()));
         let (given, wanted) = (source.chunks.len(), input_parts * u64::from(chunks));
@@ -299,7 +330,7 @@ impl Expander<'_> {
         let defines_all =
             collective.kind().is_some_and(|kind| !matches!(kind, Kind::Reduce | Kind::Gather));
         let staged = (must_stage || !defines_all)
-            .then(|| self.add_buffer("result", target.chunks.len(), 1, span))
+            .then(|| self.add_buffer("result", target.chunks.len(), 1, target.element, span))
             .transpose()?;
         self.group.set_buffers(
             source,
@@ -325,7 +356,7 @@ impl Expander<'_> {
         };
         let copy = |this: &Self, source: Region, target| {
             let sources = Rc::from([Rc::new(source)]);
-            Assignment { sources, target, hints: this.hints.clone(), span }
+            Assignment { sources, target, formula: None, hints: this.hints.clone(), span }
         };
         let mut written = Vec::new();
         for member in (0..target.rank_count()).filter(is_first) {

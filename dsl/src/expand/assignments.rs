@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use hocket_plan::{AxisSet, Cell, LaneId, Operation, Rank, Read, Trace, WriteId};
+use hocket_plan::{AxisSet, Cell, Element, LaneId, Operation, Rank, Read, Trace, WriteId};
 use smallvec::SmallVec;
 
 use super::expander::{Assignment, Expander, Pending};
@@ -31,13 +31,14 @@ impl Expander<'_> {
         name: &str,
         chunks: u64,
         unit: u32,
+        element: Element,
         span: Span,
     ) -> Outcome<Region> {
         let (ranks, images) = (self.group.ranks.clone(), self.images_in_group());
         self.add_cells(chunks.saturating_mul(ranks.len().div_ceil(images.into())), span)?;
         let buffer = self.store.add_buffer(chunks as u32, None);
         self.journal.iter_mut().for_each(|journal| journal.buffers.push(name.into()));
-        Ok(Region::whole(name, buffer, ranks, chunks as u32, unit))
+        Ok(Region { element, ..Region::whole(name, buffer, ranks, chunks as u32, unit) })
     }
 
     /// The most members of the current group that one representative can stand for.
@@ -67,7 +68,7 @@ impl Expander<'_> {
             Value::Chunks(region) if region.is_input => {
                 return fail(
                     target_span,
-                    "`input` cannot be written",
+                    format!("`{}` cannot be written", region.name),
                     "use `output`, or declare `scratch name[chunks]`",
                 );
             }
@@ -90,24 +91,22 @@ impl Expander<'_> {
         let sources: Rc<[Rc<Region>]> = match &result {
             Value::Reduction(sources) => sources.clone(),
             Value::Chunks(source) => Rc::new([source.clone()]),
+            Value::Formula(_) => return self.assign_formula(target, result, span),
             other => return mismatch(value.span, "chunks", other),
         };
-        if let Some(other) =
-            sources.iter().find(|source| source.chunks.len() != target.chunks.len())
-        {
-            let (from, to) = (other.chunk_count() / other.unit, target.chunk_count() / target.unit);
-            return fail(
-                span,
-                format!("{from} chunks cannot be assigned to {to}"),
-                "both sides need the same number",
-            );
+        let rescales =
+            target.element == Element::ScaledFp8 && matches!(result, Value::Reduction(_));
+        if rescales || sources.iter().any(|source| source.element != target.element) {
+            return self.assign_formula(target, result, span);
         }
+        self.check_chunk_counts(&sources, &target, span)?;
         let (from, to) = (sources.iter().map(|it| it.ranks.len()).sum(), target.ranks.len());
         if matches!(result, Value::Reduction(_)) && self.limits.sources.is_some_and(|it| from > it)
         {
             return Err(Stop::Exceeded(Exceeded::Sources));
         }
-        let assignment = Assignment { sources, target, hints: self.hints.clone(), span };
+        let assignment =
+            Assignment { sources, target, formula: None, hints: self.hints.clone(), span };
         match (result, from) {
             _ if to == 0 => Ok(()),
             (_, 0) => fail(value.span, "there is no rank to take the chunks from", ""),
@@ -119,6 +118,24 @@ impl Expander<'_> {
                 "copy from one rank or from as many, or combine them with `reduce(...)`",
             ),
         }
+    }
+
+    pub(super) fn check_chunk_counts(
+        &self,
+        sources: &[Rc<Region>],
+        target: &Region,
+        span: Span,
+    ) -> Outcome<()> {
+        let Some(other) = sources.iter().find(|source| source.chunks.len() != target.chunks.len())
+        else {
+            return Ok(());
+        };
+        let (from, to) = (other.chunk_count() / other.unit, target.chunk_count() / target.unit);
+        fail(
+            span,
+            format!("{from} chunks cannot be assigned to {to}"),
+            "both sides need the same number",
+        )
     }
 
     /// Makes an assignment that writes the same values to all its destinations.
@@ -133,7 +150,7 @@ impl Expander<'_> {
 
     /// Copies from each rank of the source to the rank at the same position in the target.
     pub(super) fn copy_pairs(&mut self, assignment: Assignment) -> Outcome<()> {
-        let Assignment { sources, target, hints, span } = &assignment;
+        let Assignment { sources, target, hints, span, .. } = &assignment;
         let members = match self.symmetry().is_trivial() || target.chunks.len() == 0 {
             true => (0..target.rank_count()).collect(),
             false => self.check_pairs(&assignment).ok_or(Stop::Asymmetric(*span))?,
@@ -148,7 +165,13 @@ impl Expander<'_> {
             members.into_iter().try_for_each(|member| {
                 let (sources, target) =
                     (Rc::from([Rc::new(sources[0].only(member))]), Rc::new(target.only(member)));
-                let pair = Assignment { sources, target, hints: hints.clone(), span: *span };
+                let pair = Assignment {
+                    sources,
+                    target,
+                    formula: None,
+                    hints: hints.clone(),
+                    span: *span,
+                };
                 this.emit(&pair, AxisSet::default())
             })
         })
@@ -194,7 +217,7 @@ impl Expander<'_> {
     }
 
     fn emit(&mut self, assignment: &Assignment, keeps_order: AxisSet) -> Outcome<()> {
-        let Assignment { sources, target, hints, span } = assignment;
+        let Assignment { sources, target, formula, hints, span } = assignment;
         let width: u64 = sources.iter().map(|region| region.ranks.len()).sum();
         let size = (width + target.ranks.len()).saturating_mul(target.chunks.len());
         if !self.count_chunks(size, *span)? {
@@ -216,7 +239,8 @@ impl Expander<'_> {
             lane: LaneId(hints.lane.value as u32),
             via_nvls: hints.via_nvls,
         };
-        let operation = Operation { hints, keeps_order, origin: self.origin(*span) };
+        let operation =
+            Operation { hints, keeps_order, formula: *formula, origin: self.origin(*span) };
         let iteration = self.journal.as_ref().and_then(|journal| journal.iteration.clone());
         let pending = Pending { reads, target: target.clone(), operation, span: *span, iteration };
         match &mut self.step {

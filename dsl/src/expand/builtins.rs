@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::expander::Expander;
 use super::expressions::extent;
+use super::formulas;
 use super::number::Number;
 use super::outcome::{Outcome, Stop, fail, mismatch};
 use super::value::Value;
@@ -24,6 +25,9 @@ fn usage(builtin: Builtin) -> &'static str {
         Builtin::Max | Builtin::Min => "numbers, or a list of them, and at least one",
         Builtin::PowersOfTwo => "the number that they stay below",
         Builtin::Reduce => "chunks, or lists of them, and at least one",
+        Builtin::RowMax | Builtin::RowMean | Builtin::RowSum | Builtin::Rsqrt | Builtin::Sqrt => {
+            "chunks or a formula"
+        }
         Builtin::Rotate => "a list and a number",
         Builtin::Uniform => "a list of lists",
         Builtin::Zip => "two lists of the same length",
@@ -38,6 +42,9 @@ impl Expander<'_> {
         span: Span,
     ) -> Outcome<Value> {
         use Builtin::*;
+        if let Some(outcome) = formulas::builtin(builtin, arguments, span) {
+            return outcome;
+        }
         let misuse = || {
             let name: &str = builtin.into();
             fail(span, format!("`{name}` takes {}", usage(builtin)), "")
@@ -102,6 +109,9 @@ impl Expander<'_> {
                 let Some((first, rest)) = numbers.split_first() else { return misuse() };
                 let best = rest.iter().try_fold(first.clone(), |a, b| extreme(builtin, &a, b));
                 best.ok_or(Stop::Asymmetric(span))?.into()
+            }
+            (Reduce, _) if flattened().any(|operand| matches!(operand, Value::Formula(_))) => {
+                formulas::reduce(flattened(), span)?
             }
             (Reduce, [_, ..]) => {
                 let region = |value| match value {

@@ -70,6 +70,12 @@ impl Expander<'_> {
                     span,
                 )
             }
+            Value::Cast(element) => match actuals.into_iter().exactly_one() {
+                Ok(Actual { name: None, value, .. }) => {
+                    super::formulas::apply(hocket_plan::Primitive::Round(element), [value], span)
+                }
+                _ => fail(span, format!("`{element}` takes chunks or a formula"), ""),
+            },
             Value::Item(id) => {
                 let item = self.program.item(id);
                 if item.kind.is_runnable() {

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use hocket_plan::{
-    AxisSet, Digits, Families, MAX_CELLS, Operation, Origin, OriginId, Read, Symmetry, Target,
-    Trace,
+    AxisSet, Digits, Families, FormulaId, MAX_CELLS, Operation, Origin, OriginId, Read, Symmetry,
+    Target, Trace,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -26,6 +26,8 @@ use crate::sources::Span;
 pub struct Assignment {
     pub sources: Rc<[Rc<Region>]>,
     pub target: Rc<Region>,
+    /// The formula that takes the place of the reduction, if there is one.
+    pub formula: Option<FormulaId>,
     pub hints: Hints,
     pub span: Span,
 }

@@ -2,7 +2,10 @@
 
 use std::rc::Rc;
 
+use hocket_plan::Primitive;
+
 use super::expander::Expander;
+use super::formulas;
 use super::number::Number;
 use super::operators::range;
 use super::outcome::{Outcome, Stop, fail, mismatch};
@@ -39,6 +42,7 @@ impl Expander<'_> {
         use ExprKind::*;
         Ok(match kind {
             Integer(number) => Value::Integer(*number),
+            Decimal(number) => formulas::leaf(Primitive::Constant((*number).into())),
             Boolean(truth) => Value::Boolean(*truth),
             Text(_) => return fail(span, "only `print` takes a text", ""),
             Name(name) => match name.binding {
@@ -47,6 +51,8 @@ impl Expander<'_> {
                     self.group.predefined(predefined, self.target, span)?
                 }
                 Binding::Builtin(builtin) => Value::Builtin(builtin),
+                Binding::Cast(element) => Value::Cast(element),
+                Binding::Declared(_) => self.group.declared(&name.text, span)?,
                 Binding::Item(item) => match self.program.item(item).kind {
                     ItemKind::Constant => self.apply(Value::Item(item), Vec::new(), span, span)?,
                     _ => Value::Item(item),
@@ -60,7 +66,14 @@ impl Expander<'_> {
                 items.into_iter().collect()
             }
             Negate(inner) => {
-                let number = self.number(inner)?;
+                let number = match self.evaluate(inner)? {
+                    data if formulas::is_data(&data) => {
+                        return formulas::apply(Primitive::Negate, [data], span);
+                    }
+                    other => other
+                        .number()
+                        .map_or_else(|| mismatch(inner.span, "a number", &other), Ok)?,
+                };
                 match number.multiply(-1) {
                     Some(negated) => negated.into(),
                     None if number.varies() => return Err(Stop::Asymmetric(span)),

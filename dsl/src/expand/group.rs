@@ -19,6 +19,8 @@ pub struct Group {
     layout: Rc<Layout>,
     /// Not set until the algorithm's header has been evaluated.
     buffers: OnceCell<Buffers>,
+    /// The operands and the arguments, if the algorithm is the main one and has a signature.
+    pub declared: OnceCell<Vec<(Box<str>, Value)>>,
     /// For each axis, the member that is the image of member 0.
     member_strides: OnceCell<Vec<Option<u32>>>,
 }
@@ -39,7 +41,7 @@ pub struct Layouts(FxHashMap<Rc<[Rank]>, Rc<Layout>>);
 
 pub struct Buffers {
     pub input: Rc<Region>,
-    output: Rc<Region>,
+    pub output: Rc<Region>,
     chunks: u32,
 }
 
@@ -48,8 +50,8 @@ impl Group {
         let new =
             |ranks: &Rc<[Rank]>| Rc::new(Layout { ranks: ranks.clone(), ..Layout::default() });
         let layout = layouts.0.entry(ranks.indices().map(Rank).collect()).or_insert_with_key(new);
-        let (buffers, member_strides) = Default::default();
-        Rc::new(Self { ranks, root, layout: layout.clone(), buffers, member_strides })
+        let (buffers, declared, member_strides) = Default::default();
+        Rc::new(Self { ranks, root, layout: layout.clone(), buffers, declared, member_strides })
     }
 
     pub fn memo(&self) -> RefMut<'_, Memo> {
@@ -91,6 +93,15 @@ impl Group {
         self.buffers
             .get()
             .map_or_else(|| fail(span, "an algorithm's header cannot use its chunks", ""), Ok)
+    }
+
+    /// The value of a name in the header of the algorithm's collective.
+    pub fn declared(&self, name: &str, span: Span) -> Outcome<Value> {
+        let found = self.declared.get().into_iter().flatten().find(|it| &*it.0 == name);
+        found.map_or_else(
+            || fail(span, format!("`{name}` has no value here"), ""),
+            |it| Ok(it.1.clone()),
+        )
     }
 
     pub fn predefined(

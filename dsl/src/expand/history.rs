@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use hocket_plan::{Cell, Rank, Read, Sum, Trace, WriteId};
+use hocket_plan::{Area, Cell, Definition, Rank, Read, Sum, Terms, Trace, WriteId};
 use itertools::{Itertools, chain};
 use rustc_hash::FxHashMap;
 
@@ -37,7 +37,40 @@ impl Run {
     /// Returns `None` if the trace's sums cannot be counted.
     pub fn new(trace: Trace, journal: Journal, unit: u64) -> Option<Self> {
         let results = trace.results.iter().map(|result| (result.cell, result.write)).collect();
-        Some(Self { values: trace.values().ok()?, results, trace, journal, unit })
+        let values = trace.values(&mut Terms::new(&trace.collective, trace.pieces)).ok()?;
+        Some(Self { values, results, trace, journal, unit })
+    }
+
+    fn name_of(&self, cell: Cell) -> String {
+        let area = match cell.buffer {
+            Trace::INPUT => Area::Input,
+            Trace::OUTPUT => Area::Output,
+            _ => return self.journal.name_of(cell),
+        };
+        self.trace.collective.chunk_name(area, cell.rank, cell.chunk, self.trace.pieces)
+    }
+
+    /// Names a chunk of a sum, unless it is the result of a formula.
+    fn input_name(&self, rank: Rank, chunk: u32) -> Option<String> {
+        (chunk / self.trace.pieces < self.trace.collective.input_parts())
+            .then(|| self.name_of(Cell { buffer: Trace::INPUT, rank, chunk }))
+    }
+
+    /// Finds the first write whose value has a term that the definition lacks.
+    fn foreign_term(&self, history: &[WriteId]) -> Option<(WriteId, String)> {
+        let Trace { collective, pieces, .. } = &self.trace;
+        let known = collective.input_parts() as usize
+            + match &collective.definition {
+                Definition::Custom(custom) => custom.applications.len(),
+                Definition::Standard { .. } => 0,
+            };
+        let is_foreign = |write: &&WriteId| {
+            self.values[write.index()]
+                .terms()
+                .iter()
+                .any(|it| (it.chunk / pieces) as usize >= known)
+        };
+        Some((*history.iter().find(is_foreign)?, "the definition has no such formula".into()))
     }
 
     /// The output chunks that the collective defines, with what each has to hold.
@@ -68,12 +101,15 @@ impl Run {
     ) -> Option<(Cell, Diagnostic)> {
         let mut wrong = self.wrong_outputs();
         let (cell, required) = wrong.next()?;
-        let name = self.journal.name_of(cell);
+        let name = self.name_of(cell);
         let mut error = Diagnostic::new(item.name.span, format!("{name} is never written"));
         if let Some(&write) = self.results.get(&cell) {
             let (held, history) = (&self.values[write.index()], self.history(write));
-            error.message = format!("{name} {}", held.difference_from(&required));
-            let (culprit, what) = (self.repeated_input(&history, &required))
+            let mut terms = Terms::new(&self.trace.collective, self.trace.pieces);
+            self.trace.values(&mut terms).ok()?;
+            error.message = format!("{name} {}", terms.difference(held, &required));
+            let (culprit, what) = (self.foreign_term(&history))
+                .or_else(|| self.repeated_input(&history, &required))
                 .or_else(|| self.lost_input(&required.without(held)))
                 .unwrap_or_else(|| (write, format!("this writes {name} last")));
             let moment = self.moment(culprit);
@@ -133,7 +169,7 @@ impl Run {
             let excess = self.values[write.index()].without(required);
             let mut inputs = excess.terms().iter().map(|it| (Rank(it.ranks.start), it.chunk));
             let (rank, chunk) = inputs.find(|&(rank, chunk)| required.holds(rank, chunk))?;
-            Some((write, format!("this adds input[{rank}][{chunk}] once too often")))
+            Some((write, format!("this adds {} once too often", self.input_name(rank, chunk)?)))
         })
     }
 
@@ -149,18 +185,22 @@ impl Run {
         let cell = self.trace.written(WriteId::at(last));
         let mut later = (last + 1..self.values.len()).map(WriteId::at);
         let write = later.find(|&write| self.trace.written(write) == cell)?;
-        let place = self.journal.name_of(cell);
-        Some((write, format!("this overwrites input[{rank}][{chunk}] in {place}")))
+        let place = self.name_of(cell);
+        Some((write, format!("this overwrites {} in {place}", self.input_name(rank, chunk)?)))
     }
 
     fn list(&self, program: &Program, item: &Item, history: &[WriteId]) -> String {
         let entry = |&write: &WriteId| {
             let (moment, sources) = (self.moment(write), self.sources(write));
-            let names = sources.iter().take(MAX_SOURCES).map(|it| self.journal.name_of(it.cell));
+            let names = sources.iter().take(MAX_SOURCES).map(|it| self.name_of(it.cell));
             let names = names.chain((sources.len() > MAX_SOURCES).then(|| "...".into())).join(", ");
-            let value = if sources.len() > 1 { format!("reduce({names})") } else { names };
+            let value = match self.trace.operation(self.trace.writer(write)).0.formula {
+                Some(_) => format!("a formula of {names}"),
+                None if sources.len() > 1 => format!("reduce({names})"),
+                None => names,
+            };
             let line = line_name(program, item, moment.span);
-            let target = self.journal.name_of(self.trace.written(write));
+            let target = self.name_of(self.trace.written(write));
             format!("{line}: {target} = {value}{}", when(moment))
         };
         if history.len() <= MAX_ENTRIES {

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::expander::Expander;
+use super::formulas;
 use super::number::Number;
 use super::outcome::{Outcome, Stop, fail};
 use super::value::{List, Value};
@@ -39,8 +40,14 @@ impl Expander<'_> {
                 if let (Some(a), Some(b), false) = (a.number(), b.number(), operator == In) {
                     return varying_arithmetic(operator, a, &b, span);
                 }
+                let has_data = formulas::is_data(&a) || formulas::is_data(&b);
+                if let Some(primitive) = formulas::primitive_of(operator).filter(|_| has_data)
+                    && ![&a, &b].iter().any(|side| matches!(side, Value::List(_)))
+                {
+                    return formulas::apply(primitive, [a, b], span);
+                }
                 let hint = match (operator, &a) {
-                    (Add, Value::Chunks(_)) => "chunks are combined with `reduce(a, b)`",
+                    _ if has_data => "a formula can use `+`, `-`, `*` and `/`",
                     (Multiply, Value::List(_)) => "write `[value for i in 0..n]` to repeat a value",
                     _ => "",
                 };

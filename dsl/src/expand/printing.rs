@@ -100,7 +100,11 @@ impl Expander<'_> {
             }
             Value::Item(item) => *text += &self.program.item(*item).name.text,
             Value::Builtin(builtin) => *text += builtin.into(),
-            Value::Varying(_) | Value::Reduction(_) | Value::Nothing => *text += value.describe(),
+            Value::Varying(_)
+            | Value::Reduction(_)
+            | Value::Formula(_)
+            | Value::Cast(_)
+            | Value::Nothing => *text += value.describe(),
         }
     }
 

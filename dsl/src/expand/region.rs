@@ -1,7 +1,7 @@
 //! Regions. A *region* is a selection of ranks and chunks of one buffer, written as
 //! `buffer[ranks][chunks]`.
 
-use hocket_plan::{BufferId, Cell, Rank};
+use hocket_plan::{BufferId, Cell, Element, Rank};
 
 use super::value::{List, Region};
 
@@ -9,7 +9,16 @@ impl Region {
     /// A whole buffer, to which no index has been applied.
     pub fn whole(name: &str, buffer: BufferId, ranks: List, chunks: u32, unit: u32) -> Self {
         let chunks = List::range(0, chunks.into());
-        Self { name: name.into(), buffer, ranks, chunks, unit, has_ranks: false, is_input: false }
+        Self {
+            name: name.into(),
+            buffer,
+            ranks,
+            chunks,
+            unit,
+            has_ranks: false,
+            is_input: false,
+            element: Element::OfCall,
+        }
     }
 
     /// The same memory as a called algorithm sees it, under the name `input` or `output`.

@@ -67,13 +67,15 @@ impl Expander<'_> {
                 self.hints = outer;
                 outcome
             }
-            Scratch(name, chunks) => {
+            Scratch(name, chunks, element) => {
+                let element = element.map_or_else(|| self.default_element(statement.span), Ok)?;
                 let unit = self.group.buffers(statement.span)?.input.unit;
                 let count = self.count(chunks, "chunks of scratch")?;
                 let region = self.add_buffer(
                     &name.text,
                     u64::from(count) * u64::from(unit),
                     unit,
+                    element,
                     chunks.span,
                 )?;
                 self.set(name, Value::Chunks(Rc::new(region)));

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use hocket_plan::BufferId;
+use hocket_plan::{BufferId, Element, Primitive};
 
 use super::number::Number;
 use crate::ast::{Builtin, ItemId};
@@ -17,10 +17,32 @@ pub enum Value {
     Chunks(Rc<Region>),
     /// The result of `reduce`, which only an assignment can use.
     Reduction(Rc<[Rc<Region>]>),
+    /// Arithmetic on chunks, which only an assignment evaluates.
+    Formula(Rc<Expression>),
     Item(ItemId),
     Builtin(Builtin),
+    /// The function that rounds to a type.
+    Cast(Element),
     /// The result of a function that returns nothing.
     Nothing,
+}
+
+/// A formula as the program has written it, with chunks on any number of ranks as its leaves.
+#[derive(Debug)]
+pub struct Expression {
+    pub kind: ExpressionKind,
+    /// The number of ranks for which the expression has a value each. An expression with one value
+    /// serves any number of ranks.
+    pub width: u32,
+    pub depth: u32,
+}
+
+#[derive(Debug)]
+pub enum ExpressionKind {
+    Chunks(Rc<Region>),
+    /// The reduction of all values of all these expressions.
+    Reduction(Vec<Rc<Expression>>),
+    Apply(Primitive, Vec<Rc<Expression>>),
 }
 
 /// Some chunks of a buffer on some ranks.
@@ -37,6 +59,7 @@ pub struct Region {
     /// Whether the ranks have been selected already, so that the next index selects chunks.
     pub has_ranks: bool,
     pub is_input: bool,
+    pub element: Element,
 }
 
 /// A list. A range stores only its bounds, so even a huge one costs nothing until it is used.
@@ -58,7 +81,13 @@ impl Value {
             Self::List(_) => "a list",
             Self::Chunks(_) => "chunks",
             Self::Reduction(_) => "a reduction",
-            Self::Item(_) | Self::Builtin(_) => "a function or an algorithm",
+            Self::Formula(it)
+                if matches!(it.kind, ExpressionKind::Apply(Primitive::Constant(_), _)) =>
+            {
+                "a fraction, which only a formula can use"
+            }
+            Self::Formula(_) => "a formula",
+            Self::Item(_) | Self::Builtin(_) | Self::Cast(_) => "a function or an algorithm",
             Self::Nothing => "nothing",
         }
     }

@@ -140,6 +140,10 @@ impl<'a> Backend<'a> for Host<'_, 'a> {
         self.frame(offset_of!(Frame, page), self.ir.u64(0)).pointer()
     }
 
+    fn row_totals(&self, bytes: u32) -> PointerValue<'a> {
+        self.ir.local(self.ir.context.f32_type().array_type(bytes / 4))
+    }
+
     fn block(&self) -> Val<'a> {
         self.parameter(1)
     }

@@ -51,6 +51,9 @@ pub struct Wait<'w, 'a> {
     pub timeout_pauses: &'w dyn Fn() -> Val<'a>,
     /// Whether all threads of the warp execute this wait, and must leave it together.
     pub as_warp: bool,
+    /// Whether a successful attempt jumps straight out of the loop. What it has read then needs no
+    /// registers during the check for failures.
+    pub leaves_at_once: bool,
 }
 
 /// Emits a store to each destination of a move. Its argument emits a store to one address.
@@ -135,6 +138,10 @@ pub trait Backend<'a> {
     fn parameters(&self) -> PointerValue<'a>;
     /// The memory in which the block's threads share the current page of the table.
     fn page(&self) -> PointerValue<'a>;
+    /// Further memory that the block's threads share. Every call in one kernel must ask for the
+    /// same size, and may be given the same memory.
+    fn row_totals(&self, bytes: u32) -> PointerValue<'a>;
+
     fn block(&self) -> Val<'a>;
     fn thread(&self) -> Val<'a>;
     fn threads(&self) -> Val<'a>;

@@ -80,6 +80,10 @@ impl<'a> Ir<'a> {
         self.val(self.context.i64_type().const_int(number, false))
     }
 
+    pub fn f32(&self, number: f32) -> Val<'a> {
+        self.val(self.context.f32_type().const_float(number.into()))
+    }
+
     /// A vector of `count` 32-bit zeros. Kernels hold all data in vectors of such words.
     pub fn words(&self, count: u32) -> Val<'a> {
         self.val(self.context.i32_type().vec_type(count).const_zero())
@@ -238,16 +242,20 @@ impl<'a> Ir<'a> {
 
     /// Declares a local variable, which LLVM's optimiser will move into registers.
     pub fn var(&self, initial: Val<'a>) -> Var<'a> {
+        let variable = self.at(self.local(initial.ty()), self.u32(0), initial.ty());
+        variable.set(initial);
+        variable
+    }
+
+    /// Reserves uninitialised memory in the function's frame.
+    pub fn local(&self, ty: impl BasicType<'a>) -> PointerValue<'a> {
         let entry = self.function().get_first_basic_block().expect("the function has begun");
         let builder = self.context.create_builder();
         match entry.get_first_instruction() {
             Some(first) => builder.position_before(&first),
             None => builder.position_at_end(entry),
         }
-        let variable =
-            self.at(built(builder.build_alloca(initial.ty(), "")), self.u32(0), initial.ty());
-        variable.set(initial);
-        variable
+        built(builder.build_alloca(ty, ""))
     }
 
     /// The value of type `ty` that lies `offset` bytes after `base`.

@@ -15,6 +15,7 @@
 //! | `prologue` | Synchronising with the peers at the start of a call |
 //! | `wait`, `failure` | Waiting, and giving up |
 //! | `moves`, `multicast` | Moving data |
+//! | `formulas` | Moving data to which a formula is applied, or which is not dense |
 //! | `arithmetic` | Reducing data |
 //! | `network`, `ring` | Reaching peers in other domains through the proxy |
 //! | `timer` | Recording when each stage ran |
@@ -34,6 +35,7 @@ mod arithmetic;
 mod block;
 mod call_state;
 mod failure;
+mod formulas;
 mod moves;
 mod multicast;
 mod network;

@@ -3,6 +3,10 @@
 //! Each use emits a new load. Parameters are cheap to read, so the lowering reads one where it is
 //! needed and does not hold it in a register.
 
+use std::mem::offset_of;
+
+use hocket_plan::abi::{CollectiveLaunch, ListLaunch, OperandMemory, Tensor};
+
 use super::block::ThreadBlock;
 use crate::ir::Val;
 
@@ -27,6 +31,46 @@ macro_rules! work_element {
     }};
 }
 pub(super) use work_element;
+
+/// Reads a field of the launch's [`hocket_plan::abi::TypedWork`].
+macro_rules! typed_work {
+    ($block:expr, $field:ident) => {
+        $crate::lower::parameters::field(
+            $block,
+            std::mem::offset_of!(hocket_plan::abi::CollectiveLaunch, typed.$field),
+            size_of_val(&hocket_plan::abi::TypedWork::default().$field),
+        )
+    };
+}
+pub(super) use typed_work;
+
+/// Reads the [`OperandMemory`] of the operand at `index`, as its three words.
+pub fn operand<'a>(block: ThreadBlock<'_, 'a>, index: Val<'a>) -> [Val<'a>; 3] {
+    let start = index * size_of::<OperandMemory>() as u64
+        + offset_of!(CollectiveLaunch, typed.operands) as u64;
+    let fields = [
+        offset_of!(OperandMemory, address),
+        offset_of!(OperandMemory, part_stride),
+        offset_of!(OperandMemory, granule_stride),
+    ];
+    fields.map(|field| read(block, start + field as u64, 8))
+}
+
+/// Reads the start and the end of the tensors of the operand at `index`, which is a list.
+pub fn list<'a>(block: ThreadBlock<'_, 'a>, index: usize) -> [Val<'a>; 2] {
+    [0, 4].map(|half| field(block, offset_of!(CollectiveLaunch, typed.lists) + 8 * index + half, 4))
+}
+
+/// Reads the field at `offset` of the [`Tensor`] at `index`.
+pub fn tensor<'a>(block: ThreadBlock<'_, 'a>, index: Val<'a>, offset: usize) -> Val<'a> {
+    let start = offset_of!(ListLaunch, tensors) + offset;
+    read(block, index * size_of::<Tensor>() as u64 + start as u64, 8)
+}
+
+/// Reads the word of the argument at `index`.
+pub fn argument<'a>(block: ThreadBlock<'_, 'a>, index: u8) -> Val<'a> {
+    field(block, offset_of!(CollectiveLaunch, typed.arguments) + 8 * usize::from(index), 8)
+}
 
 /// Reads a field of the transfer kernel's [`hocket_plan::abi::TransferLaunch`], given its size.
 macro_rules! launch {

@@ -90,6 +90,7 @@ fn exchange_lines<'a>(
         !exists | round.at_least(ProbeLaunch::ROUNDS)
     };
     backend.wait(Wait {
+        leaves_at_once: false,
         attempt: &mut attempt,
         give_up: &|has_expired| has_expired,
         timeout_ns: work!(block, timeout_ns),

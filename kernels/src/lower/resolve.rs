@@ -3,15 +3,16 @@
 //! The entries are resolved in parallel, one by each thread. The stages then find everything that
 //! they need in the page, and do no address arithmetic for the tile themselves.
 
-use hocket_plan::Area;
-use hocket_plan::abi::{EntryKind, Format, flags};
+use hocket_plan::abi::{EntryKind, Format, SCALED_SPAN_BYTES, SPAN_ELEMENTS, flags};
+use hocket_plan::{Area, Element};
+use strum::VariantArray;
 
 use super::block::ThreadBlock;
 use super::call_state::CallState;
 use super::multicast::Multicast;
 use super::network::{Network, remote_address};
 use super::page::{Page, Resolved};
-use super::parameters::{work, work_element};
+use super::parameters::{self, typed_work, work, work_element};
 use super::table::LaneTable;
 use super::variant::Variant;
 use super::workspace::{self, Staging};
@@ -72,7 +73,13 @@ impl<'k, 'a> Resolver<'k, 'a> {
     /// Resolves a source or a destination to the address and length of this block's slice.
     fn place(&self, entry: Val<'a>, kind: Val<'a>, tile: Val<'a>) -> Resolved<'a> {
         let (block, slice) = (self.block, self.table.slice());
-        let [mut tag, distance, index, piece] = [0, 1, 2, 3].map(|word| entry.lane(word));
+        let [mut tag, distance, mut index, mut piece] = [0, 1, 2, 3].map(|word| entry.lane(word));
+        let typed = self.variant.shape().typing().map(|typing| {
+            let shift = u64::from(flags::TYPED_SHIFT);
+            let (operand, element) = (index >> shift, piece >> shift);
+            (index, piece) = (index & ((1 << shift) - 1), piece & ((1 << shift) - 1));
+            (Some(operand).filter(|_| !typing.operands.is_empty()), element)
+        });
         let (part_bytes, chunk_bytes) = (work!(block, part_bytes), work!(block, chunk_bytes));
         let slice_bytes = work!(block, slice_bytes).wide();
         let in_chunk = (tile.wide() * work!(block, slices).wide() + slice.wide()) * slice_bytes;
@@ -80,13 +87,23 @@ impl<'k, 'a> Resolver<'k, 'a> {
         let length = (part_bytes.saturating_sub(in_part))
             .min(chunk_bytes.saturating_sub(in_chunk))
             .min(slice_bytes);
+        let length = typed.map_or(length, |(_, element)| self.stored_length(length, element));
 
         // The address if the place is in one of the caller's buffers.
         let is_input = kind.is(EntryKind::Input as u64);
         let base = is_input.select(work!(block, input), work!(block, output));
         let stride = is_input.select(work!(block, input_stride), work!(block, output_stride));
         let in_buffer = index.wide() * part_bytes + in_part;
-        let callers = base + distance.signed_wide() * stride + in_buffer;
+        let callers = match typed {
+            Some((Some(operand), _)) => {
+                let [address, part_stride, granule_stride] = parameters::operand(block, operand);
+                let granules = piece.wide() * typed_work!(block, chunk_granules)
+                    + (tile.wide() * work!(block, slices).wide() + slice.wide())
+                        * typed_work!(block, slice_granules).wide();
+                address + index.wide() * part_stride + granules * granule_stride
+            }
+            _ => base + distance.signed_wide() * stride + in_buffer,
+        };
 
         // The offset if the place is in a staging area of the workspace.
         let depth = work!(block, depth);
@@ -133,6 +150,22 @@ impl<'k, 'a> Resolver<'k, 'a> {
             address = tag.has(flags::REMOTE).select(remote_address(distance, in_region), address);
         }
         Resolved { address, value: tag.wide() << 32 | length }
+    }
+
+    /// Turns a nominal length into that of as many elements of the type with the number `element`.
+    fn stored_length(&self, nominal: Val<'a>, element: Val<'a>) -> Val<'a> {
+        let (of_call, _) = self.variant.reduction();
+        let count = nominal / of_call.bytes() as u64;
+        Element::VARIANTS.iter().fold(nominal, |other, &own| {
+            let length = match own {
+                Element::ScaledFp8 => {
+                    let span = u64::from(SPAN_ELEMENTS);
+                    (count + (span - 1)) / span * u64::from(SCALED_SPAN_BYTES)
+                }
+                _ => count * own.data_type(of_call).bytes() as u64,
+            };
+            element.is(own as u64).select(length, other)
+        })
     }
 
     /// Resolves a wait or a signal to the address of a word, and the value to await or to store.

@@ -28,6 +28,10 @@ impl<'k> Variant<'k> {
         Self { is_aligned: true, ..self }
     }
 
+    pub fn spec(self) -> &'k KernelSpec {
+        self.spec
+    }
+
     pub fn is_long(self) -> bool {
         self.spec.is_long
     }

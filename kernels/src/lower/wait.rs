@@ -25,6 +25,8 @@ pub enum Scope {
     Thread,
     /// All threads of the warp execute the wait, and leave once all their attempts succeed.
     Warp,
+    /// The same as `Warp`, for code that has few registers to spare. See [`Wait::leaves_at_once`].
+    BusyWarp,
 }
 
 /// Emits the waits of one entry point.
@@ -100,8 +102,16 @@ impl<'k, 'a> Waiter<'k, 'a> {
             let word = work!(block, status) + offset_of!(Status, timeout_pauses) as u64;
             block.atomics().load_word(word, Order::Relaxed).narrow()
         };
-        let (timeout_ns, as_warp) = (work!(block, timeout_ns), scope == Scope::Warp);
-        block.backend.wait(Wait { attempt, give_up, timeout_ns, timeout_pauses, as_warp });
+        let (timeout_ns, as_warp) = (work!(block, timeout_ns), scope != Scope::Thread);
+        let leaves_at_once = scope == Scope::BusyWarp;
+        block.backend.wait(Wait {
+            attempt,
+            give_up,
+            timeout_ns,
+            timeout_pauses,
+            as_warp,
+            leaves_at_once,
+        });
     }
 
     /// See [`FailureCheck::gives_up`].

@@ -13,10 +13,10 @@ use super::entry::{Entry, LocalRanks, PAGE_ENTRIES, flags};
 use super::lines::{LineSetId, LineSets};
 use super::posts::{Post, posts};
 use super::ring::Ring;
-use super::shape::{Fan, MoveShape, Stage};
+use super::shape::{Fan, MoveShape, Stage, Typing};
 use crate::{
-    Function, Lane, LaneId, Move, Origin, OriginId, Place, Rank, Schedule, Signal, SignalKind,
-    Step, StepId, Wait,
+    Element, Function, Lane, LaneId, Move, Origin, OriginId, Place, Rank, Schedule, Signal,
+    SignalKind, Step, StepId, Wait,
 };
 
 /// The most waits in one stage, and likewise the most signals and the most posts. A step with more
@@ -50,6 +50,7 @@ pub struct LaneEncoder<'a> {
     /// The part's [`terms`](crate::Part::terms) for the moves that have not been encoded yet.
     pub terms: &'a [u32],
     lines: &'a mut LineSets,
+    typing: Option<&'a mut Typing>,
     pub body: Vec<Row>,
     pub stages: Vec<Stage>,
     last_header: usize,
@@ -77,6 +78,7 @@ impl<'a> LaneEncoder<'a> {
         lane: LaneId,
         terms: &'a [u32],
         lines: &'a mut LineSets,
+        typing: Option<&'a mut Typing>,
     ) -> Self {
         let (body, stages) = (Vec::new(), Vec::new());
         Self {
@@ -86,6 +88,7 @@ impl<'a> LaneEncoder<'a> {
             senders,
             terms,
             lines,
+            typing,
             body,
             stages,
             last_header: 0,
@@ -182,12 +185,12 @@ impl<'a> LaneEncoder<'a> {
 
     /// Encodes puts and gets as stages. Each post has one source and one destination.
     fn posts(&mut self, moves: &[Counted]) -> Vec<StageRows> {
-        let pairs =
-            posts(moves.iter().map(|it| it.0)).map(|Post { from, to, slots, piece, origin }| {
-                let [mut from, to] = [from, to].map(|place| self.place(place, piece, origin));
-                from.0.tag |= (slots - 1) << flags::MORE_SLOTS_SHIFT;
-                [from, to]
-            });
+        let pairs = posts(self.schedule, moves.iter().map(|it| it.0)).map(|post| {
+            let Post { from, to, slots, piece, element, origin } = post;
+            let [mut from, to] = [from, to].map(|place| self.place(place, piece, element, origin));
+            from.0.tag |= (slots - 1) << flags::MORE_SLOTS_SHIFT;
+            [from, to]
+        });
         let stage_rows = |pairs: &[[Row; 2]]| {
             let (moves, sources, destinations) = (pairs.len() as u32, 1, 1);
             (
@@ -200,15 +203,20 @@ impl<'a> LaneEncoder<'a> {
 
     /// Encodes a step's other moves, with a stage for each shape. Moves of packets and lines come
     /// first, because a peer is already polling for their data.
-    fn batches(&mut self, mut moves: Vec<Counted>) -> Result<Vec<StageRows>, TooWide> {
-        let key = |&(one, _): &Counted| (MoveShape::of(one), one.from.len(), one.to.len());
+    fn batches(&mut self, moves: Vec<Counted>) -> Result<Vec<StageRows>, TooWide> {
+        let mut shape_of = |one| match &mut self.typing {
+            Some(typing) => typing.shape_of(self.schedule, one),
+            None => MoveShape::of(one),
+        };
+        let keyed = |it @ (one, _)| ((shape_of(one), one.from.len(), one.to.len()), it);
+        let mut moves: Vec<(_, Counted)> = moves.into_iter().map(keyed).collect();
         let mut batches: Vec<StageRows> = Vec::new();
-        moves.sort_by_key(key);
-        for alike in moves.chunk_by(|a, b| key(a) == key(b)) {
-            let (shape, sources, destinations) = key(&alike[0]);
+        moves.sort_by_key(|it| it.0);
+        for alike in moves.chunk_by(|a, b| a.0 == b.0) {
+            let ((shape, sources, destinations), (first, _)) = alike[0];
             let places = sources + destinations;
             if places > MAX_PLACES {
-                let origin = self.schedule.origins[alike[0].0.origin.index()].clone();
+                let origin = self.schedule.origins[first.origin.index()].clone();
                 return Err(TooWide { origin, places });
             }
             batches.extend(alike.chunks(MAX_PLACES / places).map(|batch| {
@@ -219,26 +227,32 @@ impl<'a> LaneEncoder<'a> {
                     destinations: destinations as u32,
                     ..Stage::default()
                 };
-                (stage, batch.iter().flat_map(|&one| self.places(one)).collect())
+                (stage, batch.iter().flat_map(|&(_, one)| self.places(shape, one)).collect())
             }));
         }
         batches.sort_by_key(|(stage, _)| std::cmp::Reverse(stage.shape.map(|shape| shape.format)));
         Ok(batches)
     }
 
-    fn place(&mut self, place: Place, piece: u32, origin: OriginId) -> Row {
-        let entry = Entry::place(self.local_ranks, place, piece, self.schedule.pieces);
+    /// The place's length is that of a chunk of `element`.
+    fn place(&mut self, place: Place, piece: u32, element: Element, origin: OriginId) -> Row {
+        let mut entry = Entry::place(self.local_ranks, place, piece, self.schedule.pieces);
+        entry.detail |= (element as u32) << flags::TYPED_SHIFT;
+        if let Some(located) = self.schedule.operand_at(place) {
+            entry.index = located.part | (located.index as u32) << flags::TYPED_SHIFT;
+        }
         (entry, (self.senders.get(&place).copied(), self.lines.add([origin])))
     }
 
-    fn places(&mut self, (one, terms): Counted) -> Vec<Row> {
-        let shape = MoveShape::of(one);
+    fn places(&mut self, shape: MoveShape, (one, terms): Counted) -> Vec<Row> {
+        // The places of a move that is not plain keep their nominal length.
+        let element = self.schedule.plain_element(one).unwrap_or_default();
         let in_table_order = |places: &[Place], fan| {
             let is_late = |&at: &usize| fan != Fan::Many && !places[at].area.is_flagged();
             (0..places.len()).sorted_by_key(is_late).collect_vec()
         };
         let mut row = |place, origin, terms: u64| {
-            let mut row = self.place(place, one.piece, origin);
+            let mut row = self.place(place, one.piece, element, origin);
             let exponent = terms.next_power_of_two().ilog2().min(flags::TERMS_MASK);
             row.0.tag |= exponent << flags::TERMS_SHIFT;
             row

@@ -70,6 +70,10 @@ pub mod flags {
     /// carries.
     pub const MORE_SLOTS_SHIFT: u32 = 16;
 
+    /// In the `index` and the `detail` of a place of a typed program: the position of a field that
+    /// holds the operand and the [`Element`](crate::Element). That element decides the length.
+    pub const TYPED_SHIFT: u32 = 28;
+
     /// On a counter or an agreement: the wait is made only in the last tile.
     pub const LAST_TILE: u32 = 1 << 4;
     /// On a counter: wait for the value of `depth` tiles ago, if there was such a tile.

@@ -20,6 +20,7 @@ mod shape;
 mod slicing;
 mod spec;
 mod transfers;
+mod typing;
 mod work;
 mod workspace;
 
@@ -31,13 +32,20 @@ pub use posts::{Post, posts};
 pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
 pub use ring::{Descriptor, Request, Ring};
-pub use shape::{Fan, Format, KernelShape, MoveShape, Stage, Unrolled, Walk};
+pub use shape::{
+    Access, Fan, Format, KernelShape, MoveShape, Routine, Stage, Typing, Unrolled, Walk,
+};
 pub use slicing::{Slicing, VECTOR_BYTES};
 pub use spec::{KernelKind, KernelSpec, entry_point, reduction_code};
 pub use transfers::{Channels, JobState, LaneState, Message, TransferLaunch, Way};
+pub use typing::{
+    ASSUMED_TYPE, DEFAULT_ROW, Demands, MAX_REDUCED_ROW, SCALED_SPAN_BYTES, SPAN_ELEMENTS,
+    UNIT_ELEMENTS, relative_size, relative_sizes,
+};
 pub use work::{
-    BlockState, Failure, Frame, HostCode, HostFunction, MAX_THREADS, MIN_THREADS, Staging, Status,
-    TMA_BUFFER_BYTES, TMA_SHARED_BYTES, Timing, Work, is_block_size,
+    BlockState, CollectiveLaunch, Failure, Frame, HostCode, HostFunction, ListLaunch, MAX_TENSORS,
+    MAX_THREADS, MIN_THREADS, OperandMemory, Staging, Status, TMA_BUFFER_BYTES, TMA_SHARED_BYTES,
+    Tensor, Timing, TypedWork, Work, is_block_size,
 };
 pub use workspace::Workspace;
 

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::{Area, Move, OriginId, Place};
+use crate::{Area, Element, Move, OriginId, Place, Schedule};
 
 /// The most slots that one post can carry. A table has 16 bits for this number.
 const MAX_SLOTS: u32 = 1 << 16;
@@ -20,6 +20,8 @@ pub struct Post {
     /// The lowest piece number among the slots. That piece is the longest, so its length suits them
     /// all.
     pub piece: u32,
+    /// The type of the chunks.
+    pub element: Element,
     /// The source line of the post's first move.
     pub origin: OriginId,
 }
@@ -30,17 +32,24 @@ impl Post {
             first.area == Area::Network
                 && next == Place { chunk: first.chunk + self.slots, ..first }
         };
-        self.slots < MAX_SLOTS && follows(self.from, next.from) && follows(self.to, next.to)
+        self.slots < MAX_SLOTS
+            && self.element == next.element
+            && follows(self.from, next.from)
+            && follows(self.to, next.to)
     }
 }
 
 /// Turns moves that cross the network into posts. Consecutive moves become one post if both their
 /// sources and their destinations are consecutive slots of the network's scratch.
-pub fn posts<'a>(moves: impl Iterator<Item = &'a Move>) -> impl Iterator<Item = Post> {
+pub fn posts<'a>(
+    schedule: &Schedule,
+    moves: impl Iterator<Item = &'a Move>,
+) -> impl Iterator<Item = Post> {
     let singles = moves.flat_map(|one| {
+        let element = schedule.plain_element(one).unwrap_or_default();
         one.to.iter().enumerate().map(move |(position, &to)| {
             let origin = one.origin_of_destination(position);
-            Post { from: one.from[0], to, slots: 1, piece: one.piece, origin }
+            Post { from: one.from[0], to, slots: 1, piece: one.piece, element, origin }
         })
     });
     singles.coalesce(|run, next| match run.is_followed_by(&next) {

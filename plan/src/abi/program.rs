@@ -5,7 +5,8 @@ use rustc_hash::FxHashSet;
 use super::encoder::{EntrySource, LaneEncoder, TooWide};
 use super::entry::{Entry, LocalRanks, flags};
 use super::lines::LineSets;
-use super::shape::{KernelShape, Unrolled, Walk};
+use super::shape::{KernelShape, Typing, Unrolled, Walk};
+use super::typing::Demands;
 use crate::{
     Collective, LaneId, NicReach, Part, Partition, Preamble, Rank, Registered, Scratch, Verified,
 };
@@ -36,6 +37,8 @@ pub struct RankProgram {
     pub in_place: bool,
     /// The scratch that the schedule needs on each rank.
     pub scratch: Scratch,
+    /// What the schedule demands of a call, if it is typed.
+    pub demands: Option<Demands>,
     /// The number of lanes of this rank.
     pub lanes: u32,
     /// The most lanes that any rank has. Every rank divides its blocks by this number, so that all
@@ -73,10 +76,18 @@ impl RankProgram {
         let local_ranks = LocalRanks::new(*rank, schedule.collective.ranks, &schedule.domains);
         let (senders, mut stages) = (part.senders.iter().copied().collect(), Vec::new());
         let (mut terms, mut lines) = (&part.terms[..], LineSets::new(schedule.origins.clone()));
+        let mut typing = Typing::of(schedule);
         for (index, lane) in lanes.iter().enumerate() {
             let id = LaneId::at(index);
-            let mut encoder =
-                LaneEncoder::new(schedule, &senders, &local_ranks, id, terms, &mut lines);
+            let mut encoder = LaneEncoder::new(
+                schedule,
+                &senders,
+                &local_ranks,
+                id,
+                terms,
+                &mut lines,
+                typing.as_mut(),
+            );
             encoder.lane(lane)?;
             terms = &terms[terms.len() - encoder.terms.len()..];
             rows[index].0 = Entry::lane(rows.len(), peers.len(), encoder.body.len());
@@ -106,6 +117,7 @@ impl RankProgram {
             nic_reach: schedule.nic_reach,
             in_place: schedule.in_place,
             scratch: schedule.scratch,
+            demands: Demands::of(schedule),
             lanes: lanes.len() as u32,
             widest: preamble.widest,
             steps: preamble.steps,
@@ -114,6 +126,7 @@ impl RankProgram {
                 walk,
                 agrees_first: lanes.iter().any(|lane| !lane.agree_first.is_empty()),
                 uses_network,
+                typing,
                 has_many_peers: uses_network && peers.len() > super::Ring::PEERS_IN_BATCH as usize,
             },
             table,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Area, Move, Place, Sides};
+use crate::{Area, Element, Formula, Move, Place, Sides};
 
 /// The most places on one side of a move for which the code is unrolled. A side with more places is
 /// handled by a loop.
@@ -85,6 +85,9 @@ pub struct MoveShape {
     pub destinations: Fan,
     /// The sides that an NVLink switch may read or write.
     pub multicast: Sides,
+    /// The position of the moves' [`Routine`](super::Routine) in the kernel's typing, unless they
+    /// are plain moves in the call's type.
+    pub routine: Option<u32>,
 }
 
 impl MoveShape {
@@ -103,7 +106,7 @@ impl MoveShape {
             _ if is_source_flagged => (flagged, bare),
             _ => (bare, flagged),
         };
-        Self { format, sources, destinations, multicast: Sides::default() }
+        Self { format, sources, destinations, multicast: Sides::default(), routine: None }
     }
 
     /// Returns the shape of a move. A step makes its moves in one batch for each shape.
@@ -117,16 +120,23 @@ impl MoveShape {
         };
         let format = formats.max().expect("a verified move has places");
         let multicast = if format == Format::Bare { one.multicast } else { Sides::default() };
-        Self { format, sources, destinations: Fan::of(&one.to), multicast }
+        Self { format, sources, destinations: Fan::of(&one.to), multicast, routine: None }
+    }
+
+    /// Returns this shape for a table that lists the places in the schedule's order.
+    pub(super) fn in_schedule_order(self) -> Self {
+        Self { sources: Fan::Many, destinations: Fan::Many, ..self }
     }
 
     /// Returns the number by which a table names this shape. It is never zero.
     pub fn code(self) -> u32 {
         let multicast = u32::from(self.multicast.from) << 1 | u32::from(self.multicast.to);
-        multicast << Self::MULTICAST_SHIFT
-            | (self.format as u32) << Self::FORMAT_SHIFT
-            | self.sources.code() << 8
-            | self.destinations.code()
+        let (format, rest) = match self.routine {
+            // No format has the number 3.
+            Some(routine) => (3, routine),
+            None => (self.format as u32, self.sources.code() << 8 | self.destinations.code()),
+        };
+        multicast << Self::MULTICAST_SHIFT | format << Self::FORMAT_SHIFT | rest
     }
 
     /// Whether a move of this shape can have more than one source.
@@ -198,6 +208,7 @@ pub struct KernelShape {
     pub(super) uses_network: bool,
     pub(super) agrees_first: bool,
     pub(super) has_many_peers: bool,
+    pub(super) typing: Option<Typing>,
 }
 
 impl KernelShape {
@@ -222,6 +233,11 @@ impl KernelShape {
         self.has_many_peers
     }
 
+    /// The types and the routines, if the program is typed.
+    pub fn typing(&self) -> Option<&Typing> {
+        self.typing.as_ref()
+    }
+
     /// Returns the distinct shapes of the kernel's moves.
     pub fn moves(&self) -> BTreeSet<MoveShape> {
         match &self.walk {
@@ -233,6 +249,50 @@ impl KernelShape {
     /// Returns the shape of a kernel that can run any table whose moves have these `shapes`.
     pub(super) fn looping_over(shapes: impl IntoIterator<Item = MoveShape>) -> Self {
         let walk = Walk::Looped(shapes.into_iter().collect());
-        Self { walk, uses_network: true, agrees_first: true, has_many_peers: true }
+        Self { walk, uses_network: true, agrees_first: true, has_many_peers: true, typing: None }
     }
+}
+
+/// How a move that is not plain reaches one of its places.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// The elements are consecutive and have no flags.
+    Dense,
+    /// The place holds packets.
+    Packets,
+    /// The place is in the operand at this position, whose rows may be any distance apart.
+    Strided(usize),
+    /// The place has one element for each row.
+    PerRow,
+    /// The place is in the operand at this position, which is a list of [`Tensor`](super::Tensor)s.
+    List(usize),
+}
+
+/// The code that runs the moves of one [`MoveShape`], other than plain moves in the call's type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Routine {
+    /// Copies or reduces chunks that all have this type.
+    Plain(Element),
+    /// Applies a formula.
+    Formula {
+        /// The formula.
+        formula: Formula,
+        /// How each source is read.
+        from: Vec<Access>,
+        /// How each destination is written.
+        to: Vec<Access>,
+    },
+}
+
+/// The part of a kernel's shape that only typed programs have.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Typing {
+    /// The type of each operand. The list is empty if the collective has no signature.
+    pub operands: Vec<Element>,
+    /// For each argument that is a row, the type of its elements.
+    pub arguments: Vec<Option<Element>>,
+    /// Whether an operand is a list, so that the kernel takes a [`ListLaunch`](super::ListLaunch).
+    pub has_lists: bool,
+    /// The routines, each with the shape that its moves would have without it.
+    pub routines: Vec<(MoveShape, Routine)>,
 }

@@ -40,7 +40,8 @@ pub struct Slicing {
 
 impl Slicing {
     /// Divides a call among at most `clusters` clusters of `cluster` blocks for each lane. Slices
-    /// are as close to `slice_bytes` as the scratch allows.
+    /// are as close to `slice_bytes` as the scratch allows. A typed program has a `granule`, and
+    /// its chunks and slices are multiples of that many bytes.
     ///
     /// Returns `None` if the scratch cannot hold even one vector for each slot, or if the call has
     /// so many tiles that the values of its flags would repeat.
@@ -50,17 +51,20 @@ impl Slicing {
         part_bytes: u64,
         (clusters, cluster): (u32, u32),
         slice_bytes: u64,
+        granule: Option<u64>,
     ) -> Option<Self> {
         // Longer lengths are rounded to whole cache lines, so that no two blocks share a line.
         let round = |bytes: u64| {
-            bytes.max(1).next_multiple_of(if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES })
+            let unit = if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES };
+            bytes.max(1).next_multiple_of(granule.unwrap_or(unit))
         };
         let chunk_bytes = round(part_bytes.div_ceil(program.pieces.into()));
         let cluster = u64::from(cluster);
-        let mut clusters =
-            u64::from(clusters).clamp(1, chunk_bytes.div_ceil(VECTOR_BYTES * cluster));
+        let mut clusters = u64::from(clusters)
+            .clamp(1, chunk_bytes.div_ceil(granule.unwrap_or(VECTOR_BYTES) * cluster));
         let (slices, room) = loop {
-            match largest_slice(program, workspace, clusters * cluster) {
+            let room = largest_slice(program, workspace, clusters * cluster);
+            match room - granule.map_or(0, |granule| room % granule) {
                 0 if clusters == 1 => return None,
                 0 => clusters /= 2,
                 room => break (clusters * cluster, room),
@@ -92,9 +96,10 @@ impl Slicing {
     }
 
     /// Returns the distance in bytes between consecutive slots of `area`.
-    pub fn slot_bytes(&self, area: Area) -> u64 {
+    pub fn slot_bytes(&self, program: &RankProgram, area: Area) -> u64 {
         let (data, stored) = Format::of(area).unit_bytes();
-        (u64::from(self.slice_bytes).div_ceil(data) * stored).next_multiple_of(SLOT_ALIGNMENT)
+        ((u64::from(self.slice_bytes) * widening(program)).div_ceil(data) * stored)
+            .next_multiple_of(SLOT_ALIGNMENT)
     }
 }
 
@@ -104,10 +109,15 @@ fn largest_slice(program: &RankProgram, workspace: &Workspace, slices: u64) -> u
         let copies = u64::from(slots) * slices * u64::from(program.scratch.depth);
         let slot_bytes = workspace.area_bytes(area).checked_div(copies)?;
         let (data, stored) = Format::of(area).unit_bytes();
-        Some(slot_bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT / stored * data)
+        Some(slot_bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT / stored * data / widening(program))
     };
     let areas = Area::STAGING.into_iter().zip(program.scratch.slots);
     let bytes = areas.filter_map(room).fold(MAX_SLICE_BYTES, u64::min);
     let unit = if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES };
     bytes / unit * unit
+}
+
+/// The factor by which the data in a slot can be longer than a nominal slice.
+fn widening(program: &RankProgram) -> u64 {
+    1 + u64::from(program.demands.is_some_and(|demands| demands.has_wide_slots))
 }

@@ -2,7 +2,10 @@
 
 use std::mem::offset_of;
 
-use super::{Fan, Format, KernelShape, MoveShape, ProbeLaunch, TransferLaunch, Work};
+use super::{
+    CollectiveLaunch, Fan, Format, KernelShape, ListLaunch, MoveShape, ProbeLaunch, TransferLaunch,
+    Work,
+};
 use crate::{DataType, Operator, Sides};
 
 /// What a kernel is for.
@@ -65,6 +68,7 @@ impl KernelSpec {
             sources: Fan::Many,
             destinations: Fan::Many,
             multicast: Sides { from, to },
+            routine: None,
         };
         let shapes = [
             MoveShape { destinations: Fan::Many, ..MoveShape::copy(Format::Bare, false) },
@@ -97,6 +101,8 @@ impl KernelSpec {
         (match self.kind {
             KernelKind::Transfers => size_of::<TransferLaunch>(),
             KernelKind::Probe => size_of::<ProbeLaunch>(),
+            _ if self.shape.typing().is_some_and(|it| it.has_lists) => size_of::<ListLaunch>(),
+            _ if self.shape.typing().is_some() => size_of::<CollectiveLaunch>(),
             _ if needs_all => size_of::<Work>(),
             _ => offset_of!(Work, network),
         }) as u32

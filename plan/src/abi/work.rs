@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::PAGE_ENTRIES;
+use crate::{MAX_ARGUMENTS, MAX_OPERANDS};
 
 /// The fewest threads in a block. An unrolled kernel needs a thread for each entry of its table.
 pub const MIN_THREADS: u32 = 256;
@@ -104,6 +105,85 @@ pub struct Work {
     /// The multicast addresses of the input, the output and the workspace.
     pub multicast: [u64; 3],
 }
+
+/// Where an operand of a signature lies in this rank's memory.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct OperandMemory {
+    /// The address of the first element.
+    pub address: u64,
+    /// The bytes from the start of one part to the start of the next.
+    pub part_stride: u64,
+    /// The bytes from the start of one granule to the start of the next. A *granule* is a row, or a
+    /// span in a call without rows. No chunk and no slice cuts a granule.
+    pub granule_stride: u64,
+}
+
+/// What the kernel of a typed program needs besides its [`Work`].
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct TypedWork {
+    /// The operands, if the collective has a signature.
+    pub operands: [OperandMemory; MAX_OPERANDS],
+    /// The address of each argument, or the bits of a scalar that is passed by value.
+    pub arguments: [u64; MAX_ARGUMENTS],
+    /// For each operand that is a list, the start and the end of its tensors in a [`ListLaunch`].
+    pub lists: [[u32; 2]; MAX_OPERANDS],
+    /// The number of granules in a chunk.
+    pub chunk_granules: u64,
+    /// The number of granules in a slice.
+    pub slice_granules: u32,
+    /// The number of elements in a row.
+    pub row: u32,
+    /// A bit for each argument that is passed by value.
+    pub by_value: u32,
+    /// Whether the call may use the aligned entry point. Only the host reads this.
+    pub is_aligned: u32,
+}
+
+/// The argument of any collective's kernel. Only a typed program's kernel is given the second part.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the types are documented")]
+pub struct CollectiveLaunch {
+    pub work: Work,
+    pub typed: TypedWork,
+}
+
+/// The most tensors in all lists of a call. They have to fit in a kernel's 4 KiB of parameters.
+pub const MAX_TENSORS: usize = 96;
+
+/// One tensor of an operand that is a list.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tensor {
+    /// The address of the first element.
+    pub address: u64,
+    /// The index, in each part of the operand, of the first element of this tensor's piece.
+    pub start: u64,
+    /// The number of elements in each piece, which is not zero.
+    pub piece: u64,
+    /// The number of elements in the tensor. Any further elements of its pieces are padding, which
+    /// is read as zero and is not written.
+    pub len: u64,
+}
+
+impl Tensor {
+    /// A list has no addresses of its own. Its [`OperandMemory`] makes a place's address the part's
+    /// number shifted by this, plus the index in that part of the place's first element.
+    pub const PART_SHIFT: u64 = 44;
+}
+
+/// The argument of a kernel that has lists among its operands.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the types are documented")]
+pub struct ListLaunch {
+    pub launch: CollectiveLaunch,
+    pub tensors: [Tensor; MAX_TENSORS],
+}
+
+const _: () = assert!(size_of::<ListLaunch>() <= 4096);
 
 /// The times, in nanoseconds, at which a lane's first block got through one stage. The first timing
 /// of a lane is for the kernel's prologue.

@@ -7,8 +7,9 @@ use strum::VariantArray;
 
 use super::events::Extents;
 use super::finding::{Findings, Proof};
+use super::typed_bounds;
 use crate::{
-    Area, Definition, Lane, Links, MAX_CELLS, MAX_LANES, Move, Place, Rank, Schedule, Wait,
+    Area, Definition, Lane, Links, MAX_CELLS, MAX_LANES, Move, Place, Rank, Schedule, Sum, Wait,
 };
 
 /// The limit on the total number of steps, waits, sources and destinations. The later proofs number
@@ -107,6 +108,7 @@ fn check_header(schedule: &Schedule) -> Result<(), String> {
     let ranks = schedule.collective.ranks;
     schedule.domains.check(ranks)?;
     check_symmetry(schedule)?;
+    typed_bounds::check_header(schedule)?;
     require(
         schedule.ranks.iter().all(|lanes| (1..=MAX_LANES as usize).contains(&lanes.len())),
         || format!("every rank needs 1 to {MAX_LANES} lanes"),
@@ -125,9 +127,15 @@ fn check_header(schedule: &Schedule) -> Result<(), String> {
             require(root.0 < ranks, || format!("the root, {root}, is not one of the {ranks} ranks"))
         }
         Definition::Custom(custom) => {
-            let mut terms = custom.outputs.iter().flat_map(|sum| sum.terms());
+            // The operands of an application may refer to the applications before it.
+            let exist = |sums: &[Sum], applications: usize| {
+                let end = custom.input_parts as usize + applications;
+                let mut terms = sums.iter().flat_map(|sum| sum.terms());
+                terms.all(|term| (term.chunk as usize) < end && term.ranks.end <= ranks)
+            };
             let fits = custom.outputs.len() == ranks as usize * custom.output_parts as usize
-                && terms.all(|term| term.chunk < custom.input_parts && term.ranks.end <= ranks);
+                && exist(&custom.outputs, custom.applications.len())
+                && custom.applications.iter().enumerate().all(|(own, it)| exist(&it.1, own));
             require(fits, || format!("the definition of {} does not fit its buffers", custom.name))
         }
     }
@@ -246,6 +254,7 @@ impl RankChecker<'_> {
         })?;
         self.uses_network_scratch |= uses(Area::Network);
         places().try_for_each(|&place| self.place(place))?;
+        typed_bounds::check_move(self.schedule, self.rank, one)?;
         match self.schedule.crosses_network(self.rank, one) {
             true => self.put_or_get(one)?,
             false => places().try_for_each(|&place| self.addressed(place))?,

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::events::Events;
 use super::finding::{Findings, Proof};
 use super::order::Order;
-use crate::{Area, Function, Image, Kind, Move, Origin, Place, Shift, Sum, Term};
+use crate::{Area, Function, Image, Kind, Move, Origin, Place, Shift, Sum, Term, Terms};
 
 /// The contents of a cell. All fields are zero if the cell has not been written.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,6 +31,7 @@ struct Value {
 struct Memory<'a> {
     events: &'a Events<'a>,
     cells: Vec<Value>,
+    terms: Terms<'a>,
     /// Each sum, with the number of cells that hold it. The first is the empty sum.
     sums: Vec<(Sum, u32)>,
     /// The positions of the sums that no cell holds any more.
@@ -39,7 +40,9 @@ struct Memory<'a> {
 
 pub(super) fn check(events: &Events, order: &Order, findings: &mut Findings) {
     let cells = bytemuck::zeroed_vec(events.cells());
-    let mut memory = Memory { events, cells, sums: vec![Default::default()], unused: Vec::new() };
+    let terms = Terms::new(&events.schedule.collective, events.schedule.pieces);
+    let mut memory =
+        Memory { events, cells, terms, sums: vec![Default::default()], unused: Vec::new() };
     // A wrong piece or a wrong function is reported only if the outputs are right. Otherwise the
     // wrong output is the more useful message for an author.
     let mut secondary = Vec::new();
@@ -113,18 +116,32 @@ impl<'a> Memory<'a> {
             self.value(place).ok_or_else(|| format!("reads {place}, which nothing has written"))
         };
         let sum_at = |place: &Place| match place.area {
-            Area::Input => Ok(Cow::Owned(Sum::single(place.rank, place.chunk))),
+            Area::Input => Ok(Cow::Owned(self.terms.input(place.rank, place.chunk))),
             _ => read(place).map(|value| self.sum(value)),
         };
-        let (sum, shift, completes) = match &one.from[..] {
-            [only] if only.area != Area::Input => read(only).map(|it| (it.sum, it.shift, false))?,
-            all => {
+        let (formula, mut others) = (schedule.formula_of(one), Vec::new());
+        let (sum, shift, completes) = match (&one.from[..], formula) {
+            (all, Some(formula)) => {
+                let sources: Vec<Sum> =
+                    all.iter().map(|place| sum_at(place).map(Cow::into_owned)).try_collect()?;
+                let values = self.terms.evaluate(formula, sources, one.piece);
+                let values = values.map_err(|fault| fault.to_string())?;
+                others.extend(
+                    formula.results.iter().map(|it| self.add_sum(values[it.index()].clone())),
+                );
+                (others.pop().expect("a formula has a result"), Shift::NONE, false)
+            }
+            ([only], _) if only.area != Area::Input => {
+                read(only).map(|it| (it.sum, it.shift, false))?
+            }
+            (all, _) => {
                 let operands: SmallVec<[_; 10]> = all.iter().map(sum_at).try_collect()?;
                 let sum = Sum::total(operands.iter().map(|operand| &**operand));
                 let sum = sum.map_err(|fault| fault.to_string())?;
                 drop(operands);
                 let whole = 0..schedule.collective.ranks;
                 let completes = all.len() > 1
+                    && !schedule.is_typed()
                     && schedule.collective.kind().is_some_and(Kind::reduces)
                     && matches!(sum.terms(), [Term { ranks, times: 1, .. }] if *ranks == whole);
                 (self.add_sum(sum), Shift::NONE, completes)
@@ -140,6 +157,7 @@ impl<'a> Memory<'a> {
             Some((Proof::Bounds, format!("moves piece {}, but {place} is another", one.piece)))
         } else if let due = Function::finishing(completes)
             && due != one.applies
+            && formula.is_none()
         {
             Some((Proof::Result, format!("must have `applies: {due:?}`, or averages go wrong")))
         } else {
@@ -148,6 +166,7 @@ impl<'a> Memory<'a> {
 
         for (position, &place) in one.to.iter().enumerate() {
             let origin = one.origin_of_destination(position).0;
+            let sum = others.get(position).copied().unwrap_or(sum);
             self.write(place, Value { sum, shift, piece: one.piece, origin });
         }
         Ok(fault)
@@ -163,7 +182,11 @@ impl<'a> Memory<'a> {
                     let place = Place { area: Area::Output, rank, chunk: part * pieces + piece };
                     let required = parts.renumbered(|part| part * pieces + piece);
                     if let Some((origin, fault)) = self.compare(place, &required) {
-                        findings.add(Proof::Result, origin, format!("{place} {fault}"));
+                        findings.add(
+                            Proof::Result,
+                            origin,
+                            format!("{} {fault}", self.events.schedule.name_of(place)),
+                        );
                     }
                     if findings.is_full() {
                         return;
@@ -182,6 +205,9 @@ impl<'a> Memory<'a> {
             return None;
         }
         let origin = &self.events.schedule.origins[value.origin as usize];
-        Some((Some(origin), format!("{}; last written at {origin}", sum.difference_from(required))))
+        Some((
+            Some(origin),
+            format!("{}; last written at {origin}", self.terms.difference(&sum, required)),
+        ))
     }
 }

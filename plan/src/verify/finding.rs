@@ -21,6 +21,8 @@ pub enum Proof {
     Race,
     /// Every output holds what the collective requires.
     Result,
+    /// Types match, rows are whole, and roundings are as the definition and the header allow.
+    Precision,
 }
 
 /// One fault in a schedule.

@@ -19,6 +19,9 @@
 //!   it finishes, which makes consecutive calls safe.
 //! - **Result** ([`contents`]): Each output chunk holds the required multiset of input chunks.
 //!
+//! For a schedule with types or formulas, the multiset may also hold [terms](crate::Terms), and
+//! [`precision`] proves a fifth claim about the roundings.
+//!
 //! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs
 //! visit only the representatives. The first proof shows that every shift maps the domains, the
 //! links and the collective's definition onto themselves. A shift maps the schedule onto itself by
@@ -34,11 +37,14 @@ mod finding;
 mod happens_before;
 mod history;
 mod order;
+mod precision;
 mod races;
 mod reduction_order;
 mod reductions;
+mod typed_bounds;
 
 pub use finding::{Finding, Proof, Rejection};
+pub use precision::{Precision, Roundings};
 pub use reduction_order::{NotInvariant, ReductionOrder};
 
 use std::sync::OnceLock;
@@ -62,6 +68,7 @@ pub struct Verified {
     depth: u32,
     rounds: Option<Rounds>,
     terms: Vec<Vec<u32>>,
+    precision: Option<Precision>,
     digest: OnceLock<u64>,
     reduction_order: Result<ReductionOrder, NotInvariant>,
 }
@@ -83,6 +90,11 @@ impl Verified {
     /// rank.
     pub fn reduction_order(&self) -> Result<ReductionOrder, NotInvariant> {
         self.reduction_order.clone()
+    }
+
+    /// Returns how the outputs are rounded, if the schedule is [typed](Schedule::is_typed).
+    pub fn precision(&self) -> Option<&Precision> {
+        self.precision.as_ref()
     }
 
     pub(crate) fn digest(&self) -> u64 {
@@ -134,11 +146,16 @@ fn prove(schedule: Schedule) -> Result<Verified, Rejection> {
         Findings::collect(|findings| agreement::check(&events, &order, findings))?;
         Findings::collect(|findings| contents::check(&events, &order, findings))?;
         let reductions = Reductions::of(&events, &order);
-        Ok((reductions.terms(), reduction_order::find(&reductions)))
+        let precision = Findings::collect(|findings| {
+            schedule.is_typed().then(|| precision::check(&events, &order, findings)).flatten()
+        })?;
+        let order = precision.as_ref().map(|precision| precision.order.clone());
+        let order = order.unwrap_or_else(|| reduction_order::find(&reductions));
+        Ok((reductions.terms(), order, precision))
     };
     let (races, others) = pass("checking races and the result", || rayon::join(races, others));
-    let (terms, reduction_order) = races.and(others)?;
+    let (terms, reduction_order, precision) = races.and(others)?;
     let depth = order.depth.iter().max().map_or(0, |last| last + 1);
     let (rounds, digest) = (order.rounds(&events), OnceLock::new());
-    Ok(Verified { schedule, peers, depth, rounds, terms, digest, reduction_order })
+    Ok(Verified { schedule, peers, depth, rounds, terms, precision, digest, reduction_order })
 }

@@ -101,7 +101,8 @@ impl Order {
     pub fn rounds(&self, events: &Events) -> Option<Rounds> {
         let mut moves = events.all().flat_map(|event| &events.step(event).moves);
         let is_bare = self.sender.is_empty() && events.schedule.domains.is_whole();
-        (is_bare && moves.all(|one| one.from.len() == 1)).then_some(())?;
+        (is_bare && !events.schedule.is_typed() && moves.all(|one| one.from.len() == 1))
+            .then_some(())?;
         let mut of_step = vec![Vec::new(); events.schedule.ranks.len()];
         events.all().for_each(|event| {
             let position = events.action.position(events.lane(event).rank);

@@ -158,7 +158,9 @@ impl Checker<'_> {
                 let may_scale =
                     collective.kind().is_some_and(Kind::reduces) && collective.ranks > 1;
                 let source = self.events.action.place(one.from[0], write.event.shift);
-                if one.from.len() > 1 || source != input || may_scale {
+                let is_copy =
+                    one.from.len() == 1 && self.events.schedule.plain_element(one).is_some();
+                if !is_copy || source != input || may_scale {
                     self.overwrite(history, write, input);
                 }
             }

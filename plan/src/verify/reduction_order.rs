@@ -56,7 +56,7 @@ pub struct ReductionOrder {
 /// The reason why a schedule does not reduce every element in the same order.
 #[derive(Clone, Debug, Error, PartialEq, Eq, Serialize, Deserialize)]
 #[error("{0}")]
-pub struct NotInvariant(String);
+pub struct NotInvariant(pub(super) String);
 
 impl ReductionOrder {
     /// Returns the order that first reduces the ranks of each node in order, and then reduces the

@@ -44,6 +44,44 @@ impl Factor {
     }
 }
 
+/// What a call gives for a name in the header of its collective.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Given<'a> {
+    /// The elements of an operand or of a row, or the one f32 that holds a scalar.
+    Elements(View<'a>),
+    /// The tensors of an operand that is declared `list`, each with the number of elements that it
+    /// has in every part. If a tensor is too short to fill all parts, the rest is read as zeros and
+    /// is not written. A single tensor that fills its parts can also be given as its elements.
+    List(&'a [(View<'a>, usize)]),
+    /// The value of a scalar.
+    Scalar(f32),
+    /// The number of elements from the start of one row to the start of the next, in an operand
+    /// that is declared `strided` or `columns`. Without this, there is no gap between rows.
+    RowStride(usize),
+}
+
+impl<'a> From<View<'a>> for Given<'a> {
+    fn from(view: View<'a>) -> Self {
+        Self::Elements(view)
+    }
+}
+
+impl From<f32> for Given<'_> {
+    fn from(number: f32) -> Self {
+        Self::Scalar(number)
+    }
+}
+
+/// Everything that a call of a collective with a signature passes besides its input and output.
+#[derive(Clone, Copy, Default)]
+pub struct Arguments<'a> {
+    /// The number of elements in a row of a part, or zero if the collective has no use for rows.
+    pub row: usize,
+    /// The further operands and the arguments, by their names in the collective's header.
+    pub named: &'a [(&'a str, Given<'a>)],
+}
+
 /// A collective with its arguments other than the buffers.
 #[derive(Clone, Copy, Debug)]
 #[must_use]

@@ -6,6 +6,6 @@ mod defaults;
 mod label;
 
 pub use buffer::{Buffer, Element, View, Window, bytes_of};
-pub use call::{Call, Factor, Operation, Subject};
+pub use call::{Arguments, Call, Factor, Given, Operation, Subject};
 pub use defaults::Defaults;
 pub use label::Label;

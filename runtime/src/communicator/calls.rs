@@ -4,12 +4,12 @@
 //! kernel's parameters. `start` then launches the kernel. A group prepares all of its members
 //! before it starts any of them.
 
-use hocket_plan::abi::{Way, Work};
+use hocket_plan::abi::{CollectiveLaunch, Way};
 use hocket_plan::{Kind, Operator, Rank};
 
 use super::Communicator;
 use super::group::{Launchers, PreparedGroup};
-use crate::calls::{Call, Label, Operation, View};
+use crate::calls::{Arguments, Call, Label, Operation, View};
 use crate::error::{Result, usage};
 use crate::launcher::{Span, Timeline};
 use crate::plans::{OnMiss, PlanId, Request};
@@ -20,8 +20,20 @@ impl Communicator {
     /// Makes a call. A rank whose collective has no use for a buffer may pass `None` for it. The
     /// call is in place if the buffers overlap in the way that NCCL defines.
     pub fn run(&mut self, call: &Call, input: Option<View>, output: Option<View>) -> Result<()> {
-        let (_label, mut work) = (self.label(call.subject, call.tag), Work::default());
-        let plan = self.prepare(call, [input, output], &mut work)?;
+        self.run_with(call, input, output, &Arguments::default())
+    }
+
+    /// Makes a call of a collective that has rows, further operands or arguments.
+    #[inline]
+    pub fn run_with(
+        &mut self,
+        call: &Call,
+        input: Option<View>,
+        output: Option<View>,
+        arguments: &Arguments,
+    ) -> Result<()> {
+        let (_label, mut work) = (self.label(call.subject, call.tag), CollectiveLaunch::default());
+        let plan = self.prepare(call, [input, output], arguments, &mut work)?;
         // SAFETY: the views are still borrowed.
         unsafe { self.start(plan, &mut work) }
     }
@@ -34,10 +46,21 @@ impl Communicator {
         input: Option<View>,
         output: Option<View>,
     ) -> Result<Vec<Span>> {
-        let (_label, mut work) = (self.label(call.subject, call.tag), Work::default());
+        self.run_timed_with(call, input, output, &Arguments::default())
+    }
+
+    /// Is to [`Self::run_timed`] what [`Self::run_with`] is to [`Self::run`].
+    pub fn run_timed_with(
+        &mut self,
+        call: &Call,
+        input: Option<View>,
+        output: Option<View>,
+        arguments: &Arguments,
+    ) -> Result<Vec<Span>> {
+        let (_label, mut work) = (self.label(call.subject, call.tag), CollectiveLaunch::default());
         let call = call.tuning(Tuning { is_timed: true, ..call.tuning_over(&Tuning::default()) });
-        let plan = self.prepare(&call, [input, output], &mut work)?;
-        let timeline = Timeline::attach(&self.resources, &self.plans[plan], &mut work)?;
+        let plan = self.prepare(&call, [input, output], arguments, &mut work)?;
+        let timeline = Timeline::attach(&self.resources, &self.plans[plan], &mut work.work)?;
         // SAFETY: the views are still borrowed.
         unsafe { self.start(plan, &mut work) }?;
         self.synchronize()?;
@@ -51,7 +74,19 @@ impl Communicator {
         input: Option<View>,
         output: Option<View>,
     ) -> Result<Choice> {
-        let request = Request { call, buffers: [input, output], defaults: &self.defaults };
+        self.choice_with(call, input, output, &Arguments::default())
+    }
+
+    /// How a call of [`Self::run_with`] would be run.
+    pub fn choice_with(
+        &mut self,
+        call: &Call,
+        input: Option<View>,
+        output: Option<View>,
+        arguments: &Arguments,
+    ) -> Result<Choice> {
+        let request =
+            Request { call, buffers: [input, output], arguments, defaults: &self.defaults };
         self.plans.choice(&self.resources, request).cloned()
     }
 
@@ -230,10 +265,11 @@ impl Communicator {
         &mut self,
         call: &Call,
         buffers: [Option<View>; 2],
-        work: &mut Work,
+        arguments: &Arguments,
+        work: &mut CollectiveLaunch,
     ) -> Result<PlanId> {
         self.check_usable()?;
-        let plan = self.try_prepare(call, buffers, OnMiss::Compile, work)?;
+        let plan = self.try_prepare(call, buffers, arguments, OnMiss::Compile, work)?;
         Ok(plan.expect("a missing plan is made"))
     }
 
@@ -242,15 +278,16 @@ impl Communicator {
         &mut self,
         call: &Call,
         buffers: [Option<View>; 2],
+        arguments: &Arguments,
         on_miss: OnMiss,
-        work: &mut Work,
+        work: &mut CollectiveLaunch,
     ) -> Result<Option<PlanId>> {
         let (resources, defaults) = (&self.resources, &self.defaults);
-        let request = Request { call, buffers, defaults };
+        let request = Request { call, buffers, arguments, defaults };
         let plan = self.plans.prepare(resources, request, on_miss, work)?;
         let timeout = call.timeout().or(defaults.tuning.timeout);
         if timeout.is_some() {
-            work.timeout_ns = resources.timeout_ns(timeout);
+            work.work.timeout_ns = resources.timeout_ns(timeout);
         }
         self.health.note_timeout(resources, timeout);
         Ok(plan)
@@ -259,10 +296,18 @@ impl Communicator {
     /// # Safety
     /// `plan` and `work` come from `prepare`, and the buffers of that call are alive.
     #[inline]
-    pub(super) unsafe fn start(&mut self, plan: PlanId, work: &mut Work) -> Result<()> {
+    pub(super) unsafe fn start(&mut self, plan: PlanId, work: &mut CollectiveLaunch) -> Result<()> {
         let monitor = self.health.monitor(&self.resources, &self.plans);
         // SAFETY: the caller's promise.
-        unsafe { self.launcher.start(&self.resources, monitor, &self.plans[plan], work) }
+        unsafe {
+            self.launcher.start(
+                &self.resources,
+                monitor,
+                &self.plans[plan],
+                work,
+                &self.plans.tensors,
+            )
+        }
     }
 
     /// Prepares each member of a group. The result is `None` only if a call has no plan yet and
@@ -286,10 +331,23 @@ impl Communicator {
                 }
                 Operation::Collective(call, input, output) => {
                     let (call, buffers) = (call.tuning(call.tuning_over(&tuning)), [input, output]);
-                    let mut work = Work::default();
-                    let Some(plan) = self.try_prepare(&call, buffers, on_miss, &mut work)? else {
+                    let mut work = CollectiveLaunch::default();
+                    let Some(plan) = self.try_prepare(
+                        &call,
+                        buffers,
+                        &Arguments::default(),
+                        on_miss,
+                        &mut work,
+                    )?
+                    else {
                         return Ok(None);
                     };
+                    if self.plans[plan].loaded().program.collective.signature().is_some() {
+                        return usage(format!(
+                            "{} has a signature, and cannot be in a group",
+                            call.subject
+                        ));
+                    }
                     let tag = if call.tag.is_empty() { tag } else { call.tag };
                     let tag = self.defaults.tag_or_default(tag);
                     group.add_call(&self.resources, (&call, tag), buffers, (plan, work));

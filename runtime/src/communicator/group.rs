@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hocket_plan::abi::Work;
+use hocket_plan::abi::CollectiveLaunch;
 
 use crate::calls::{Call, Label, View};
 use crate::device::Owner;
@@ -15,7 +15,7 @@ use crate::resources::Resources;
 
 struct PreparedCall {
     plan: PlanId,
-    work: Work,
+    work: CollectiveLaunch,
     /// The addresses of the input and of the output.
     buffers: [Option<Range<u64>>; 2],
     /// The subject and the tag, if a log or a profiler will show them.
@@ -58,7 +58,7 @@ impl PreparedGroup {
         resources: &Resources,
         (call, tag): (&Call, &str),
         buffers: [Option<View>; 2],
-        (plan, work): (PlanId, Work),
+        (plan, work): (PlanId, CollectiveLaunch),
     ) {
         let windows =
             buffers.iter().flatten().filter(|it| it.window_in(resources.team()).is_some());
@@ -86,7 +86,7 @@ impl PreparedGroup {
         let busy_blocks = match transfers.is_empty() {
             true => None,
             false if calls.iter().any(|call| transfers.conflict_with(&call.buffers)) => None,
-            false => calls.iter().map(|call| call.work.blocks).max().filter(has_room),
+            false => calls.iter().map(|call| call.work.work.blocks).max().filter(has_room),
         };
         let mut start_calls = || {
             calls.iter_mut().try_for_each(|PreparedCall { plan, work, label, .. }| {
@@ -94,7 +94,7 @@ impl PreparedGroup {
                     .as_ref()
                     .map(|(subject, tag)| Label::open(resources.rank(), subject, tag));
                 // SAFETY: the caller's promise.
-                unsafe { collectives.start(resources, monitor, &plans[*plan], work) }
+                unsafe { collectives.start(resources, monitor, &plans[*plan], work, &[]) }
             })
         };
         if transfers.is_empty() {

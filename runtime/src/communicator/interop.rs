@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 pub use hocket_bootstrap::{Attempt, Process};
 use hocket_plan::Rank;
-use hocket_plan::abi::Work;
+use hocket_plan::abi::CollectiveLaunch;
 
 use super::{Communicator, group};
-use crate::calls::{Call, Operation, View};
+use crate::calls::{Arguments, Call, Operation, View};
 use crate::config::Config;
 pub use crate::device::{Caller, Streams, release_memory, stop_compiling};
 use crate::device::{Memory, allocate_registrable, host_memory};
@@ -89,9 +89,10 @@ impl Embedded {
         streams: Streams,
         call: &Call,
         buffers: [Option<View>; 2],
+        arguments: &Arguments,
     ) -> Result<()> {
-        let (_label, mut work) = (self.label(call.subject, call.tag), Work::default());
-        let plan = self.0.prepare(call, buffers, &mut work)?;
+        let (_label, mut work) = (self.label(call.subject, call.tag), CollectiveLaunch::default());
+        let plan = self.0.prepare(call, buffers, arguments, &mut work)?;
         let device = self.resources.device().clone();
         // SAFETY: the caller's promise, and the views are still borrowed.
         unsafe { device.on_streams(streams, || self.0.start(plan, &mut work)) }

@@ -54,6 +54,11 @@ impl RankDevice {
         self.gpu().map(Gpu::call_streams)
     }
 
+    /// Whether this process has other ranks on the same GPU.
+    pub(crate) fn has_other_ranks(&self) -> bool {
+        self.gpu().is_some_and(Gpu::has_other_ranks)
+    }
+
     /// The ordinal of its GPU, or `None` for the CPU.
     pub fn ordinal(&self) -> Option<u32> {
         self.gpu().map(Gpu::ordinal)

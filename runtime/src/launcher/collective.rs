@@ -1,7 +1,7 @@
 //! Starts one collective.
 
 use hocket_plan::NicReach;
-use hocket_plan::abi::{VECTOR_BYTES, Work};
+use hocket_plan::abi::{CollectiveLaunch, ListLaunch, Tensor, VECTOR_BYTES};
 
 use super::copy_engine::CopyEngines;
 use super::kernel::launch_kernel;
@@ -21,15 +21,17 @@ impl Launcher {
     /// Queues a call on a GPU, or runs it to its end on the CPU.
     ///
     /// # Safety
-    /// The plan filled in `work`, and the buffers of that call have not been dropped since.
+    /// The plan filled in `parameters`, and the buffers of that call have not been dropped since.
     #[inline]
     pub unsafe fn start(
         &mut self,
         resources: &Resources,
         monitor: Monitor,
         plan: &Plan,
-        work: &mut Work,
+        parameters: &mut CollectiveLaunch,
+        tensors: &[Tensor],
     ) -> Result<()> {
+        let work = &mut parameters.work;
         let Loaded { program, code, .. } = plan.loaded();
         let Some(code) = code else {
             // SAFETY: the caller's promise.
@@ -40,7 +42,10 @@ impl Launcher {
         let attributes = LaunchAttributes {
             threads: plan.choice().threads,
             cluster: plan.cluster(),
-            is_aligned: (work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES),
+            is_aligned: match program.demands {
+                Some(_) => parameters.typed.is_aligned != 0,
+                None => (work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES),
+            },
             is_on_side: false,
         };
         let bytes = |parts| u64::from(parts) * work.part_bytes;
@@ -54,7 +59,15 @@ impl Launcher {
         // returns.
         unsafe {
             let mut launch = || {
-                launch_kernel(resources, &code.kernel, work, attributes, &program.peers)?;
+                let (kernel, peers) = (&code.kernel, &program.peers);
+                if program.shape.typing().is_some_and(|typing| typing.has_lists) {
+                    let mut all =
+                        ListLaunch { launch: *parameters, ..bytemuck::Zeroable::zeroed() };
+                    all.tensors[..tensors.len()].copy_from_slice(tensors);
+                    launch_kernel(resources, kernel, &mut all, attributes, peers)?;
+                } else {
+                    launch_kernel(resources, kernel, parameters, attributes, peers)?;
+                }
                 // A failure is reported while the network still has the buffers. Otherwise the
                 // network's complaint about them could be taken for the cause.
                 monitor.check_calls()

@@ -18,6 +18,18 @@ pub struct NamedAlgorithm {
     pub collective: Collective,
 }
 
+impl NamedAlgorithm {
+    /// Whether a call of this name may be run by a program. A collective with a signature may be run
+    /// by any algorithm for it.
+    pub fn is_run_by(&self, algorithm: &str, computed: &Collective) -> bool {
+        match self.collective.signature() {
+            Some(_) if *computed != self.collective => false,
+            Some(_) if self.collective.name() == self.name => true,
+            _ => algorithm == self.name,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct NamedAlgorithms(Vec<NamedAlgorithm>);
 

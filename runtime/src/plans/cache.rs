@@ -1,6 +1,6 @@
 //! The plans that a communicator has made, by the keys of their calls.
 
-use hocket_plan::abi::{RankProgram, Work};
+use hocket_plan::abi::{CollectiveLaunch, RankProgram, Tensor, TypedWork};
 use rustc_hash::FxHashMap;
 
 use super::algorithms::NamedAlgorithms;
@@ -10,7 +10,7 @@ use super::key::CallKey;
 use super::loader::Loader;
 use super::operands::Operands;
 use super::plan::Plan;
-use crate::calls::{Call, Defaults, View};
+use crate::calls::{Arguments, Call, Defaults, View};
 use crate::error::Error;
 use crate::programs::Choice;
 use crate::resources::Resources;
@@ -34,6 +34,7 @@ pub struct Request<'a, 'v> {
     pub call: &'a Call<'a>,
     /// The input and the output.
     pub buffers: [Option<View<'v>>; 2],
+    pub arguments: &'a Arguments<'a>,
     pub defaults: &'a Defaults,
 }
 
@@ -45,6 +46,9 @@ pub struct PlanCache {
     latest: PlanId,
     algorithms: NamedAlgorithms,
     loader: Loader,
+    /// The tensors in the lists of the latest call that has a signature. Such a call is never part
+    /// of a group, so it starts before the next one is prepared.
+    pub tensors: Vec<Tensor>,
 }
 
 impl PlanCache {
@@ -56,9 +60,11 @@ impl PlanCache {
         resources: &Resources,
         request: Request,
         on_miss: OnMiss,
-        work: &mut Work,
+        work: &mut CollectiveLaunch,
     ) -> Result<Option<PlanId>, Error> {
-        let Some((id, operands)) = self.find_or_fall_back(resources, request, on_miss)? else {
+        let Some((id, operands)) =
+            self.find_or_fall_back(resources, request, on_miss, &mut work.typed)?
+        else {
             return Ok(None);
         };
         self.plans[id.0].fill(resources, request.call, &operands, work)?;
@@ -67,7 +73,8 @@ impl PlanCache {
 
     /// How a call would be run. This makes the call's plan if there is none.
     pub fn choice(&mut self, resources: &Resources, request: Request) -> Result<&Choice, Error> {
-        let found = self.find_or_fall_back(resources, request, OnMiss::Compile)?;
+        let found =
+            self.find_or_fall_back(resources, request, OnMiss::Compile, &mut TypedWork::default())?;
         Ok(self[found.expect("a missing plan is made").0].choice())
     }
 
@@ -88,13 +95,14 @@ impl PlanCache {
         resources: &Resources,
         request: Request<'_, 'v>,
         on_miss: OnMiss,
+        typed: &mut TypedWork,
     ) -> Result<Option<(PlanId, Operands<'v>)>, PlanError> {
-        let outcome = self.find(resources, request, on_miss);
+        let outcome = self.find(resources, request, on_miss, typed);
         if let Err(PlanError::Unsuitable(why)) = &outcome
             && let Some(call) = &request.call.fallback()
         {
             tracing::debug!("the preferred algorithm is passed over: {why}");
-            return self.find(resources, Request { call, ..request }, on_miss);
+            return self.find(resources, Request { call, ..request }, on_miss, typed);
         }
         outcome
     }
@@ -103,11 +111,19 @@ impl PlanCache {
     fn find<'v>(
         &mut self,
         resources: &Resources,
-        Request { call, buffers, defaults }: Request<'_, 'v>,
+        Request { call, buffers, arguments, defaults }: Request<'_, 'v>,
         on_miss: OnMiss,
+        typed: &mut TypedWork,
     ) -> Result<Option<(PlanId, Operands<'v>)>, PlanError> {
-        let (key, operands) =
-            CallKey::of_call(resources, defaults, &mut self.algorithms, call, buffers)?;
+        let (key, operands) = CallKey::of_call(
+            resources,
+            defaults,
+            &mut self.algorithms,
+            call,
+            buffers,
+            arguments,
+            (typed, &mut self.tensors),
+        )?;
         if self.plans.get(self.latest.0).is_none_or(|latest| *latest.key() != key) {
             self.latest = match (self.by_key.get(&key), on_miss) {
                 (Some(&id), _) => id,
@@ -120,7 +136,7 @@ impl PlanCache {
 
     #[cold]
     fn add(&mut self, resources: &Resources, key: CallKey) -> Result<PlanId, PlanError> {
-        let algorithm = key.algorithm.map(|id| &*self.algorithms[id].name);
+        let algorithm = key.algorithm.map(|id| &self.algorithms[id]);
         let chosen = choose(resources, &self.loader, &key, algorithm);
         if let Err(PlanError::Failed(error)) = &chosen {
             resources.report_damage(error);

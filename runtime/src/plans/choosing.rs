@@ -7,6 +7,7 @@
 use hocket_plan::abi::RankProgram;
 use hocket_plan::{Direction, Engine, Kind, Operator, Protocol, ReductionOrder};
 
+use super::algorithms::NamedAlgorithm;
 use super::error::PlanError;
 use super::key::CallKey;
 use super::loader::Loader;
@@ -16,13 +17,14 @@ use crate::tuning::Tuning;
 
 type Chosen = Result<(Choice, RankProgram), PlanError>;
 
-/// `algorithm` is the name of the key's algorithm, if the key has one.
+/// `named` is the key's algorithm, if the key has one.
 pub fn choose(
     resources: &Resources,
     loader: &Loader,
     key: &CallKey,
-    algorithm: Option<&str>,
+    named: Option<&NamedAlgorithm>,
 ) -> Chosen {
+    let algorithm = named.map(|named| &*named.name);
     let CallKey { kind, data_type, operator, root, bytes, registered, in_place, .. } = *key;
     let hardware = resources.hardware();
     let mut query = Query {
@@ -52,12 +54,12 @@ pub fn choose(
         && hardware.domains.is_whole()
         && !kind.is_some_and(Kind::reduces)
     {
-        match select(resources, loader, &Query { tuning: on_copy_engines, ..query }) {
+        match select(resources, loader, named, &Query { tuning: on_copy_engines, ..query }) {
             Err(PlanError::Unsuitable(why)) => tracing::info!("a kernel is needed: {why}"),
             outcome => return outcome,
         }
     }
-    select(resources, loader, &query)
+    select(resources, loader, named, &query)
 }
 
 /// The order in which a call has to reduce, if there is one.
@@ -79,7 +81,12 @@ fn check_factor_is_invariant(resources: &Resources, query: &Query) -> Result<(),
 }
 
 /// Asks the source for a choice, checks it, and fits its blocks to its lanes and to the call.
-fn select(resources: &Resources, loader: &Loader, query: &Query) -> Chosen {
+fn select(
+    resources: &Resources,
+    loader: &Loader,
+    named: Option<&NamedAlgorithm>,
+    query: &Query,
+) -> Chosen {
     let (programs, group, tuning) = (&resources.inputs().programs, resources.group(), query.tuning);
     let mut choice =
         group.pausing_timeouts(|| programs.select(query)).map_err(PlanError::from_source)?;
@@ -95,6 +102,11 @@ fn select(resources: &Resources, loader: &Loader, query: &Query) -> Chosen {
             Some(program) => program.clone(),
             None => group.pausing_timeouts(fetch).map_err(PlanError::from_source)?,
         };
+        if named
+            .is_some_and(|named| !named.is_run_by(&choice.recipe.algorithm, &program.collective))
+        {
+            return Err(Unsuitable::Forced { choice: "algorithm" }.into());
+        }
         query.check(&program, &choice)?;
         if choice.engine == Engine::Copy {
             return Ok((choice, program));
@@ -118,7 +130,6 @@ fn check_forced(choice: &Choice, query: &Query) -> Result<(), Unsuitable> {
     let filter = tuning.filter.filter(|filter| filter.is_forced && query.algorithm.is_none());
     let differences = [
         ("kind of algorithm", filter.is_some_and(|filter| !filter.allows(algorithm))),
-        ("algorithm", query.algorithm.is_some_and(|own| own != algorithm)),
         ("protocol", tuning.protocol.is_some_and(|own| own != target.protocol)),
         ("direction", tuning.direction.is_some_and(|own| Some(own) != target.direction)),
         ("pipelining", tuning.pipeline.is_some_and(|own| own != target.is_pipelined)),

@@ -1,11 +1,13 @@
 //! Checks a call, and works out the key under which its plan is cached.
 
-use hocket_plan::{Collective, DataType, Kind, Operator, Rank, Registered};
+use hocket_plan::abi::{Tensor, TypedWork, UNIT_ELEMENTS};
+use hocket_plan::{Collective, DataType, Kind, Operator, Protocol, Rank, Registered};
 
 use super::algorithms::{AlgorithmId, NamedAlgorithms};
 use super::error::PlanError;
 use super::operands::Operands;
-use crate::calls::{Call, Defaults, Subject, View};
+use super::signature;
+use crate::calls::{Arguments, Call, Defaults, Subject, View};
 use crate::error::{Error, Result, usage};
 use crate::resources::Resources;
 use crate::tuning::Tuning;
@@ -27,6 +29,7 @@ pub struct CallKey {
 }
 
 impl CallKey {
+    /// If the collective has a signature, this also writes where its operands lie.
     #[inline]
     pub fn of_call<'v>(
         resources: &Resources,
@@ -34,6 +37,8 @@ impl CallKey {
         algorithms: &mut NamedAlgorithms,
         call: &Call,
         [input, output]: [Option<View<'v>>; 2],
+        arguments: &Arguments,
+        (typed, tensors): (&mut TypedWork, &mut Vec<Tensor>),
     ) -> std::result::Result<(Self, Operands<'v>), PlanError> {
         let (hardware, root) = (resources.hardware(), call.root);
         if root.0 >= hardware.ranks {
@@ -50,11 +55,37 @@ impl CallKey {
         };
         let kind = collective.kind();
         let operator = if kind.is_none_or(Kind::reduces) { call.operator } else { Operator::Sum };
-        let operands = Operands::check(collective, resources.team(), operator, input, output)?;
+        if arguments.row > u32::MAX as usize {
+            return Err(
+                Error::Usage(format!("a row cannot have {} elements", arguments.row)).into()
+            );
+        }
+        let mut operands = match (collective.signature(), arguments.named) {
+            (Some(signature), _) => {
+                let bound =
+                    signature::bind(signature, resources, [input, output], arguments, tensors)?;
+                *typed = bound.work;
+                Operands::of_signature(bound.data_type, bound.count)
+            }
+            (None, []) => Operands::check(collective, resources.team(), operator, input, output)?,
+            (None, [(name, _), ..]) => {
+                return Err(Error::Usage(format!("{} has no `{name}`", collective.name())).into());
+            }
+        };
+        operands.row = arguments.row;
         check_operator(operator, kind, call, operands.data_type)?;
 
-        let parts = collective.input_parts().max(collective.output_parts());
-        let tuning = Tuning { timeout: None, ..call.tuning_over(&defaults.tuning) };
+        let parts = collective.parts();
+        let mut tuning = Tuning { timeout: None, ..call.tuning_over(&defaults.tuning) };
+        // A thread's elements of a row must be whole packets.
+        if !arguments.row.is_multiple_of(UNIT_ELEMENTS as usize)
+            && *tuning.protocol.get_or_insert(Protocol::Bulk) != Protocol::Bulk
+        {
+            let why = format!(
+                "only the bulk protocol takes rows that are no multiple of {UNIT_ELEMENTS}"
+            );
+            return Err(Error::Usage(why).into());
+        }
         let key = Self {
             kind,
             algorithm,

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use hocket_plan::abi::{KernelSpec, RankProgram, Slicing, reduction_code};
-use hocket_plan::{DataType, Engine, Operator};
+use hocket_plan::{DataType, Engine, Operator, Rank};
 use rustc_hash::FxHashMap;
 
 use super::key::CallKey;
@@ -87,10 +87,25 @@ impl Loader {
         if let Some(loaded) = self.0.get(&key) {
             return Ok(loaded.clone());
         }
-        let load_code = || {
+        let spec_of = |program: &RankProgram| {
             let spec = kernel_spec(&program.shape, data_type, operator, engine, is_multicast);
-            let (spec, general) = (KernelSpec { is_long, is_timed, ..spec }, KernelSpec::general());
-            let is_general = resources.inputs().config.kernels == Kernels::General;
+            KernelSpec { is_long, is_timed, ..spec }
+        };
+        // A typed program cannot run on the general kernel, and a kernel cannot be loaded while
+        // another rank of this process waits for it on the same GPU. So the first of those ranks
+        // prepares the kernels of all.
+        if program.demands.is_some() && resources.device().has_other_ranks() {
+            // Each starts with its own, so that they compile in parallel.
+            let (own, ranks) = (resources.rank().0, program.collective.ranks);
+            for rank in (own..ranks).chain(0..own).map(Rank) {
+                let fetch = || resources.inputs().programs.program(&choice.recipe, rank, None);
+                resources.load_kernel(&spec_of(&resources.group().pausing_timeouts(fetch)?))?;
+            }
+        }
+        let load_code = || {
+            let (spec, general) = (spec_of(&program), KernelSpec::general());
+            let is_general =
+                resources.inputs().config.kernels == Kernels::General && program.demands.is_none();
             resources.load_kernel(if is_general { &general } else { &spec }).map(|kernel| Code {
                 kernel,
                 table: OnceLock::new(),
@@ -113,7 +128,7 @@ fn is_long(resources: &Resources, call: &CallKey, choice: &Choice, program: &Ran
     let part_bytes = call.bytes / u64::from(program.collective.parts());
     let blocks = ((choice.blocks / program.widest.max(1)).max(1), 1);
     let slicing =
-        || Slicing::new(program, resources.layout(), part_bytes, blocks, choice.slice_bytes);
+        || Slicing::new(program, resources.layout(), part_bytes, blocks, choice.slice_bytes, None);
     resources.hardware().gpus > 0
         && has_long_kernel(program)
         && slicing().is_some_and(|it| it.tiles > 1)

@@ -12,7 +12,9 @@ mod key;
 mod loader;
 mod operands;
 mod plan;
+mod signature;
 mod source_map;
+mod typed;
 
 pub use cache::{OnMiss, PlanCache, PlanId, Request};
 pub use loader::Loaded;

@@ -16,9 +16,25 @@ pub struct Operands<'a> {
     pub may_alias: bool,
     /// Whether every window can be reached through the switch.
     pub is_multicast: bool,
+    /// The number of elements in a row, or zero if the call gives none.
+    pub row: usize,
 }
 
 impl<'a> Operands<'a> {
+    /// Describes the operands of a signature. Peers address none of them.
+    pub fn of_signature(data_type: DataType, count: usize) -> Self {
+        Self {
+            input: None,
+            output: None,
+            data_type,
+            part_bytes: (count * data_type.bytes()) as u64,
+            registered: Registered::NEITHER,
+            may_alias: true,
+            is_multicast: true,
+            row: 0,
+        }
+    }
+
     pub fn check(
         collective: &Collective,
         team: &Team,
@@ -90,6 +106,15 @@ impl<'a> Operands<'a> {
             .filter(|side| side.1);
         let is_multicast =
             windows.filter_map(|(view, _)| view?.window_in(team)).all(|it| it.is_multicast);
-        Ok(Self { input, output, data_type, part_bytes, registered, may_alias, is_multicast })
+        Ok(Self {
+            input,
+            output,
+            data_type,
+            part_bytes,
+            registered,
+            may_alias,
+            is_multicast,
+            row: 0,
+        })
     }
 }

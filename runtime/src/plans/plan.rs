@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use hocket_plan::abi::{Slicing, Staging, VECTOR_BYTES, Work, Workspace};
+use hocket_plan::abi::{CollectiveLaunch, Slicing, Staging, VECTOR_BYTES, Work, Workspace};
 use hocket_plan::{Area, Engine};
 
 use super::key::CallKey;
 use super::loader::Loaded;
 use super::operands::Operands;
+use super::typed;
 use crate::calls::Call;
 use crate::digest::digest;
 use crate::error::{Result, usage};
@@ -22,11 +23,13 @@ pub struct Plan {
     /// The parameters for the size of the latest call, without its buffers. Most calls repeat a
     /// size, and so only have to copy these.
     latest: Work,
+    /// The bytes of a granule in the latest call, if the program is typed.
+    granule: Option<u64>,
 }
 
 impl Plan {
     pub(super) fn new(key: CallKey, loaded: Arc<Loaded>, choice: Choice) -> Self {
-        Self { key, loaded, choice, latest: Work::default() }
+        Self { key, loaded, choice, latest: Work::default(), granule: None }
     }
 
     pub(super) fn key(&self) -> &CallKey {
@@ -54,11 +57,15 @@ impl Plan {
         resources: &Resources,
         call: &Call,
         operands: &Operands,
-        work: &mut Work,
+        launch: &mut CollectiveLaunch,
     ) -> Result<()> {
-        if self.latest.part_bytes != operands.part_bytes || self.latest.tiles == 0 {
-            let slicing = self.slice(operands.part_bytes, resources.layout())?;
-            self.latest = self.work_for(resources, &slicing);
+        let (program, work) = (&self.loaded.program, &mut launch.work);
+        let granule = program.demands.map(|it| typed::granule_bytes(it, operands)).transpose()?;
+        if (self.latest.part_bytes, self.granule) != (operands.part_bytes, granule)
+            || self.latest.tiles == 0
+        {
+            let slicing = self.slice(operands.part_bytes, granule, resources.layout())?;
+            (self.latest, self.granule) = (self.work_for(resources, &slicing), granule);
         }
         *work = self.latest;
         if let Some(factor) = call.factor {
@@ -90,11 +97,12 @@ impl Plan {
         }
         work.fingerprint =
             (digest((work.fingerprint, work.regions, work.window_offsets)) >> 32) as u32;
+        granule.inspect(|&granule| typed::complete(launch, program, operands, granule));
         Ok(())
     }
 
     /// Divides a part of this size among blocks and tiles, so that it fits in the scratch memory.
-    fn slice(&self, part_bytes: u64, layout: &Workspace) -> Result<Slicing> {
+    fn slice(&self, part_bytes: u64, granule: Option<u64>, layout: &Workspace) -> Result<Slicing> {
         let (program, choice, cluster) = (&self.loaded.program, &self.choice, self.cluster());
         let unit = program.widest * cluster;
         let least = match choice.engine {
@@ -105,11 +113,19 @@ impl Plan {
         // unless there are too few elements to give each block some.
         let keeps_forced_blocks = |slicing: &Slicing| {
             slicing.slices >= least * cluster
-                || u64::from(slicing.slices) * VECTOR_BYTES >= slicing.chunk_bytes
+                || u64::from(slicing.slices) * granule.unwrap_or(VECTOR_BYTES)
+                    >= slicing.chunk_bytes
         };
         let slice = |clusters| {
-            Slicing::new(program, layout, part_bytes, (clusters, cluster), choice.slice_bytes)
-                .filter(keeps_forced_blocks)
+            Slicing::new(
+                program,
+                layout,
+                part_bytes,
+                (clusters, cluster),
+                choice.slice_bytes,
+                granule,
+            )
+            .filter(keeps_forced_blocks)
         };
         let Some(slicing) = slice(choice.blocks / unit).or_else(|| slice(least)) else {
             let (name, protocol) = (&program.name, choice.recipe.target.protocol);
@@ -126,7 +142,7 @@ impl Plan {
         let (Loaded { program, code, identity }, layout) = (&*self.loaded, resources.layout());
         let staging = |area: Area| {
             let slots = program.scratch.slots_of(area);
-            let slot_bytes = if slots == 0 { 0 } else { slicing.slot_bytes(area) as u32 };
+            let slot_bytes = if slots == 0 { 0 } else { slicing.slot_bytes(program, area) as u32 };
             Staging {
                 offset: layout.area_offset(area) as u32,
                 slot_bytes,

@@ -34,7 +34,9 @@ pub fn kernel_spec(
     is_multicast: bool,
 ) -> KernelSpec {
     let moves = shape.moves();
-    let computes = operator == Operator::PreMulSum || moves.iter().any(|shape| shape.reduces());
+    let is_typed = shape.typing().is_some();
+    let computes =
+        is_typed || operator == Operator::PreMulSum || moves.iter().any(|shape| shape.reduces());
     let (data_type, operator) = match data_type.bytes() {
         _ if computes => (data_type, operator),
         1 => (DataType::U8, Operator::Sum),
@@ -42,7 +44,8 @@ pub fn kernel_spec(
         _ => (DataType::F32, Operator::Sum),
     };
     KernelSpec {
-        uses_tma: engine == Engine::Tma,
+        // The length of scaled blocks is no multiple of what the TMA copies.
+        uses_tma: engine == Engine::Tma && !is_typed,
         uses_multicast: is_multicast && moves.iter().any(|it| it.multicast.from || it.multicast.to),
         ..KernelSpec::new(shape.clone(), data_type, operator)
     }

@@ -73,7 +73,9 @@ fn run_forms(
     count: usize,
 ) -> Result<(), Error> {
     let (forms, mut used) = (forms(communicator), Vec::new());
-    let algorithms = Algorithm::built_in().enumerate().filter(|(at, it)| is_wanted(*at, it.name()));
+    let algorithms = crate::support::untyped_algorithms()
+        .enumerate()
+        .filter(|(at, it)| is_wanted(*at, it.name()));
     for (at, algorithm) in algorithms {
         let before = used.len();
         // Few algorithms can run on the other engines, so the forms with the fewest runs come

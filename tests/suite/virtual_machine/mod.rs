@@ -5,6 +5,7 @@ mod bits;
 mod commands;
 mod detection;
 mod driver;
+mod formulas;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -51,13 +52,24 @@ fn on_machine(
     faults: &[Fault],
     work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync,
 ) {
+    on_machine_with([], topology, faults, work);
+}
+
+/// Does the same as [`on_machine`], with further algorithms in the library.
+fn on_machine_with(
+    algorithms: impl IntoIterator<Item = hocket::Algorithm>,
+    topology: &str,
+    faults: &[Fault],
+    work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync,
+) {
     if !Connection::has_machine() {
         return rerun_on(topology, faults, &[]);
     }
+    let library = algorithms.into_iter().fold(Library::new(), Library::with);
     let topology = Arc::new(hocket::load_topology(topology).unwrap());
     let mut config = config(Backend::Cuda, Duration::from_secs(120));
     config.topology = Some(topology.clone());
-    let communicators = Library::new().communicators(topology.ranks(), &config).unwrap();
+    let communicators = library.communicators(topology.ranks(), &config).unwrap();
     assert_eq!(communicators[0].hardware().gpus, topology.ranks());
     hocket::on_each_rank(communicators, work).unwrap();
 }

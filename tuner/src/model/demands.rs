@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use hocket_plan::abi::{Format, MoveShape, posts};
+use hocket_plan::abi::{Format, MoveShape, posts, relative_size, relative_sizes};
 use hocket_plan::{Action, Area, Move, Place, Rank, Schedule, Sides, SignalKind, Step};
 use hocket_topology::{DeviceId, DeviceKind, LinkId, NetworkKind};
 use rustc_hash::FxHashSet;
@@ -102,8 +102,9 @@ impl<'a> Demands<'a> {
             cost.per_byte = cost.per_byte.max(least);
         }
         let far = step.moves.iter().filter(|one| schedule.crosses_network(rank, one));
-        for post in self::posts(far) {
-            let (from, to, slots) = (post.from.rank, post.to.rank, f64::from(post.slots));
+        for post in self::posts(schedule, far) {
+            let (from, to, slots) =
+                (post.from.rank, post.to.rank, f64::from(post.slots) * relative_size(post.element));
             let latency = self.send(routes, from, to, slots)?;
             self.add(Resource::Proxy(rank), proxy.message, slots * self::per_byte(proxy.copy));
             farthest_read = farthest_read.max(if to == rank { latency } else { 0.0 });
@@ -148,14 +149,16 @@ impl<'a> Demands<'a> {
         let is_switched = self.switched_sides(one).from;
         let rates = [processor.cache_read, processor.memory_read, processor.polled_read];
         let mut farthest = 0.0_f64;
-        for (index, place) in one.from.iter().enumerate() {
+        for ((index, place), size) in
+            one.from.iter().enumerate().zip(relative_sizes(self.schedule, one).0)
+        {
             let is_cold =
                 place.area == Area::Input && self.read.insert(self.action.split_place(*place).of);
-            cost.accesses.add(place.area, rates, processor, is_cold);
+            cost.accesses.add(place.area, size, rates, processor, is_cold);
             if !is_switched || index == 0 {
-                cost.per_byte += self.work(place, processor.block_read);
+                cost.per_byte += self.work(place, size, processor.block_read);
             }
-            let bytes = if is_switched { 0.0 } else { storage_ratio(place.area) };
+            let bytes = if is_switched { 0.0 } else { size * storage_ratio(place.area) };
             farthest = farthest.max(self.send(routes, place.rank, rank, bytes)?);
         }
         if is_switched {
@@ -177,15 +180,17 @@ impl<'a> Demands<'a> {
         let is_switched = self.switched_sides(one).to;
         let rates = [processor.cache_write, processor.memory_write, processor.polled_write];
         let mut farthest = 0.0_f64;
-        for (index, place) in one.to.iter().enumerate() {
-            cost.accesses.add(place.area, rates, processor, place.area.is_callers());
+        for ((index, place), size) in
+            one.to.iter().enumerate().zip(relative_sizes(self.schedule, one).1)
+        {
+            cost.accesses.add(place.area, size, rates, processor, place.area.is_callers());
             if !is_switched || index == 0 {
                 let is_staged = place.area == Area::Network && !self.machine.is_cpu();
                 let most =
                     if is_staged { self.machine.constants.proxy.staging } else { f64::INFINITY };
-                cost.per_byte += self.work(place, processor.block_write.min(most));
+                cost.per_byte += self.work(place, size, processor.block_write.min(most));
             }
-            let bytes = if is_switched { 0.0 } else { storage_ratio(place.area) };
+            let bytes = if is_switched { 0.0 } else { size * storage_ratio(place.area) };
             farthest = farthest.max(self.send(routes, rank, place.rank, bytes)?);
         }
         if is_switched {
@@ -198,14 +203,16 @@ impl<'a> Demands<'a> {
     /// accesses to other GPUs in flight. Reads and writes travel in opposite directions.
     fn over_links(&self, rank: Rank, one: &Move) -> f32 {
         let machine = self.machine;
-        let bytes = |side: &[Place], is_switched: bool| {
-            let far =
-                side.iter().filter(|place| machine.gpu_of(place.rank) != machine.gpu_of(rank));
-            let bytes: f64 = far.map(|place| storage_ratio(place.area)).sum();
+        let bytes = |side: &[Place], sizes: &mut dyn Iterator<Item = f64>, is_switched: bool| {
+            let is_far =
+                |(place, _): &(&Place, f64)| machine.gpu_of(place.rank) != machine.gpu_of(rank);
+            let far = side.iter().zip(sizes).filter(is_far);
+            let bytes: f64 = far.map(|(place, size)| size * storage_ratio(place.area)).sum();
             if is_switched { bytes.min(SWITCHED_ACCESS) } else { bytes }
         };
         let Sides { from, to } = self.switched_sides(one);
-        let most = bytes(&one.from, from).max(bytes(&one.to, to));
+        let (mut read, mut written) = relative_sizes(self.schedule, one);
+        let most = bytes(&one.from, &mut read, from).max(bytes(&one.to, &mut written, to));
         (most * per_byte(machine.constants.processor.block_link)) as f32
     }
 
@@ -216,11 +223,11 @@ impl<'a> Demands<'a> {
         Sides { from: from && reduces, to: to && multicasts }
     }
 
-    /// A block's time for one byte of data in `place`. `rate` is the block's rate for bulk data.
-    fn work(&self, place: &Place, rate: f64) -> f32 {
+    /// A block's time for `size` bytes of data in `place`. `rate` is the block's rate for bulk data.
+    fn work(&self, place: &Place, size: f64, rate: f64) -> f32 {
         let flag_work = self.machine.constants.processor.flag_work;
         let work = if place.area.is_flagged() { flag_work } else { 1.0 };
-        (per_byte(rate) * storage_ratio(place.area) * work) as f32
+        (size * per_byte(rate) * storage_ratio(place.area) * work) as f32
     }
 
     /// Charges the links between two ranks with `bytes` bytes for each byte of a slice. Returns the
@@ -285,10 +292,17 @@ impl<'a> Demands<'a> {
 }
 
 impl Accesses {
-    /// Adds one access. `rates` are the rates for a cache hit, for a miss and for polled data.
+    /// Adds an access of `size` bytes. `rates` are the rates for a cache hit, for a miss and for polled data.
     /// `is_cold` means that nothing has touched the place since the previous call.
-    fn add(&mut self, area: Area, rates: [f64; 3], processor: &Processor, is_cold: bool) {
-        let (bytes, [hit, miss, polled]) = (storage_ratio(area), rates.map(per_byte));
+    fn add(
+        &mut self,
+        area: Area,
+        size: f64,
+        rates: [f64; 3],
+        processor: &Processor,
+        is_cold: bool,
+    ) {
+        let (bytes, [hit, miss, polled]) = (size * storage_ratio(area), rates.map(per_byte));
         let each = match Format::of(area) {
             Format::Bare => hit,
             Format::Lines => polled,

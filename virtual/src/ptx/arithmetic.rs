@@ -33,6 +33,7 @@ pub fn computation(name: &str, words: &mut Modifiers) -> Option<(Computation, us
         "or" if is_bits => (typed(ty, |a, b, _| a | b), 2),
         "xor" if is_bits => (typed(ty, |a, b, _| a ^ b), 2),
         "not" if is_bits => (typed(ty, |a, _, _| !a), 1),
+        "abs" | "neg" | "sqrt" | "rcp" if !ty.is_integer() => (float_function(name, ty, words)?, 1),
         _ if !ty.is_integer() => {
             let function = float_operation(name, ty, words)?;
             (for_each_lane(move |a, b, _| function(a, b)), 2)
@@ -155,6 +156,17 @@ fn conversion(to: Type, from: Type, words: &mut Modifiers) -> Option<(Computatio
         }
         _ => return None,
     })
+}
+
+fn float_function(name: &str, ty: Type, words: &mut Modifiers) -> Option<Computation> {
+    let Type::Float(float) = ty else { return None };
+    let function: fn(f64) -> f64 = match name {
+        "abs" => f64::abs,
+        "neg" => |a| -a,
+        "sqrt" => words.require(&["rn"]).map(|_| f64::sqrt)?,
+        _ => words.require(&["rn"]).map(|_| f64::recip)?,
+    };
+    Some(for_each_lane(move |a, _, _| float.encode(function(float.decode(a)))))
 }
 
 fn float_operation(

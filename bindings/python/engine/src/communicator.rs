@@ -7,15 +7,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hocket::{
-    Backend, Buffer, Call, Config, DataType, Error, Hardware, Kind, Library, Operator, Rank, View,
+    Arguments, Backend, Buffer, Call, Config, DataType, Error, Given, Hardware, Kind, Library,
+    Operator, Rank, View,
 };
-use hocket_plan::Collective;
+use hocket_plan::{Collective, Signature};
 use hocket_runtime::interop::{Caller, Embedded, Process, Streams, release_memory};
 use hocket_runtime::{Group, Programs};
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use crate::interface::{self, Array};
+use crate::interface::{self, Array, Named};
 
 static ALL: Mutex<BTreeMap<u64, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
 
@@ -68,6 +69,9 @@ pub struct Layout {
     fills_output: bool,
     /// Whether the operator applies, which is so unless the collective only copies.
     reduces: bool,
+    signature: Option<Signature>,
+    /// Whether a call has to give the length of a row.
+    has_rows: bool,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -182,12 +186,28 @@ impl Communicator {
         let own = own.operator(named::<Operator>(call.operator.get(), "operator")?);
         let (_context, mut state) = (self.context(), lock(&self.state));
         let State { open, everywhere, windows } = &mut *state;
-        let view = |array, name| self.view(array, name, windows, everywhere).map(Some);
-        let buffers = [view(&call.input, "input")?, view(&call.output, "output")?];
+        let view = |array: &Array, name: &str| self.view(array, name, windows, everywhere);
+        let side = |it: &Array, name| (!it.data_type.get().is_empty()).then(|| view(it, name));
+        let buffers =
+            [side(&call.input, "input").transpose()?, side(&call.output, "output").transpose()?];
+        let (mut named, mut lists) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        for Named(name, given) in call.named.get() {
+            let name = name.get();
+            match *given {
+                interface::Given::Elements(ref it) => named.push((name, view(it, name)?.into())),
+                interface::Given::Tensor(ref it, piece) => {
+                    lists.entry(name).or_default().push((view(it, name)?, piece))
+                }
+                interface::Given::Scalar(number) => named.push((name, Given::Scalar(number))),
+                interface::Given::RowStride(stride) => named.push((name, Given::RowStride(stride))),
+            }
+        }
+        named.extend(lists.iter().map(|(&name, tensors)| (name, Given::List(tensors))));
+        let arguments = Arguments { row: call.row, named: &named };
         let streams = Streams { handles: &[call.stream], launched: None, orders_graphs: true };
         let open = open.as_mut().ok_or_else(closed)?;
         // SAFETY: the caller's promise.
-        unsafe { open.run_on(streams, &own.root(Rank(call.root)), buffers) }
+        unsafe { open.run_on(streams, &own.root(Rank(call.root)), buffers, &arguments) }
     }
 
     fn view<'b>(
@@ -227,6 +247,8 @@ impl Communicator {
             fills_output: (0..output_parts)
                 .all(|it| !collective.required(self.rank, it).is_empty()),
             reduces: collective.kind().is_none_or(Kind::reduces),
+            signature: collective.signature().cloned(),
+            has_rows: collective.has_rows(),
         })
     }
 

@@ -37,6 +37,43 @@ pub struct Array<'a> {
     pub data_type: Text<'a>,
 }
 
+/// What a call gives for a name in the header of its collective.
+#[repr(C)]
+#[allow(dead_code, reason = "one crate only writes it, and the other only reads it")]
+pub enum Given<'a> {
+    Elements(Array<'a>),
+    /// One tensor of a list, with its elements in each part. The name is repeated for each tensor.
+    Tensor(Array<'a>, usize),
+    Scalar(f32),
+    RowStride(usize),
+}
+
+#[repr(C)]
+pub struct Named<'a>(pub Text<'a>, pub Given<'a>);
+
+/// A `&[Named]`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Names<'a> {
+    start: *const Named<'a>,
+    len: usize,
+}
+
+// SAFETY: it is a shared slice.
+unsafe impl Sync for Names<'_> {}
+
+#[allow(dead_code, reason = "each of the two crates uses one method")]
+impl<'a> Names<'a> {
+    pub fn new(all: &'a [Named<'a>]) -> Self {
+        Self { start: all.as_ptr(), len: all.len() }
+    }
+
+    pub fn get(self) -> &'a [Named<'a>] {
+        // SAFETY: the fields are those of a `&'a [Named]`.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
 /// One call of a collective.
 #[repr(C)]
 pub struct Call<'a> {
@@ -45,8 +82,12 @@ pub struct Call<'a> {
     pub subject: Text<'a>,
     pub operator: Text<'a>,
     pub root: u32,
+    /// The input and the output have no type if they are lists.
     pub input: Array<'a>,
     pub output: Array<'a>,
+    /// The number of elements in a row, or zero.
+    pub row: usize,
+    pub named: Names<'a>,
     /// A `CUstream`, which the CPU ignores.
     pub stream: usize,
 }

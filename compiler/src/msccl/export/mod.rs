@@ -57,6 +57,9 @@ pub struct Export {
 pub fn export(verified: &Verified, options: Options) -> Result<Export, Error> {
     let (schedule, runtime) = (verified.schedule(), options.runtime);
     let refused = |why| Error::Refused(format!("cannot export {}: {why}", schedule.name));
+    if schedule.is_typed() {
+        return Err(refused("MSCCL has neither types nor formulas".into()));
+    }
     let collective = runtime.word_for(schedule.collective.kind()).ok_or_else(|| {
         refused(format!("{} has no {}", runtime.title(), schedule.collective.name()))
     })?;

@@ -56,6 +56,8 @@ pub fn lower(program: &Program, matching: &Matching, replay: &Replay) -> Schedul
 
     let slots = replay.memory.iter().map(|slots| slots.len() as u32).fold(0, u32::max);
     Schedule {
+        formulas: Vec::new(),
+        is_lossy: false,
         name: program.name.clone(),
         collective,
         links: Links::All,

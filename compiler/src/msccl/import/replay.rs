@@ -157,6 +157,7 @@ impl<'a> Replay<'a> {
             input_parts: self.layout.inputs,
             output_parts: self.layout.outputs,
             outputs: chunks.map(|(rank, chunk)| required(rank, chunk)).collect(),
+            ..Custom::default()
         };
         Collective { ranks, definition: Definition::Custom(custom) }
     }

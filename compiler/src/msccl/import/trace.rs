@@ -77,7 +77,11 @@ impl Writer<'_> {
             lane: LaneId(step.map_or(0, |at| program.block(at).channel.0)),
             ..Hints::default()
         };
-        trace.push(from, to, Operation { hints, keeps_order: Default::default(), origin })?;
+        trace.push(
+            from,
+            to,
+            Operation { hints, formula: None, keeps_order: Default::default(), origin },
+        )?;
         trace.commit();
         Ok(())
     }

@@ -203,6 +203,12 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
         self.page
     }
 
+    fn row_totals(&self, bytes: u32) -> PointerValue<'a> {
+        let name = format!("{}_row_totals", self.ir.function().get_name().to_string_lossy());
+        let known = self.ir.module.get_global(&name).map(|global| global.as_pointer_value());
+        known.unwrap_or_else(|| shared_memory::words(self.ir, bytes / 8, &name))
+    }
+
     fn block(&self) -> Val<'a> {
         self.register("ctaid.x")
     }
@@ -244,17 +250,20 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
         self.ir.assembly("//@source $0, $1;", &[], &[table, entry]);
     }
 
-    fn wait(&self, Wait { attempt, give_up, timeout_ns, timeout_pauses, as_warp }: Wait<'_, 'a>) {
+    fn wait(&self, wait: Wait<'_, 'a>) {
+        let Wait { attempt, give_up, timeout_ns, timeout_pauses, as_warp, leaves_at_once } = wait;
         let ir = self.ir;
         let together = |how, condition| if as_warp { self.vote(how, condition) } else { condition };
         let (attempts, start_time) = (ir.var(ir.u32(0)), ir.var(ir.u64(0)));
         // NVIDIA's assembler removes this copy. It is there so that `tools/mutate-ptx` can end the
         // wait early.
         let copy = with_origin("mov.pred $0, $1;");
+        let after = leaves_at_once.then(|| ir.new_block());
         ir.repeat(|| {
             let is_over = attempt();
             let is_over = ir.assembly(&copy, &[is_over.ty()], &[is_over])[0] | self.failed.get();
             let is_waiting = !together("all", is_over);
+            after.inspect(|&after| ir.jump_if(!is_waiting, after));
             attempts.set(attempts.get() + 1);
             ir.when(is_waiting & (attempts.get() & (ATTEMPTS_BETWEEN_CHECKS - 1)).is(0), || {
                 let now = self.now(timeout_ns);
@@ -273,6 +282,7 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
             });
             is_waiting
         });
+        after.inspect(|&after| ir.jump(after, after));
     }
 
     fn now(&self, clock: Val<'a>) -> Val<'a> {

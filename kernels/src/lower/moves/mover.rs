@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use hocket_plan::abi::{Fan, Format, KernelSpec, MoveShape, flags, reduction_code};
-use hocket_plan::{DataType, Operator, Sides};
+use hocket_plan::abi::{Fan, Format, KernelSpec, MoveShape, Routine, flags, reduction_code};
+use hocket_plan::{DataType, Element, Operator, Sides};
 
 use super::layout::Unit;
 use super::places::{FlagSource, Places};
@@ -18,6 +18,7 @@ use crate::ir::Val;
 use crate::lower::arithmetic::{Reduction, Scalars};
 use crate::lower::block::ThreadBlock;
 use crate::lower::call_state::CallState;
+use crate::lower::formulas::FormulaMover;
 use crate::lower::multicast::Multicast;
 use crate::lower::page::{Batch, Page, Resolved};
 use crate::lower::parameters::work;
@@ -97,6 +98,29 @@ impl<'k, 'a> Mover<'k, 'a> {
 
     /// Runs a batch whose moves have the given shape.
     pub fn run(&self, shape: MoveShape, batch: Batch<'a>) {
+        let routine = shape.routine.zip(self.variant.shape().typing());
+        match routine.map(|(position, typing)| &typing.routines[position as usize].1) {
+            None => self.run_plain(shape, batch),
+            Some(&Routine::Plain(element)) => {
+                // Scaled blocks are only copied, and their lengths are whole words.
+                let data_type = match element {
+                    Element::ScaledFp8 => DataType::U32,
+                    _ => element.data_type(self.variant.reduction().0),
+                };
+                let spec = KernelSpec { data_type, ..self.variant.spec().clone() };
+                let variant = Variant::new(&spec, self.variant.is_aligned());
+                Mover { variant, ..*self }.run_plain(shape, batch);
+            }
+            Some(Routine::Formula { formula, from, to }) => {
+                let flag = self.flags.flag(self.block, batch, batch.first);
+                let places = (&from[..], &to[..]);
+                FormulaMover::new(self.block, self.variant, self.waiter, formula, places, flag)
+                    .run(batch);
+            }
+        }
+    }
+
+    fn run_plain(&self, shape: MoveShape, batch: Batch<'a>) {
         let (block, variant) = (self.block, self.variant);
         let (segments, multicast) = (Segments::new(block, variant, shape), self.multicast());
         let open = |index| {

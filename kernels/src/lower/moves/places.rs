@@ -25,6 +25,16 @@ pub enum FlagSource<'k, 'a> {
     Page,
 }
 
+impl<'a> FlagSource<'_, 'a> {
+    /// The flag of the move whose first source is at index `first` of the page.
+    pub fn flag(self, block: ThreadBlock<'_, 'a>, batch: Batch<'a>, first: Val<'a>) -> Val<'a> {
+        match self {
+            Self::Clock(call) => (call.clock_at(batch.tile) | FLAG_BIT).narrow(),
+            Self::Page => Page::of(block).get(first + 1).length(),
+        }
+    }
+}
+
 /// The places of one move. They are numbered from zero, with the sources before the destinations.
 pub struct Places<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
@@ -52,10 +62,7 @@ impl<'k, 'a> Places<'k, 'a> {
         index: Val<'a>,
     ) -> Self {
         let first = batch.first + index * (batch.sources + batch.destinations);
-        let flag = match flags {
-            FlagSource::Clock(call) => (call.clock_at(batch.tile) | FLAG_BIT).narrow(),
-            FlagSource::Page => Page::of(block).get(first + 1).length(),
-        };
+        let flag = flags.flag(block, batch, first);
         let (first_source, is_unrolled) = (Page::of(block).get(first), variant.is_unrolled());
         // The other moves are short, or have no registers to spare.
         let has_policies =

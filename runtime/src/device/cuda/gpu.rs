@@ -60,6 +60,10 @@ pub fn allocate_registrable(ordinal: u32, bytes: u64) -> Result<Memory> {
 }
 
 impl Gpu {
+    pub fn has_other_ranks(&self) -> bool {
+        self.modules.ranks() > 1
+    }
+
     pub fn open(ordinal: u32) -> Result<Self> {
         let count = gpu_count()?;
         if ordinal >= count {
@@ -331,7 +335,7 @@ impl Device for Gpu {
     }
 
     unsafe fn launch(&self, mut launch: Launch) -> Result<()> {
-        self.modules.prepare_launch(launch.kernel.code(), &self.streams);
+        self.modules.prepare_launch(launch.kernel.code(), &self.streams)?;
         let _launching = self.context.launch_lock();
         self.streams.note_call(launch.attributes.is_on_side);
         let stream = if launch.attributes.is_on_side {

@@ -13,6 +13,7 @@ use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUfunction_attribute::*, CUjitInputType};
 use hocket_plan::abi::{KernelKind, KernelSpec, TMA_SHARED_BYTES, entry_point};
@@ -23,8 +24,10 @@ use super::call_streams::CallStreams;
 use super::driver::{Cleanup, Context, cuda, output, report, with_relaxed_capture};
 use super::tracker::CallTracker;
 use crate::device::memory::Owner;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, usage};
 use crate::programs::{Kernels, Programs};
+
+const LONGEST_WAIT_TO_LOAD: Duration = Duration::from_secs(600);
 
 /// All the modules that the ranks of a process have requested on one GPU.
 pub struct Modules {
@@ -185,7 +188,7 @@ impl Modules {
             if spec.kind == KernelKind::General {
                 modules.general.get_or_init(|| entries);
             }
-        } else if when != Kernels::Background {
+        } else if when != Kernels::Background || spec.shape.typing().is_some() {
             modules.compile(&module, &*programs)?;
         } else if module.entries.get().is_none() {
             let (modules, module, programs) =
@@ -200,13 +203,30 @@ impl Modules {
     }
 
     /// Tries to load the kernel's module before a launch, so that the general kernel is not needed.
-    pub fn prepare_launch(&self, kernel: &Kernel, caller: &CallStreams) {
+    pub fn prepare_launch(&self, kernel: &Kernel, caller: &CallStreams) -> Result<()> {
         // A graph replays the kernel that it captured, so during a capture it is worth waiting for
         // the specialised kernel to be compiled.
         if kernel.module.entries.get().is_none() && caller.is_borrowed_capture() {
             report(self.compile(&kernel.module, &*kernel.programs));
         }
         self.load_if_idle(caller);
+        // The general kernel cannot run a typed program. Its first call waits for earlier calls.
+        let mut start = None;
+        while kernel.module.spec.shape.typing().is_some() && kernel.module.entries.get().is_none() {
+            if start.get_or_insert_with(Instant::now).elapsed() > LONGEST_WAIT_TO_LOAD {
+                return usage(
+                    "the first call of a collective with types or formulas has to wait until \
+                     this process's earlier calls on the GPU have ended, and they do not end",
+                );
+            }
+            std::thread::sleep(Duration::from_micros(100));
+            self.load_if_idle(caller);
+        }
+        Ok(())
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.tracker.ranks()
     }
 
     /// Loads the modules that have been compiled, but only if this process has no unfinished call

@@ -5,10 +5,19 @@
 //! can therefore be compared bit for bit, in whatever order an algorithm reduces. The values in
 //! each part of a buffer repeat with a prime period, so checking gigabytes takes no longer than
 //! comparing them.
+//!
+//! A program with types or formulas rounds, so its trials are checked in another way. See `typed`.
 
-use hocket_plan::{Collective, DataType, Encoding, Float, Operator, Rank};
+mod numbers;
+mod reference;
+mod typed;
 
-use crate::{Buffer, Call, Communicator, Error, View};
+use hocket_plan::{Collective, DataType, Encoding, Operator, Rank, Target};
+use hocket_runtime::Choice;
+
+use crate::{Algorithm, Arguments, Buffer, Call, Communicator, Error, Given, View};
+use numbers::{encode, hash};
+pub use typed::Typed;
 
 /// The number of elements after which the values in a part repeat.
 const PERIOD: usize = 16_381;
@@ -34,6 +43,8 @@ pub struct Trial {
     pub offset: usize,
     /// The seed of the random inputs.
     pub seed: u64,
+    /// What else the trial needs, if its program has types or formulas.
+    pub typed: Option<Typed>,
 }
 
 /// One rank's buffers for a trial, with their contents before the call and their expected contents
@@ -47,6 +58,10 @@ pub struct TrialBuffers<'b> {
     checked_range: View<'b>,
     before: Vec<u8>,
     after: Vec<u8>,
+    row: usize,
+    named: Vec<(String, Given<'b>)>,
+    /// The outputs that are rounded. They count as unchanged in `after`.
+    rounded: Vec<typed::Output>,
 }
 
 /// Allocates two buffers of `len` elements, which are either both plain or both windows.
@@ -67,7 +82,7 @@ impl Trial {
     /// Creates a trial of an out-of-place sum. Its larger buffer has at most `bytes` bytes, except
     /// that each part has at least one element if `bytes` is not zero.
     pub fn new(collective: Collective, data_type: DataType, bytes: u64) -> Self {
-        let parts = collective.input_parts().max(collective.output_parts()) as usize;
+        let parts = collective.parts() as usize;
         let count = (bytes as usize / data_type.bytes() / parts).max(usize::from(bytes > 0));
         Self {
             collective,
@@ -77,17 +92,37 @@ impl Trial {
             in_place: false,
             offset: 0,
             seed: 0,
+            typed: None,
+        }
+    }
+
+    /// Creates a trial of an algorithm, as [`Trial::new`] does. If the algorithm has rows, `row` may
+    /// give their length, and each part gets at least one.
+    pub fn of_algorithm(
+        algorithm: &Algorithm,
+        target: &Target,
+        data_type: DataType,
+        bytes: u64,
+        row: Option<usize>,
+    ) -> Result<Self, Error> {
+        let trial = Self::new(algorithm.collective(target)?, data_type, bytes);
+        match algorithm.is_typed(target)? {
+            true => typed::complete(trial, algorithm, target, row),
+            false => Ok(trial),
         }
     }
 
     /// The number of elements in the larger of the input and the output.
     pub fn elements(&self) -> usize {
-        self.count * self.collective.input_parts().max(self.collective.output_parts()) as usize
+        self.count * self.collective.parts() as usize
     }
 
     /// The number of elements to allocate for each of a rank's two buffers.
     pub fn capacity(&self) -> usize {
-        self.elements().saturating_add(self.offset + GUARD)
+        match &self.typed {
+            Some(typed) => typed.bytes(self).div_ceil(self.data_type.bytes()),
+            None => self.elements().saturating_add(self.offset + GUARD),
+        }
     }
 
     /// Sets the operator of `call` to the trial's. For a premultiplied sum, this also sets the
@@ -117,6 +152,9 @@ impl Trial {
         rank: Rank,
         [first, last]: &'b [Buffer; 2],
     ) -> Result<TrialBuffers<'b>, Error> {
+        if let Some(typed) = &self.typed {
+            return typed.set_up(self, rank, last);
+        }
         let (collective, count, size) = (&self.collective, self.count, self.data_type.bytes());
         let shift = if self.in_place { collective.in_place_shift(rank) * count as i64 } else { 0 };
         let [input_start, output_start] =
@@ -154,7 +192,9 @@ impl Trial {
                 self.fill(bytes, |index| self.result(&required, index, max_terms));
             }
         }
-        let buffers = TrialBuffers { input, output, checked_range, before, after };
+        let (row, named, rounded) = Default::default();
+        let buffers =
+            TrialBuffers { input, output, checked_range, before, after, row, named, rounded };
         buffers.reset().map(|()| buffers)
     }
 
@@ -235,6 +275,26 @@ impl Trial {
 }
 
 impl TrialBuffers<'_> {
+    /// Passes the call's further operands and its arguments to `work`.
+    pub fn with_arguments<T>(&self, work: impl FnOnce(&Arguments) -> T) -> T {
+        let named: Vec<_> = self.named.iter().map(|(name, given)| (&**name, *given)).collect();
+        work(&Arguments { row: self.row, named: &named })
+    }
+
+    /// Makes a call with these buffers.
+    pub fn run(&self, communicator: &mut Communicator, call: &Call) -> Result<(), Error> {
+        self.with_arguments(|it| {
+            communicator.run_with(call, Some(self.input), Some(self.output), it)
+        })
+    }
+
+    /// How a call with these buffers would be run.
+    pub fn choice(&self, communicator: &mut Communicator, call: &Call) -> Result<Choice, Error> {
+        self.with_arguments(|it| {
+            communicator.choice_with(call, Some(self.input), Some(self.output), it)
+        })
+    }
+
     /// Restores the contents that the output buffer had before the call.
     pub fn reset(&self) -> Result<(), Error> {
         self.checked_range.write(&self.before)
@@ -243,69 +303,15 @@ impl TrialBuffers<'_> {
     /// Counts the elements, in the output and around it, that differ from what one call should
     /// leave there.
     pub fn wrong(&self) -> Result<usize, Error> {
-        let (found, size) = (self.checked_range.read::<u8>()?, self.output.data_type().bytes());
+        let (mut found, size) = (self.checked_range.read::<u8>()?, self.output.data_type().bytes());
+        let inexact: usize =
+            self.rounded.iter().map(|it| it.take_wrong(&mut found, &self.after)).sum();
         let differs = |(found, expected): &(&[u8], &[u8])| found != expected;
-        Ok(if found == self.after {
-            0
-        } else {
-            found.chunks(size).zip(self.after.chunks(size)).filter(differs).count()
-        })
-    }
-}
-
-/// Hashes a number with the finaliser of SplitMix64.
-fn hash(number: u64) -> u64 {
-    let mix =
-        |number: u64, shift: u32, factor: u64| (number ^ number >> shift).wrapping_mul(factor);
-    let mixed = mix(
-        mix(number.wrapping_add(0x9e37_79b9_7f4a_7c15), 30, 0xbf58_476d_1ce4_e5b9),
-        27,
-        0x94d0_49bb_1331_11eb,
-    );
-    mixed ^ mixed >> 31
-}
-
-/// Appends the element nearest to `value`. Integers round towards zero.
-fn encode(data_type: DataType, value: f64, bytes: &mut Vec<u8>) {
-    let bits = match (data_type.encoding(), data_type.bytes()) {
-        (Encoding::Float(_), 8) => value.to_bits(),
-        (Encoding::Float(float), _) => float_bits(float, value as f32),
-        _ => value as i64 as u64,
-    };
-    bytes.extend(&bits.to_le_bytes()[..data_type.bytes()]);
-}
-
-/// Returns the bits of the float that is nearest to `value`, with ties to even. `value` must be
-/// within the range of the format.
-fn float_bits(float: Float, value: f32) -> u64 {
-    let exponent = ((value.abs().to_bits() >> 23) as i32 - 127).max(1 - float.bias());
-    let steps = f64::from(value.abs()) * 2_f64.powi(float.mantissa_bits as i32 - exponent);
-    // The exponent field starts one too low, because `steps` includes the hidden bit. Adding
-    // `steps` corrects the field, and also handles a carry from rounding.
-    let below = ((exponent + float.bias() - 1) as u64) << float.mantissa_bits;
-    let sign = u64::from(value.is_sign_negative()) << (float.exponent_bits + float.mantissa_bits);
-    sign | (below + steps.round_ties_even() as u64)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn floats_are_encoded_as_other_libraries_do() {
-        for value in (-28_672..=28_672).flat_map(|it| [it as f32 / 64.0, it as f32 / 3e6]) {
-            let others = [
-                (DataType::F8E4M3, float8::F8E4M3::from_f32(value).to_bits().into()),
-                (DataType::F8E5M2, float8::F8E5M2::from_f32(value).to_bits().into()),
-                (DataType::F16, half::f16::from_f32(value).to_bits().into()),
-                (DataType::Bf16, half::bf16::from_f32(value).to_bits().into()),
-                (DataType::F32, value.to_bits()),
-            ];
-            for (data_type, bits) in others {
-                let mut own = Vec::new();
-                encode(data_type, value.into(), &mut own);
-                assert_eq!(own, bits.to_le_bytes()[..own.len()], "{value} as {data_type}");
-            }
-        }
+        Ok(inexact
+            + if found == self.after {
+                0
+            } else {
+                found.chunks(size).zip(self.after.chunks(size)).filter(differs).count()
+            })
     }
 }

@@ -1,0 +1,264 @@
+//! Computes nodes of a formula for one span.
+//!
+//! A node that has a type is held as the words in which it would be stored, so a copy keeps all its
+//! bits. Any other node is held as a vector of f32.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hocket_plan::abi::{Access, UNIT_ELEMENTS};
+use hocket_plan::{Element, Formula, Node, NodeId, Operator, Primitive};
+use inkwell::FloatPredicate;
+use inkwell::values::InstructionOpcode as Opcode;
+
+use super::accesses::{Accesses, Place, Span};
+use super::warp::{PerThread, Warp};
+use crate::ir::Val;
+use crate::lower::arithmetic::{Arithmetic, Scalars};
+use crate::lower::parameters::{self, typed_work};
+
+/// The number of threads whose elements share a scale.
+const THREADS_IN_BLOCK: u32 = Element::BLOCK / UNIT_ELEMENTS;
+
+const LARGEST_FP8: f64 = 448.0;
+
+/// The nodes that a warp has computed for a span.
+pub type Known<'a> = BTreeMap<NodeId, Vec<PerThread<'a>>>;
+
+pub struct Evaluator<'k, 'a> {
+    pub accesses: Accesses<'k, 'a>,
+    pub formula: &'k Formula,
+    /// The place of each node that is a source.
+    pub sources: BTreeMap<NodeId, Place>,
+}
+
+impl<'k, 'a> Evaluator<'k, 'a> {
+    pub fn new(accesses: Accesses<'k, 'a>, formula: &'k Formula, from: &[Access]) -> Self {
+        let sources = formula.primitives().zip(0..).filter_map(|(primitive, id)| match primitive {
+            Primitive::Source(element) => Some((NodeId(id), element)),
+            _ => None,
+        });
+        let place =
+            |(((id, element), &access), position)| (id, Place { position, access, element });
+        Self { accesses, formula, sources: sources.zip(from).zip(0..).map(place).collect() }
+    }
+
+    pub fn warp(&self) -> Warp<'k, 'a> {
+        Warp(self.accesses.block)
+    }
+
+    /// Adds the `wanted` nodes to `known`, which must have the reductions along rows that they need.
+    pub fn compute(&self, span: Span<'a>, wanted: &[NodeId], known: &mut Known<'a>) {
+        for id in self.needed(wanted, known) {
+            if let Node(Primitive::Round(Element::ScaledFp8), operands) = self.node(id) {
+                self.compute_in_threads(span, operands, known);
+                known.insert(id, self.quantise(span, operands[0], known));
+            }
+        }
+        self.compute_in_threads(span, wanted, known);
+    }
+
+    pub fn node(&self, id: NodeId) -> &'k Node {
+        &self.formula.nodes[id.index()]
+    }
+
+    /// Returns the nodes that `wanted` depends on and that are not known.
+    fn needed(&self, wanted: &[NodeId], known: &Known) -> BTreeSet<NodeId> {
+        let (mut needed, mut pending) = (BTreeSet::new(), wanted.to_vec());
+        while let Some(id) = pending.pop() {
+            if !known.contains_key(&id) && needed.insert(id) {
+                pending.extend(&self.node(id).1);
+            }
+        }
+        needed
+    }
+
+    /// Computes nodes for which no thread needs another.
+    fn compute_in_threads(&self, span: Span<'a>, wanted: &[NodeId], known: &mut Known<'a>) {
+        let needed = self.needed(wanted, known);
+        let wanted: Vec<_> = needed.iter().copied().filter(|id| wanted.contains(id)).collect();
+        let mut lengths = Vec::new();
+        let results = self.warp().map_all(|thread| {
+            let mut values: BTreeMap<NodeId, Vec<Val>> = BTreeMap::new();
+            for &id in &needed {
+                if values.contains_key(&id) {
+                    continue;
+                }
+                if self.sources.contains_key(&id) {
+                    let next =
+                        needed.range(id..).filter_map(|id| Some((*id, *self.sources.get(id)?)));
+                    let mut registers = 0;
+                    let fits = |&(_, place): &(NodeId, Place)| {
+                        registers += self.accesses.registers(place);
+                        registers <= span.registers.max(self.accesses.registers(place))
+                    };
+                    let (ids, places): (Vec<_>, Vec<_>) = next.take_while(fits).unzip();
+                    values.extend(ids.into_iter().zip(self.accesses.read(span, thread, &places)));
+                    continue;
+                }
+                let Node(primitive, operands) = self.node(id);
+                let operand = |&id: &NodeId| match values.get(&id) {
+                    Some(held) => self.decode(id, held, thread),
+                    None => self.floats(id, known, thread),
+                };
+                let operands: Vec<_> = operands.iter().map(operand).collect();
+                values.insert(id, vec![self.apply(*primitive, &operands, span, thread)]);
+            }
+            lengths.extend(wanted.iter().map(|id| values[id].len()));
+            wanted.iter().flat_map(|id| values[id].clone()).collect()
+        });
+        let mut results = results.into_iter();
+        for (id, length) in wanted.into_iter().zip(lengths) {
+            known.insert(id, results.by_ref().take(length).collect());
+        }
+    }
+
+    /// Returns a known node as one thread holds it.
+    pub fn held(&self, id: NodeId, known: &Known<'a>, thread: Val<'a>) -> Vec<Val<'a>> {
+        known[&id].iter().map(|&value| self.warp().own(value, thread)).collect()
+    }
+
+    /// Returns one thread's elements of a known node.
+    pub fn floats(&self, id: NodeId, known: &Known<'a>, thread: Val<'a>) -> Val<'a> {
+        self.decode(id, &self.held(id, known, thread), thread)
+    }
+
+    fn decode(&self, id: NodeId, held: &[Val<'a>], thread: Val<'a>) -> Val<'a> {
+        match (self.formula.element_of(id), held) {
+            (Some(element), &[words, scales]) => {
+                let scale = thread
+                    .below(u64::from(THREADS_IN_BLOCK))
+                    .select(scales.lane(0), scales.lane(1));
+                self.widen(element, words).binary(Opcode::FMul, self.repeated(self.as_f32(scale)))
+            }
+            (Some(element), _) => self.widen(element, held[0]),
+            (None, _) => held[0],
+        }
+    }
+
+    fn as_f32(&self, bits: Val<'a>) -> Val<'a> {
+        bits.reinterpret(self.accesses.block.ir.f32(0.0).ty())
+    }
+
+    /// Fills a unit with one number.
+    pub fn repeated(&self, number: Val<'a>) -> Val<'a> {
+        Val::join(&[number; UNIT_ELEMENTS as usize])
+    }
+
+    fn arithmetic(&self, element: Element) -> Arithmetic<'k, 'a> {
+        let (block, data_type) = (self.accesses.block, self.accesses.data_type(element));
+        let scalars = Scalars { ranks: block.ir.u32(1), factor: block.ir.u64(0) };
+        Arithmetic::new(block, (data_type, Operator::Sum), scalars)
+    }
+
+    fn widen(&self, element: Element, words: Val<'a>) -> Val<'a> {
+        let parts = self.arithmetic(element).start(words, self.accesses.block.ir.u32(0));
+        let count = parts.len() as u32;
+        let elements = (0..UNIT_ELEMENTS).map(|at| parts[(at % count) as usize].lane(at / count));
+        Val::join(&elements.collect::<Vec<_>>())
+    }
+
+    fn round(&self, element: Element, floats: Val<'a>) -> Val<'a> {
+        let (count, all) = (4 / self.accesses.data_type(element).bytes(), floats.split());
+        let part = |first: usize| {
+            Val::join(&all[first..].iter().copied().step_by(count).collect::<Vec<_>>())
+        };
+        self.arithmetic(element)
+            .finish((0..count).map(part).collect(), self.accesses.block.ir.u32(0))
+    }
+
+    fn apply(
+        &self,
+        primitive: Primitive,
+        all: &[Val<'a>],
+        span: Span<'a>,
+        thread: Val<'a>,
+    ) -> Val<'a> {
+        let (block, variant) = (self.accesses.block, self.accesses.variant);
+        let ir = block.ir;
+        match (primitive, variant.operator()) {
+            (Primitive::Constant(number), _) => self.repeated(ir.f32(number.into())),
+            (Primitive::RowLength, _) => {
+                self.repeated(typed_work!(block, row).convert(Opcode::UIToFP, ir.f32(0.0).ty()))
+            }
+            (Primitive::Argument(at), _) => self.argument(at, span, thread),
+            (Primitive::Round(element), _) => self.round(element, all[0]),
+            (Primitive::Negate, _) => {
+                let bits = all[0].reinterpret(ir.words(UNIT_ELEMENTS).ty());
+                (bits ^ (1 << 31)).reinterpret(all[0].ty())
+            }
+            (Primitive::Abs, _) => ir.intrinsic("llvm.fabs", all),
+            (Primitive::Sqrt, _) => ir.intrinsic("llvm.sqrt", all),
+            (Primitive::Min, _) | (Primitive::Reduce, Operator::Min) => {
+                ir.intrinsic("llvm.minnum", all)
+            }
+            (Primitive::Max, _) | (Primitive::Reduce, Operator::Max) => {
+                ir.intrinsic("llvm.maxnum", all)
+            }
+            (Primitive::Multiply, _) | (Primitive::Reduce, Operator::Prod) => {
+                all[0].binary(Opcode::FMul, all[1])
+            }
+            (Primitive::Add | Primitive::Reduce, _) => all[0].binary(Opcode::FAdd, all[1]),
+            (Primitive::Subtract, _) => all[0].binary(Opcode::FSub, all[1]),
+            (Primitive::Divide, _) => all[0].binary(Opcode::FDiv, all[1]),
+            (Primitive::Source(_) | Primitive::RowSum | Primitive::RowMax, _) => {
+                unreachable!("sources are read, and reductions along rows are known")
+            }
+        }
+    }
+
+    fn argument(&self, at: u8, span: Span<'a>, thread: Val<'a>) -> Val<'a> {
+        let (block, variant) = (self.accesses.block, self.accesses.variant);
+        let typing = variant.shape().typing().expect("only a typed program has formulas");
+        if let Some(element) = typing.arguments[usize::from(at)] {
+            return self.widen(element, self.accesses.read_row(span, thread, at, element));
+        }
+        let (word, is_value) =
+            (parameters::argument(block, at), typed_work!(block, by_value).has(1 << at));
+        let loaded = block.backend.load(word, 4, !is_value).lane(0);
+        self.repeated(self.as_f32(is_value.select(word.narrow(), loaded)))
+    }
+
+    /// Replaces a thread's elements that lie beyond the end of the row.
+    pub fn masked(
+        &self,
+        floats: Val<'a>,
+        filler: f32,
+        span: Span<'a>,
+        thread: Val<'a>,
+    ) -> Vec<Val<'a>> {
+        let (remaining, is_aligned) = (span.remaining(thread), self.accesses.variant.is_aligned());
+        let exists = |at: u64| remaining.at_least(if is_aligned { 1 } else { at + 1 });
+        let mask = |(element, at)| exists(at).select(element, f64::from(filler));
+        floats.split().into_iter().zip(0..).map(mask).collect()
+    }
+
+    /// Rounds a known node to scaled blocks. An element that is not finite becomes a NaN, and has no
+    /// effect on its block's scale.
+    fn quantise(&self, span: Span<'a>, id: NodeId, known: &Known<'a>) -> Vec<PerThread<'a>> {
+        let (ir, warp) = (self.accesses.block.ir, self.warp());
+        let greater = |a, b| ir.intrinsic("llvm.maxnum", &[a, b]);
+        let own =
+            |thread| Val::join(&self.masked(self.floats(id, known, thread), 0.0, span, thread));
+        let magnitudes = |floats| ir.intrinsic("llvm.fabs", &[floats]);
+        let is_finite =
+            |floats| magnitudes(floats).compare_floats(FloatPredicate::OLT, f64::INFINITY);
+        let greatest = warp.map(|thread| {
+            let floats = own(thread);
+            let finite = is_finite(floats).select(magnitudes(floats), 0.0);
+            finite.split().into_iter().reduce(greater).expect("a unit has elements")
+        });
+        let greatest = warp.fold(greatest, THREADS_IN_BLOCK, greater);
+        let scale = warp.map(|thread| {
+            let scale = warp.own(greatest, thread).binary(Opcode::FMul, 1.0 / LARGEST_FP8);
+            greater(scale, ir.f32(f32::MIN_POSITIVE))
+        });
+        warp.map_all(|thread| {
+            let (floats, inverse) =
+                (own(thread), ir.f32(1.0).binary(Opcode::FDiv, warp.own(scale, thread)));
+            let scaled = floats.binary(Opcode::FMul, self.repeated(inverse));
+            let words = self.round(Element::ScaledFp8, is_finite(floats).select(scaled, f64::NAN));
+            let scales = [0, THREADS_IN_BLOCK].map(|first| warp.of(scale, ir.u32(first)));
+            vec![words, Val::join(&scales).reinterpret(ir.words(2).ty())]
+        })
+    }
+}

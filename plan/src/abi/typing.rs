@@ -1,0 +1,120 @@
+//! What a kernel and a launch need to know about a program that has types or formulas.
+//!
+//! The lengths in a [`Slicing`](super::Slicing) are *nominal*: they are those of chunks that have
+//! the call's type. A place of another type has as many elements, and so more bytes or fewer.
+
+use crate::{Argument, DataType, Element, Formula, Layout, Move, Operand, Place, Schedule};
+
+use super::shape::{Access, MoveShape, Routine, Typing};
+
+/// The most elements in a row that a formula reduces. Each warp's share of it needs shared memory.
+pub const MAX_REDUCED_ROW: u64 = 1 << 16;
+
+/// The length of a row in a simulation or a trial that is given none.
+pub const DEFAULT_ROW: u32 = 4096;
+
+/// The consecutive elements that one thread works on in a move that is not plain.
+pub const UNIT_ELEMENTS: u32 = 8;
+
+/// The consecutive elements that one warp works on. In [`Element::ScaledFp8`], each such *span* is
+/// stored as its elements followed by its two scales.
+pub const SPAN_ELEMENTS: u32 = 32 * UNIT_ELEMENTS;
+
+/// The bytes of a span in [`Element::ScaledFp8`].
+pub const SCALED_SPAN_BYTES: u32 = SPAN_ELEMENTS + 4 * SPAN_ELEMENTS / Element::BLOCK;
+
+impl Typing {
+    pub(super) fn of(schedule: &Schedule) -> Option<Self> {
+        let signature = schedule.collective.signature();
+        let operands = signature.into_iter().flat_map(|it| it.operands());
+        let arguments = signature.into_iter().flat_map(|it| &it.arguments);
+        schedule.is_typed().then(|| Self {
+            has_lists: operands.clone().any(|operand| operand.layout == Layout::List),
+            operands: operands.map(|operand: &Operand| operand.element).collect(),
+            arguments: arguments.map(|argument: &Argument| argument.row).collect(),
+            routines: Vec::new(),
+        })
+    }
+
+    /// Returns the shape of a move, and adds the routine that it needs.
+    pub(super) fn shape_of(&mut self, schedule: &Schedule, one: &Move) -> MoveShape {
+        let shape = MoveShape::of(one);
+        let access = |&place: &Place| match schedule.operand_at(place) {
+            _ if place.area.is_flagged() => Access::Packets,
+            Some(it) if it.operand.layout == Layout::PerRow => Access::PerRow,
+            Some(it) if it.operand.layout == Layout::List => Access::List(it.index),
+            Some(it) if it.operand.layout != Layout::Dense => Access::Strided(it.index),
+            _ => Access::Dense,
+        };
+        let entry = match schedule.plain_element(one) {
+            Some(Element::OfCall) => return shape,
+            Some(element) => (shape, Routine::Plain(element)),
+            None => {
+                let plain = || Formula::plain(Element::OfCall, one.from.len());
+                let formula = schedule.formula_of(one).cloned().unwrap_or_else(plain);
+                let [from, to] = [&one.from, &one.to].map(|it| it.iter().map(access).collect());
+                (shape.in_schedule_order(), Routine::Formula { formula, from, to })
+            }
+        };
+        let shape = entry.0;
+        let position =
+            self.routines.iter().position(|known| *known == entry).unwrap_or_else(|| {
+                self.routines.push(entry);
+                self.routines.len() - 1
+            });
+        MoveShape { routine: Some(position as u32), ..shape }
+    }
+}
+
+/// What a whole typed schedule demands of a call. All ranks agree on this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Demands {
+    /// Whether a call has to give the length of a row.
+    pub has_rows: bool,
+    /// Whether a formula reduces along rows.
+    pub reduces_rows: bool,
+    /// Whether any value is rounded to [`Element::ScaledFp8`].
+    pub has_blocks: bool,
+    /// Whether a slot may have to hold f32 elements, and so be twice as long as a nominal slice.
+    pub has_wide_slots: bool,
+}
+
+impl Demands {
+    /// Returns `None` unless the schedule is typed.
+    pub fn of(schedule: &Schedule) -> Option<Self> {
+        let Schedule { formulas, collective, .. } = schedule;
+        let elements =
+            || formulas.iter().flat_map(Formula::primitives).filter_map(|it| it.element());
+        schedule.is_typed().then(|| Self {
+            has_rows: formulas.iter().any(Formula::has_rows)
+                || collective.signature().is_some_and(|signature| signature.has_rows()),
+            reduces_rows: formulas.iter().flat_map(Formula::primitives).any(|it| it.reduces_rows()),
+            has_blocks: elements().any(|element| element == Element::ScaledFp8),
+            has_wide_slots: elements().any(|element| element == Element::F32),
+        })
+    }
+}
+
+/// The call's type in estimates, which serve all types.
+pub const ASSUMED_TYPE: DataType = DataType::Bf16;
+
+/// Returns the bytes that a chunk of this type has for each nominal byte, in a call of the
+/// [`ASSUMED_TYPE`].
+pub fn relative_size(element: Element) -> f64 {
+    let bytes = match element {
+        Element::ScaledFp8 => f64::from(SCALED_SPAN_BYTES) / f64::from(SPAN_ELEMENTS),
+        _ => element.data_type(ASSUMED_TYPE).bytes() as f64,
+    };
+    bytes / ASSUMED_TYPE.bytes() as f64
+}
+
+/// Returns the [`relative_size`] of each source of a move, and then of each destination.
+pub fn relative_sizes<'a>(
+    schedule: &'a Schedule,
+    one: &'a Move,
+) -> (impl Iterator<Item = f64> + 'a, impl Iterator<Item = f64> + 'a) {
+    let formula = schedule.formula_of(one);
+    let sources = formula.into_iter().flat_map(Formula::sources).map(relative_size);
+    let destination = move |at| formula.map_or(1.0, |it| relative_size(it.result_element(at)));
+    (sources.chain(std::iter::repeat(1.0)).take(one.from.len()), (0..one.to.len()).map(destination))
+}

@@ -1,0 +1,161 @@
+//! The signature of a collective, which names and types what its caller passes.
+//!
+//! A schedule knows only one input and one output. If a collective has several *operands* on a
+//! side, their parts are numbered through all of them, in the order in which they are declared.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::schedule::is_default;
+use crate::{Area, DataType, Element};
+
+/// The most operands of a collective, counting its inputs and its outputs.
+pub const MAX_OPERANDS: usize = 8;
+/// The most arguments of a collective.
+pub const MAX_ARGUMENTS: usize = 8;
+
+/// How the elements of an operand lie in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Layout {
+    /// All elements are consecutive, and one part follows another.
+    #[default]
+    Dense,
+    /// One part follows another, and the call says how far apart the rows are.
+    Strided,
+    /// The parts lie side by side: each row of the operand has a row of every part. The call says
+    /// how far apart the operand's rows are.
+    Columns,
+    /// The operand has one element for each row.
+    PerRow,
+    /// The operand is a list of tensors. Each tensor is cut into a piece for each part, and a part
+    /// consists of its pieces of all tensors. The last pieces of a tensor may be padded.
+    List,
+}
+
+/// A buffer that the caller of a collective passes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Operand {
+    /// The operand's name in the program.
+    pub name: String,
+    /// The number of its parts.
+    pub parts: u32,
+    /// The type of its elements.
+    pub element: Element,
+    /// How its elements lie in memory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub layout: Layout,
+    /// Whether the caller promises that this input is the same on all ranks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_same: bool,
+    /// For an output, the types to which the definition rounds on the way. An algorithm that rounds
+    /// to a type that is coarser than all of these and than the output's own type is *lossy*.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub roundings: Vec<Element>,
+}
+
+/// A value that the caller passes, that is the same on all ranks, and that formulas only read.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Argument {
+    /// The argument's name in the program.
+    pub name: String,
+    /// If the argument is a row, which applies to every row of a chunk, the type of its elements.
+    /// Otherwise the argument is one f32.
+    pub row: Option<Element>,
+}
+
+/// The operands and the arguments of a collective.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Signature {
+    /// The operands that the collective reads.
+    pub inputs: Vec<Operand>,
+    /// The operands that the collective writes.
+    pub outputs: Vec<Operand>,
+    /// The arguments.
+    pub arguments: Vec<Argument>,
+}
+
+/// The operand to which a part belongs.
+#[derive(Clone, Copy, Debug)]
+pub struct Located<'a> {
+    /// The operand's position among all operands, with the inputs before the outputs.
+    pub index: usize,
+    /// The operand.
+    pub operand: &'a Operand,
+    /// The part's number within the operand.
+    pub part: u32,
+}
+
+impl Signature {
+    /// Returns all operands, with the inputs before the outputs.
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> + Clone {
+        self.inputs.iter().chain(&self.outputs)
+    }
+
+    /// Returns the operands of the input or of the output, each with the numbers of its parts.
+    pub fn side(&self, area: Area) -> impl Iterator<Item = (&Operand, Range<u32>)> {
+        let operands = if area == Area::Input { &self.inputs } else { &self.outputs };
+        operands.iter().scan(0_u32, |end, operand| {
+            let start = std::mem::replace(end, end.saturating_add(operand.parts));
+            Some((operand, start..*end))
+        })
+    }
+
+    /// Finds the operand that holds a part of the input or of the output.
+    pub fn locate(&self, area: Area, part: u32) -> Option<Located<'_>> {
+        let first = if area == Area::Input { 0 } else { self.inputs.len() };
+        let (index, (operand, parts)) =
+            (first..).zip(self.side(area)).find(|(_, (_, parts))| parts.contains(&part))?;
+        Some(Located { index, operand, part: part - parts.start })
+    }
+
+    /// Returns the input that a call may pass as the output at `index` too. That is the input with
+    /// the same parts, if it also has the same type and layout.
+    pub fn input_under(&self, index: usize) -> Option<usize> {
+        let (output, parts) = self.side(Area::Output).nth(index.checked_sub(self.inputs.len())?)?;
+        self.side(Area::Input).position(|(input, own)| {
+            (own, input.element, input.layout) == (parts.clone(), output.element, output.layout)
+        })
+    }
+
+    /// The type of a call, which is that of the first operand or row that declares none. `type_of`
+    /// gives the type that the call passes for a name. If all declare a type, the call's type only
+    /// sets the nominal lengths, and is bf16.
+    pub fn call_type(&self, type_of: impl Fn(&str) -> Option<DataType>) -> DataType {
+        let operands = self.operands().map(|it| (&it.name, Some(it.element)));
+        let mut all = operands.chain(self.arguments.iter().map(|it| (&it.name, it.row)));
+        let first = all.find(|it| it.1 == Some(Element::OfCall));
+        first.and_then(|(name, _)| type_of(name)).unwrap_or(DataType::Bf16)
+    }
+
+    /// Whether a call has to give the length of a row, whatever the formulas are.
+    pub fn has_rows(&self) -> bool {
+        self.operands().any(|operand| !matches!(operand.layout, Layout::Dense | Layout::List))
+            || self.arguments.iter().any(|argument| argument.row.is_some())
+    }
+
+    /// Checks the rules that every signature has to keep.
+    pub fn check(&self) -> Result<(), String> {
+        let rows = self.arguments.iter().filter_map(|argument| argument.row);
+        let mut elements = self.operands().map(|operand| operand.element).chain(rows);
+        let is_per_row = |operand: &Operand| operand.layout == Layout::PerRow;
+        Err(if self.operands().count() > MAX_OPERANDS {
+            format!("a collective has at most {MAX_OPERANDS} operands")
+        } else if self.arguments.len() > MAX_ARGUMENTS {
+            format!("a collective has at most {MAX_ARGUMENTS} arguments")
+        } else if self.operands().any(|operand| operand.parts == 0) {
+            "every operand needs at least one part".into()
+        } else if elements.any(|element| element == Element::ScaledFp8) {
+            format!("only scratch can hold {}", Element::ScaledFp8)
+        } else if self.outputs.iter().any(|operand| operand.is_same) {
+            "only an input can be declared `same`".into()
+        } else if self.inputs.first().is_none_or(is_per_row) {
+            "the first input cannot be `per_row`".into()
+        } else {
+            return Ok(());
+        })
+    }
+}

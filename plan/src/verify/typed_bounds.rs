@@ -1,0 +1,70 @@
+//! Proves that a schedule's signature and formulas are well formed, and that kernels can run them.
+
+use crate::{
+    Area, Definition, Element, Function, MAX_CELLS, MAX_NODES, Move, NicReach, Primitive, Rank,
+    Registered, Schedule,
+};
+
+pub(super) fn check_header(schedule: &Schedule) -> Result<(), String> {
+    let Schedule { collective, formulas, .. } = schedule;
+    let arguments = collective.signature().map_or(0, |signature| signature.arguments.len());
+    for formula in formulas {
+        // A kernel has a loop for a plain reduction, so that may have any number of sources.
+        let is_long_and_plain =
+            formula.nodes.len() > MAX_NODES && formula.plain_element().is_some();
+        is_long_and_plain.then_some(()).map_or_else(|| formula.check(arguments), Ok)?;
+    }
+    if schedule.is_typed() && !schedule.symmetry.is_trivial() {
+        return Err("a schedule with types or formulas cannot have a symmetry".into());
+    }
+    let Definition::Custom(custom) = &collective.definition else { return Ok(()) };
+    let is_sound = |primitive: Primitive, operands: usize| match primitive {
+        Primitive::Source(_) | Primitive::Round(_) | Primitive::Reduce => false,
+        Primitive::Argument(at) if usize::from(at) >= arguments => false,
+        _ => operands == primitive.arity(),
+    };
+    let terms = u64::from(custom.input_parts) + custom.applications.len() as u64;
+    if !custom.applications.iter().all(|it| is_sound(it.0, it.1.len()))
+        || terms * u64::from(schedule.pieces) > 2 * MAX_CELLS
+    {
+        return Err(format!("the terms in the definition of {} are malformed", custom.name));
+    }
+    let Some(signature) = &custom.signature else { return Ok(()) };
+    signature.check()?;
+    let parts = |area| signature.side(area).map(|(it, _)| u64::from(it.parts)).sum::<u64>();
+    if [parts(Area::Input), parts(Area::Output)]
+        != [custom.input_parts, custom.output_parts].map(u64::from)
+    {
+        return Err(format!("the operands of {} do not add up to its parts", custom.name));
+    }
+    match (schedule.registered, schedule.nic_reach) {
+        (Registered::NEITHER, NicReach::Scratch) => Ok(()),
+        _ => Err("neither peers nor the network can address the operands of a signature".into()),
+    }
+}
+
+/// The move's places must be in bounds.
+pub(super) fn check_move(schedule: &Schedule, rank: Rank, one: &Move) -> Result<(), String> {
+    if let Function::Formula(id) = one.applies {
+        let formula = schedule.formula_of(one);
+        let formula =
+            formula.ok_or_else(|| format!("applies formula {id}, which is not listed"))?;
+        if formula.sources().count() != one.from.len() || formula.results.len() > one.to.len() {
+            return Err(format!("applies formula {id} to the wrong number of places"));
+        }
+    } else if !schedule.is_typed() {
+        return Ok(());
+    }
+    let element = schedule.plain_element(one);
+    let uses_lines = one.from.iter().chain(&one.to).any(|place| place.area == Area::Lines);
+    if element.is_none() && (uses_lines || schedule.crosses_network(rank, one)) {
+        return Err("needs a plain move to use lines or the network".into());
+    }
+    if element.is_none() && 2 * one.from.len() > MAX_NODES {
+        return Err(format!("computes with more than {} sources", MAX_NODES / 2));
+    }
+    match (one.multicast.from || one.multicast.to) && element != Some(Element::OfCall) {
+        true => Err("needs a plain move in the call's type to use the switch".into()),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,555 @@
+//! Collectives that have typed operands, and that compute on the way.
+
+use std::time::Duration;
+
+use half::bf16;
+use hocket::{
+    Algorithm, Arguments, Backend, Call, Communicator, DataType, Error, Given, Library, Operator,
+    Protocol, Target, Transport, Tuning,
+};
+use hocket_engine::trial::Trial;
+use hocket_plan::{Schedule, verify};
+use itertools::{Itertools, iproduct, izip};
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use crate::support::*;
+
+on_both!(
+    the_library_is_within_its_proved_error,
+    rows_of_any_length_with_infinities_and_zeros,
+    the_norm_matches_its_formula_and_is_the_same_in_every_batch,
+    fp8_gives_all_ranks_the_same_bits,
+    lists_of_tensors_are_cut_and_padded,
+    random_formulas_agree_with_their_definitions,
+);
+
+/// One call of a typed algorithm.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub data_type: DataType,
+    pub protocol: Protocol,
+    pub operator: Operator,
+    pub rows: usize,
+    pub row: usize,
+    pub offset: usize,
+    pub in_place: bool,
+    pub slice_bytes: Option<u64>,
+}
+
+impl Case {
+    pub fn new(data_type: DataType) -> Self {
+        let (protocol, operator) = (Protocol::Bulk, Operator::Sum);
+        Self {
+            data_type,
+            protocol,
+            operator,
+            rows: 9,
+            row: 768,
+            offset: 0,
+            in_place: false,
+            slice_bytes: None,
+        }
+    }
+}
+
+pub fn check_case(
+    communicator: &mut Communicator,
+    algorithm: &Algorithm,
+    case: Case,
+) -> Result<(), Error> {
+    let (Case { operator, offset, in_place, .. }, target) =
+        (case, communicator.hardware().target());
+    let trial = Trial::of_algorithm(algorithm, &target, case.data_type, 0, Some(case.row))?;
+    let mut trial = Trial { count: case.rows * case.row, operator, offset, in_place, ..trial };
+    trial.typed.as_mut().unwrap().has_special_values = operator == Operator::Sum;
+    let mut tuning = forcing(case.protocol);
+    (tuning.blocks, tuning.slice_bytes) = (Some(2), case.slice_bytes);
+    let buffers = buffers(communicator, false, trial.data_type, trial.capacity())?;
+    check(communicator, Call::algorithm(algorithm.name()).tuning(tuning), &trial, &buffers)
+}
+
+fn the_library_is_within_its_proved_error(backend: Backend) {
+    on_ranks(&Library::new(), backend, 2, |communicator| {
+        for (algorithm, &protocol) in
+            iproduct!(typed_algorithms().collect_vec(), protocols(communicator))
+        {
+            let case = Case { protocol, ..Case::new(DataType::Bf16) };
+            check_case(communicator, &algorithm, case)?;
+            check_case(communicator, &algorithm, Case { rows: 0, ..case })?;
+            check_case(
+                communicator,
+                &algorithm,
+                Case { row: 40, offset: 1, in_place: true, ..case },
+            )?;
+        }
+        Ok(())
+    });
+}
+
+fn rows_of_any_length_with_infinities_and_zeros(backend: Backend) {
+    let names = ["allreduce_rmsnorm_fp8_two_shot", "allreduce_fp8", "ulysses_gather_heads"];
+    on_ranks(&Library::new(), backend, 3, |communicator| {
+        for (name, data_type) in
+            names.into_iter().zip([DataType::F16, DataType::F32, DataType::Bf16])
+        {
+            for (row, in_place) in iproduct!([1, 7, 257, 4096, 8193, 20_000], [false, true]) {
+                let case = Case {
+                    row,
+                    in_place,
+                    slice_bytes: Some(5000),
+                    rows: 17,
+                    ..Case::new(data_type)
+                };
+                check_case(communicator, &Algorithm::load(name)?, case)?;
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn typed_chunks_cross_the_network() {
+    let mut config = config(Backend::Cpu, Duration::from_secs(60));
+    (config.nodes, config.transport) = (Some(2), Some(Transport::Tcp));
+    let names = [
+        "allreduce_rmsnorm_after",
+        "allreduce_fp8",
+        "reduce_scatter_f32_hierarchical",
+        "allgather_from_f32_by",
+        "ulysses_scatter_heads",
+    ];
+    let work = |communicator: &mut Communicator| {
+        names.into_iter().try_for_each(|name| {
+            let case = Case { row: 301, slice_bytes: Some(1500), ..Case::new(DataType::Bf16) };
+            check_case(communicator, &Algorithm::load(name)?, case)
+        })
+    };
+    hocket::on_each_rank(Library::new().communicators(4, &config).unwrap(), work).unwrap();
+}
+
+fn numbers(seed: u64, count: usize) -> Vec<bf16> {
+    let mut random = SmallRng::seed_from_u64(seed);
+    (0..count).map(|_| bf16::from_f32(random.random_range(-2.0..2.0))).collect()
+}
+
+const HIDDEN: usize = 5120;
+
+/// Runs the fused norm in place on the last `tokens` of 12 tokens, and returns the last one's norm.
+fn last_norm(
+    communicator: &mut Communicator,
+    call: Call,
+    tokens: usize,
+) -> Result<Vec<bf16>, Error> {
+    let filled = |seed, count| {
+        let buffer = communicator.allocate(DataType::Bf16, count)?;
+        buffer.view().write(&numbers(seed, 12 * HIDDEN)[12 * HIDDEN - count..]).map(|()| buffer)
+    };
+    let data = filled(communicator.rank().0.into(), tokens * HIDDEN)?;
+    let (residual, weight) = (filled(100, tokens * HIDDEN)?, filled(101, HIDDEN)?);
+    let named = [
+        ("residual", residual.view().into()),
+        ("new_residual", residual.view().into()),
+        ("weight", weight.view().into()),
+        ("eps", 1e-5.into()),
+    ];
+    let arguments = Arguments { row: HIDDEN, named: &named };
+    communicator.run_with(&call, Some(data.view()), Some(data.view()), &arguments)?;
+    data.slice((tokens - 1) * HIDDEN..tokens * HIDDEN).read()
+}
+
+fn the_norm_matches_its_formula_and_is_the_same_in_every_batch(backend: Backend) {
+    let names = ["allreduce_rmsnorm_one_shot", "allreduce_rmsnorm_two_shot"];
+    let norms = on_ranks(&Library::new(), backend, 3, |communicator| {
+        let mut norms = Vec::new();
+        for (name, &protocol, tokens) in iproduct!(names, protocols(communicator), [1, 2, 12]) {
+            let mut tuning = forcing(protocol);
+            tuning.threads = (backend == Backend::Cuda && tokens == 2).then_some(288);
+            norms.push(last_norm(communicator, Call::algorithm(name).tuning(tuning), tokens)?);
+        }
+        Ok(norms)
+    });
+    assert!(norms.iter().flatten().all_equal());
+
+    let last =
+        |seed| numbers(seed, 12 * HIDDEN)[11 * HIDDEN..].iter().map(|it| it.to_f64()).collect_vec();
+    let [a, b, c, residual, weight] = [0, 1, 2, 100, 101].map(last);
+    let z = (0..HIDDEN)
+        .map(|at| bf16::from_f64(a[at] + b[at] + c[at] + residual[at]).to_f64())
+        .collect_vec();
+    let root = (z.iter().map(|z| z * z).sum::<f64>() / HIDDEN as f64 + 1e-5).sqrt();
+    for (at, found) in norms[0][0].iter().enumerate() {
+        let due = z[at] / root * weight[at];
+        assert!((found.to_f64() - due).abs() <= due.abs() / 250.0, "{found} is not {due} at {at}");
+    }
+}
+
+#[test]
+fn an_invariant_communicator_chooses_only_algorithms_with_the_bits_of_the_definition() {
+    let mut config = config(Backend::Cpu, Duration::from_secs(60));
+    (config.nodes, config.invariant) = (Some(2), true);
+    let work = |communicator: &mut Communicator| {
+        [1, 12]
+            .into_iter()
+            .map(|it| last_norm(communicator, Call::algorithm("allreduce_rmsnorm"), it))
+            .try_collect()
+    };
+    let norms: Vec<Vec<_>> =
+        hocket::on_each_rank(Library::new().communicators(4, &config).unwrap(), work).unwrap();
+    assert!(norms.iter().flatten().all_equal());
+}
+
+fn lists_of_tensors_are_cut_and_padded(backend: Backend) {
+    on_ranks(&Library::new(), backend, 3, scatter_and_gather_lists);
+}
+
+/// Adds up gradients of awkward lengths, and gathers the sums into tensors of the same lengths.
+pub fn scatter_and_gather_lists(communicator: &mut Communicator) -> Result<(), Error> {
+    const GAP: usize = 3;
+    let (ranks, rank) = (communicator.ranks() as usize, communicator.rank().0 as usize);
+    let lengths = [4096 * ranks, 1, 0, 1001, 7, 64 * ranks];
+    let starts = lengths
+        .iter()
+        .scan(0, |end, len| Some(std::mem::replace(end, *end + len + GAP)))
+        .collect_vec();
+    let (total, pieces) =
+        (lengths.iter().map(|len| len + GAP).sum(), lengths.map(|len| len.div_ceil(ranks)));
+    let sum = |at: usize| (at % 11 * ranks + (0..ranks).sum::<usize>()) as f32;
+
+    for &protocol in protocols(communicator) {
+        let [gradients, gathered] =
+            [(); 2].map(|()| communicator.allocate(DataType::Bf16, total).unwrap());
+        let shard = communicator.allocate(DataType::F32, pieces.iter().sum())?;
+        gradients
+            .view()
+            .write(&(0..total).map(|at| bf16::from_f32((at % 11 + rank) as f32)).collect_vec())?;
+        gathered.view().write(&vec![bf16::NEG_ONE; total])?;
+        let [from, to] = [&gradients, &gathered].map(|buffer| {
+            izip!(&starts, lengths, pieces)
+                .map(|(&start, len, piece)| (buffer.slice(start..start + len), piece))
+                .collect_vec()
+        });
+        let call = |name| Call::algorithm(name).tuning(forcing(protocol));
+        let named = &[("input", Given::List(&from)), ("factor", 0.5.into())];
+        communicator.run_with(
+            &call("reduce_scatter_f32"),
+            None,
+            Some(shard.view()),
+            &Arguments { row: 0, named },
+        )?;
+        let own = izip!(&starts, lengths, pieces).flat_map(|(start, len, piece)| {
+            (rank * piece..(rank + 1) * piece)
+                .map(move |at| if at < len { sum(start + at) / 2.0 } else { 0.0 })
+        });
+        assert_eq!(shard.view().read::<f32>()?, own.collect_vec());
+
+        let named = &[("output", Given::List(&to))];
+        communicator.run_with(
+            &call("allgather_from_f32"),
+            Some(shard.view()),
+            None,
+            &Arguments { row: 0, named },
+        )?;
+        let all = starts.iter().zip(lengths).flat_map(|(&start, len)| {
+            (start..start + len).map(|at| bf16::from_f32(sum(at) / 2.0)).chain([bf16::NEG_ONE; GAP])
+        });
+        assert_eq!(gathered.view().read::<bf16>()?, all.collect_vec());
+    }
+    Ok(())
+}
+
+fn fp8_gives_all_ranks_the_same_bits(backend: Backend) {
+    const COUNT: usize = 30_001;
+    let sums = on_ranks(&Library::new(), backend, 3, |communicator| {
+        let data = communicator.allocate(DataType::Bf16, COUNT)?;
+        data.view().write(&numbers(communicator.rank().0.into(), COUNT))?;
+        communicator.run(
+            &Call::algorithm("allreduce_fp8"),
+            Some(data.view()),
+            Some(data.view()),
+        )?;
+        data.view().read::<bf16>()
+    });
+    assert!(sums.iter().all_equal());
+    let inputs = [0, 1, 2].map(|seed| numbers(seed, COUNT));
+    let exact = (0..COUNT).map(|at| inputs.iter().map(|input| input[at].to_f64()).sum::<f64>());
+    let squares =
+        exact.zip(&sums[0]).map(|(due, found)| ((found.to_f64() - due).powi(2), due * due));
+    let (error, size) = squares.fold((0.0, 0.0), |total, it| (total.0 + it.0, total.1 + it.1));
+    assert!((0.02..0.04).contains(&(error / size).sqrt()), "{}", (error / size).sqrt());
+}
+
+#[test]
+fn fp8_sends_just_over_half_and_runs_only_when_it_is_named() {
+    let traffic =
+        |name| Algorithm::load(name).unwrap().compile(&Target::new(8)).unwrap().costs().traffic;
+    assert_eq!(traffic("allreduce_fp8") / traffic("allreduce_direct"), 264.0 / 512.0);
+    let arguments = "explain allreduce --topology dgx-h100 --size 1GiB --dtype bf16 --json";
+    let output = std::process::Command::new(HOCKET).args(arguments.split(' ')).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.contains("allreduce_ring") && !text.contains("allreduce_fp8"), "{output:?}");
+}
+
+/// Returns a formula of `leaves` whose error stays small, because it divides only by numbers above 1.
+fn random_formula(random: &mut SmallRng, leaves: &[&str], depth: u32) -> String {
+    if depth == 0 {
+        return leaves.choose(random).unwrap().to_string();
+    }
+    let forms = [
+        "(A + B)",
+        "(A - B)",
+        "(A * B)",
+        "(A / (abs(B) + 1))",
+        "min(A, B)",
+        "max(A, B)",
+        "(-A * weight)",
+        "sqrt(abs(A) + bias)",
+        "(A - row_mean(B))",
+        "(A * 0.5 + row_max(abs(B)))",
+        "f16(A)",
+    ];
+    let form = *forms.choose(random).unwrap();
+    let [a, b] = [(); 2].map(|()| random_formula(random, leaves, depth - 1));
+    form.replace('A', &a).replace('B', &b)
+}
+
+/// Returns programs that apply one formula before a reduction and another after it. Their
+/// algorithms compute the same terms as their definitions, but on other ranks.
+pub fn random_programs(count: u64) -> Vec<Algorithm> {
+    let program = |seed| {
+        let random = &mut SmallRng::seed_from_u64(seed);
+        let (before, after) =
+            (random_formula(random, &["a", "b"], 1), random_formula(random, &["a", "b"], 2));
+        let [extra, result] =
+            [(); 2].map(|()| *["", ": f32", ": strided", ": bf16 strided"].choose(random).unwrap());
+        let sum = *["allreduce_ring", "allreduce_direct", "allreduce_nvls", "allreduce_tree"]
+            .choose(random)
+            .unwrap();
+        let text = format!(
+            "fn before(a, b, weight, bias) {{ return {before} }}
+             fn after(a, b, weight, bias) {{ return a + {after} }}
+             collective defined{seed}: input[1], extra[1]{extra}, weight: row, bias: scalar -> output[1]{result} {{
+                 scratch own[1]: f32
+                 own[all] = before(input[all], extra[all], weight, bias)
+                 output[all] = after(reduce(own[all]), extra[all], weight, bias)
+             }}
+             algorithm random{seed}: defined{seed}(lossy = true) {{
+                 scratch own[1]: f32
+                 scratch total[1]: f32
+                 own[all] = before(input[all], extra[all], weight, bias)
+                 total[all] = {sum}(own[all])
+                 output[all] = after(total[all], extra[all], weight, bias)
+             }}"
+        );
+        Algorithm::parse("random.coll", &text).unwrap()
+    };
+    (0..count).map(program).collect()
+}
+
+fn random_formulas_agree_with_their_definitions(backend: Backend) {
+    let programs = random_programs(10);
+    on_ranks(
+        &programs.iter().cloned().fold(Library::new(), Library::with),
+        backend,
+        2,
+        |communicator| {
+            let random = &mut SmallRng::seed_from_u64(1);
+            for algorithm in &programs {
+                let case = Case {
+                    protocol: *protocols(communicator).choose(random).unwrap(),
+                    operator: *[Operator::Sum, Operator::Sum, Operator::Max]
+                        .choose(random)
+                        .unwrap(),
+                    row: 8 * random.random_range(1..300),
+                    in_place: random.random(),
+                    ..Case::new(
+                        *[DataType::Bf16, DataType::F16, DataType::F32].choose(random).unwrap(),
+                    )
+                };
+                check_case(communicator, algorithm, case)?;
+            }
+            Ok(())
+        },
+    );
+}
+
+const NORM: &str = "fn norm(x, eps) { return x * rsqrt(row_mean(x * x) + eps) }
+collective fused: input[1], residual[1]: same, eps: scalar -> output[1] {
+    output[all] = norm(reduce(input[all]) + residual[all], eps)
+}
+";
+
+/// Checks that a program is refused with a message, and that the carets are on the marked line.
+fn assert_refused(text: &str, message: &str) {
+    let error = Algorithm::parse("wrong.coll", text).and_then(|it| it.compile(&Target::new(4)));
+    let error = error.map(drop).unwrap_err().to_string();
+    let line = text.lines().position(|line| line.ends_with("# here")).unwrap() + 1;
+    assert!(
+        error.contains(message) && error.contains(&format!("--> wrong.coll:{line}:")),
+        "{error}"
+    );
+}
+
+#[test]
+fn wrong_fusions_are_refused_with_their_line() {
+    let cases = [
+        (
+            "total[all] = reduce(input[0..2]) + residual[all] # here
+             output[all] = norm(total[all], eps) + reduce(input[2..4])",
+            "where the definition has",
+        ),
+        (
+            "total[all] = input[all] + residual[all] # here
+             output[all] = norm(reduce(total[all]), eps)",
+            "where the definition has",
+        ),
+        (
+            "scratch wire[1]: f8e4m3
+             wire[all] = input[all] # here
+             output[all] = norm(reduce(wire[all]) + residual[all], eps)",
+            "is rounded to f8e4m3",
+        ),
+        (
+            "for r in all { output[r] = norm(reduce(input[rotate(all, r)]) + residual[r], eps) } # here",
+            "must have the same bits",
+        ),
+        (
+            "output[all] = input[0..2] + input[0..3] # here",
+            "2 ranks cannot be combined with those of 3",
+        ),
+        ("residual[all] = input[all] # here", "`residual` cannot be written"),
+        ("output[all] = eps * 2 # here", "reads no chunk"),
+    ];
+    for (body, message) in cases {
+        assert_refused(
+            &format!("{NORM}algorithm wrong: fused {{\nscratch total[1]: f32\n{body}\n}}"),
+            message,
+        );
+    }
+    let cut = "collective halves: input[2]: columns -> output[2]: columns {
+        output[all] = input[all] / row_max(input[all]) # here
+    }";
+    assert_refused(cut, "each part holds only a piece of that row");
+    let whole = "collective tops: input[1] -> output[1]: per_row {
+        output[all] = input[all] # here
+    }";
+    assert_refused(whole, "which has one number for each");
+}
+
+#[test]
+fn mistakes_in_a_header_are_named() {
+    let cases = [
+        ("input[1]: bf61 -> output[1]", "did you mean `bf16`"),
+        ("data[1] -> output[1]", "must start with `input`"),
+        ("input[1], eps -> output[1]", "needs the number of its parts"),
+        ("input[1], ranks: scalar -> output[1]", "has a meaning already"),
+        ("input[1] -> output[1]: scaled_fp8", "only scratch can hold"),
+        ("input[1]: f16 f32 -> output[1]", "conflicts with an earlier word"),
+    ];
+    for (header, message) in cases {
+        assert_refused(
+            &format!("collective wrong: {header} {{ # here\noutput[all] = input[all] }}"),
+            message,
+        );
+    }
+}
+
+#[test]
+fn the_norm_is_fused_into_the_moves_that_hold_its_data() {
+    let mut target = Target::new(8);
+    target.protocol = Protocol::Packets;
+    for (fused, plain) in [
+        ("allreduce_rmsnorm_one_shot", "allreduce_one_shot"),
+        ("allreduce_rmsnorm_two_shot", "allreduce_direct"),
+    ] {
+        let [fused, plain] = [fused, plain]
+            .map(|name| Algorithm::load(name).unwrap().compile(&target).unwrap().costs());
+        assert_eq!(
+            (fused.steps, fused.moves, fused.traffic),
+            (plain.steps, plain.moves, plain.traffic)
+        );
+    }
+}
+
+#[test]
+fn a_stored_schedule_keeps_its_formulas_and_any_change_to_them_is_refused() {
+    let verified = Algorithm::load("allreduce_rmsnorm_fp8_two_shot")
+        .unwrap()
+        .compile(&Target::new(2))
+        .unwrap();
+    let text = verified.schedule().to_ron();
+    assert_eq!(Schedule::from_ron(&text).unwrap(), *verified.schedule());
+    let (header, rest) = text.split_at(text.find("formulas:").unwrap());
+    let changes = [
+        ("Multiply", "Add"),
+        ("RowSum", "RowMax"),
+        ("Argument(1)", "Argument(0)"),
+        ("Argument(1)", "Argument(9)"),
+        ("Source(OfCall)", "Source(F32)"),
+        ("Round(F8E4M3)", "Round(F8E5M2)"),
+        ("Round(OfCall)", "Round(Bf16)"),
+        ("Sqrt", "Add"),
+        ("Formula(0)", "Formula(99)"),
+        ("applies: Formula(0)", "applies: Identity"),
+    ];
+    for (old, new) in changes {
+        let changed =
+            Schedule::from_ron(&(header.to_string() + &rest.replacen(old, new, 1))).unwrap();
+        assert!(verify(changed).is_err(), "{old} became {new}");
+    }
+}
+
+#[test]
+fn a_call_that_does_not_fit_its_signature_is_refused() {
+    on_ranks(&Library::new(), Backend::Cpu, 1, |communicator| {
+        let (memory, floats) = (
+            communicator.allocate(DataType::Bf16, 400)?,
+            communicator.allocate(DataType::F32, 64)?,
+        );
+        let at = |start: usize, len: usize| Given::from(memory.slice(start..start + len));
+        let right = [
+            ("residual", at(64, 64)),
+            ("new_residual", at(128, 64)),
+            ("weight", at(192, 16)),
+            ("eps", 0.5.into()),
+        ];
+        let mut run = |row, tuning, named: &[(&str, Given)]| {
+            let (call, data) =
+                (Call::algorithm("allreduce_rmsnorm").tuning(tuning), Some(memory.slice(0..64)));
+            communicator
+                .run_with(&call, data, data, &Arguments { row, named })
+                .map_err(|it| it.to_string())
+        };
+        run(16, Tuning::default(), &right).unwrap();
+        let changes = [
+            (0, ("residue", at(64, 64)), "`residue` is not in the collective's header"),
+            (0, ("residual", at(64, 48)), "a part of `residual` has 48 elements"),
+            (0, ("residual", floats.view().into()), "`residual` must hold bf16, not f32"),
+            (0, ("residual", 1.0.into()), "`residual` is not a scalar"),
+            (0, ("residual", Given::RowStride(16)), "is not declared `strided`"),
+            (1, ("new_residual", at(80, 64)), "`new_residual` overlaps `residual`"),
+            (1, ("new_residual", at(0, 64)), "`new_residual` overlaps `input`"),
+            (2, ("weight", at(192, 15)), "`weight` must have 16 elements"),
+            (2, ("weight", at(128, 16)), "overlaps `weight`"),
+            (2, ("eps", 0.5.into()), "`eps` is given twice"),
+        ];
+        for (position, change, message) in changes {
+            let mut named = right;
+            named[position] = change;
+            let error = run(16, Tuning::default(), &named).unwrap_err();
+            assert!(error.contains(message), "{error}");
+        }
+        let with_row = |row| [right[0], right[1], ("weight", at(192, row)), right[3]];
+        let errors = [
+            (run(16, Tuning::default(), &right[..3]), "does not give `eps`"),
+            (run(0, Tuning::default(), &right), "needs the length of a row"),
+            (run(24, Tuning::default(), &with_row(24)), "would cut a row of 24 in two"),
+            (run(4, forcing(Protocol::Packets), &with_row(4)), "only the bulk protocol"),
+        ];
+        for (outcome, message) in errors {
+            assert!(outcome.as_ref().is_err_and(|error| error.contains(message)), "{outcome:?}");
+        }
+        Ok(())
+    });
+}
