@@ -5,6 +5,8 @@
 //! Copies of their own do that for it. Fusing keeps every rounding, so it changes no bit. A typed
 //! program has no symmetry, so the pass can take the tasks apart and put them together again.
 
+use std::collections::hash_map::Entry;
+
 use hocket_plan::{
     Area, Collective, Element, Formula, Function, Fused, Image, Layout, Node, NodeId, OriginId,
     Place, Primitive,
@@ -155,12 +157,14 @@ impl Drafts<'_> {
             renamed.push(if let Primitive::Source(_) = primitive {
                 let &source @ (location, _) = guest_sources.next().expect("each has a location");
                 let Place { area, rank, .. } = self.old.place(location);
-                if !held.contains_key(&location) {
-                    (area == Area::Input && rank == host.task.rank).then_some(())?;
-                    held.insert(location, formula.push(*primitive, &[]));
-                    from.push(source);
+                match held.entry(location) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(new) if area == Area::Input && rank == host.task.rank => {
+                        from.push(source);
+                        *new.insert(formula.push(*primitive, &[]))
+                    }
+                    Entry::Vacant(_) => return None,
                 }
-                held[&location]
             } else {
                 let same = formula.nodes.iter().position(|known| *known == node);
                 same.map_or_else(|| formula.push(node.0, &node.1), NodeId::at)

@@ -2,8 +2,9 @@
 //!
 //! Copies and sums are linear, so the gradient of a program is the program's *transpose*. That runs
 //! the operations backwards. Each takes the sum of the gradients of its destinations, and hands it
-//! to each of its sources. A copy to several ranks thus becomes a reduction, and a reduction becomes
-//! a copy to several ranks. Every gradient travels back along the route by which its value came.
+//! to each of its sources. A copy to several ranks thus becomes a reduction, and a reduction
+//! becomes a copy to several ranks. Every gradient travels back along the route by which its value
+//! came.
 
 use hocket_plan::{
     BufferId, Cell, Hints, Operation, Rank, Read, Symmetry, TooLarge, Trace, WriteId,

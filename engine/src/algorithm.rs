@@ -224,8 +224,8 @@ impl Algorithm {
         }
     }
 
-    /// Whether the algorithm declares that it loses precision. Such an algorithm runs only the calls
-    /// that name it.
+    /// Whether the algorithm declares that it loses precision. Such an algorithm runs only the
+    /// calls that name it.
     pub fn is_lossy(&self) -> bool {
         match &self.0 {
             Source::Program(algorithm, _) => algorithm.is_lossy(),

@@ -1,8 +1,8 @@
 //! The algorithms that a program has handed over while it runs, as Python's are.
 //!
-//! Each has a *key*, which is its name and a checksum of its source. Every library and every command
-//! accepts a key wherever it accepts a name. A key never changes its meaning, so whatever has been
-//! cached under it stays right when the author edits the algorithm.
+//! Each has a *key*, which is its name and a checksum of its source. Every library and every
+//! command accepts a key wherever it accepts a name. A key never changes its meaning, so whatever
+//! has been cached under it stays right when the author edits the algorithm.
 
 use std::collections::BTreeMap;
 use std::sync::RwLock;

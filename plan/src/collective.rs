@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumMessage, EnumString, VariantArray, VariantNames};
 
-use crate::schedule::is_default;
+use crate::defaults::is_default;
 use crate::{Application, Area, Element, Rank, Registered, Signature, Sum, Symmetry, Term};
 
 /// The standard collectives.

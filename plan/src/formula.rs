@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Element, NodeId, Signature};
+use crate::{Element, NodeId, Signature, Sum};
 
 /// The most nodes in a formula. A kernel has code for each of them.
 pub const MAX_NODES: usize = 1024;
@@ -142,6 +142,10 @@ impl Primitive {
 /// A primitive and its operands, which are earlier nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Node(pub Primitive, pub SmallVec<[NodeId; 2]>);
+
+/// A primitive with operands that are [terms](crate::Terms), whose chunks are whole parts.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Application(pub Primitive, pub Vec<Sum>);
 
 /// A function from the sources of a move to the values that it writes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

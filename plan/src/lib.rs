@@ -8,6 +8,7 @@ pub mod abi;
 mod capability;
 mod collective;
 mod costs;
+mod defaults;
 mod difference;
 mod digest;
 pub mod effort;
@@ -41,7 +42,7 @@ pub use capability::Capability;
 pub use collective::{Collective, Custom, Definition, Kind};
 pub use costs::Costs;
 pub use element::Element;
-pub use formula::{Constant, Formula, MAX_NODES, MAX_ROW_REDUCTIONS, Node, Primitive};
+pub use formula::{Application, Constant, Formula, MAX_NODES, MAX_ROW_REDUCTIONS, Node, Primitive};
 pub use ids::{BufferId, FormulaId, LaneId, NodeId, OriginId, Rank, StepId, WriteId};
 pub use limits::{MAX_LANES, MAX_RANKS};
 pub use memory::{Area, NicReach, Place, Registered, Scratch};
@@ -59,7 +60,7 @@ pub use stored::FormatError;
 pub use sum::{CountOverflow, Sum, Term};
 pub use symmetry::{Action, Axis, AxisSet, Digit, Digits, Families, Image, Shift, Symmetry};
 pub use target::Target;
-pub use terms::{Application, Terms};
+pub use terms::Terms;
 pub use trace::{Cell, Hints, MAX_CELLS, Operation, Read, TooLarge, Trace};
 pub use verify::{
     Finding, NotInvariant, Precision, Proof, ReductionOrder, Rejection, Roundings, Verified, verify,

@@ -7,14 +7,11 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::defaults::is_default;
 use crate::{
     Area, AxisSet, Collective, Element, Formula, FormulaId, Fused, LaneId, Layout, Links, Located,
     NicReach, Origin, OriginId, Partition, Place, Rank, Registered, Scratch, StepId, Symmetry,
 };
-
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
 
 /// A flag for each of the two sides of a [`Move`].
 #[derive(

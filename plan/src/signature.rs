@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::schedule::is_default;
+use crate::defaults::is_default;
 use crate::{Area, DataType, Element};
 
 /// The most operands of a collective, counting its inputs and its outputs.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 use thiserror::Error;
 
-use crate::schedule::is_default;
+use crate::defaults::is_default;
 use crate::{
     AxisSet, Collective, Formula, Function, Fused, Lane, Links, Move, NicReach, Origin, OriginId,
     Partition, Place, Registered, Schedule, Scratch, Sides, Symmetry,

@@ -9,7 +9,7 @@ use ron::extensions::Extensions;
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
-use crate::schedule::is_default;
+use crate::defaults::is_default;
 use crate::{DataType, Direction, Engine, Kind, Protocol, Registered, Sizes};
 
 /// The version of the stored format that this release writes.

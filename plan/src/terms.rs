@@ -7,19 +7,15 @@
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Area, Collective, CountOverflow, Definition, Formula, Primitive, Rank, Signature, Sum, Term,
+    Application, Area, Collective, CountOverflow, Definition, Formula, Primitive, Rank, Signature,
+    Sum, Term,
 };
 
 /// The levels of a term that a message shows.
 const SHOWN_DEPTH: u32 = 3;
 const SHOWN_TERMS: usize = 4;
-
-/// A primitive with its operands, whose chunks are whole parts.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Application(pub Primitive, pub Vec<Sum>);
 
 /// The applications of a collective's definition, followed by any others that have been made.
 pub struct Terms<'a> {

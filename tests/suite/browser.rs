@@ -18,8 +18,8 @@ struct Browser {
 }
 
 /// Opens `page`, and returns what `scenario` gives. The scenario is the body of an async function,
-/// and may use the helpers in `browser.js`. Any script error fails the test, and the test is ignored
-/// if there is no Chromium.
+/// and may use the helpers in `browser.js`. Any script error fails the test, and the test is
+/// ignored if there is no Chromium.
 pub fn play(page: &Path, width: u32, scenario: &str) -> Value {
     if !Command::new("chromium").arg("--version").output().is_ok_and(|it| it.status.success()) {
         ignore("there is no chromium");

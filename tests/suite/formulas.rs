@@ -291,7 +291,8 @@ fn fp8_sends_just_over_half_and_runs_only_when_it_is_named() {
     assert!(text.contains("allreduce_ring") && !text.contains("allreduce_fp8"), "{output:?}");
 }
 
-/// Returns a formula of `leaves` whose error stays small, because it divides only by numbers above 1.
+/// Returns a formula of `leaves` whose error stays small, because it divides only by numbers above
+/// 1.
 fn random_formula(random: &mut SmallRng, leaves: &[&str], depth: u32) -> String {
     if depth == 0 {
         return leaves.choose(random).unwrap().to_string();

@@ -64,6 +64,8 @@ impl Bottleneck {
 /// The outcome of a simulation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
+    /// Whether the program works on rows, and so needs all the threads that a block can have.
+    pub has_rows: bool,
     /// The microseconds that the call takes when identical calls run back to back.
     pub time_us: f64,
     /// The resource that is busy for longest.
@@ -126,7 +128,8 @@ impl Model {
         let running = self.running_us(&scale, tiles, busiest.busy_us);
         let time_us = self.launch_us(&slicing, running) + running;
         let blocks = slicing.slices * self.program.widest;
-        Estimate { time_us, busiest, busiest_link, launch, blocks, slicing }
+        let has_rows = self.program.demands.is_some_and(|demands| demands.has_rows);
+        Estimate { has_rows, time_us, busiest, busiest_link, launch, blocks, slicing }
     }
 
     /// Finds what limits an estimate's time. Returns that with the microseconds that it needs.
@@ -178,8 +181,8 @@ impl Model {
         Some(move |bytes| rate.as_ref().map_or(0.0, |rate| rate.time_us(bytes)).max(latency))
     }
 
-    /// Returns when each step of an estimate's first tile runs, lane after lane. Only the ranks that
-    /// are [simulated](Self::simulated_for) are listed.
+    /// Returns when each step of an estimate's first tile runs, lane after lane. Only the ranks
+    /// that are [simulated](Self::simulated_for) are listed.
     pub fn timeline(&self, estimate: &Estimate) -> Vec<StepTime> {
         let (scale, tiles) = (self.scale(&estimate.slicing), estimate.slicing.tiles);
         let mut spans = vec![None; self.steps.len()];
@@ -217,7 +220,11 @@ impl Model {
     fn scale(&self, slicing: &Slicing) -> Scale {
         let (program, machine) = (&self.program, &self.machine);
         let (blocks, tiles) = (f64::from(slicing.slices), f64::from(slicing.tiles));
-        let chunk = slicing.part_bytes as f64 / f64::from(program.pieces);
+        // With few rows, the first chunks have them all.
+        let chunk = match program.demands.is_some_and(|demands| demands.has_rows) {
+            true => slicing.chunk_bytes as f64,
+            false => slicing.part_bytes as f64 / f64::from(program.pieces),
+        };
 
         let parts = program.collective.input_parts() + program.collective.output_parts();
         let callers = f64::from(parts) * f64::from(program.pieces);

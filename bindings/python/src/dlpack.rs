@@ -1,5 +1,5 @@
-//! Reads the capsule that an array's `__dlpack__` returns. The capsule is not consumed, so the array's
-//! library frees it as usual. The structs are those of `dlpack.h`.
+//! Reads the capsule that an array's `__dlpack__` returns. The capsule is not consumed, so the
+//! array's library frees it as usual. The structs are those of `dlpack.h`.
 
 use std::ffi::c_void;
 

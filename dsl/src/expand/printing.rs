@@ -1,5 +1,5 @@
-//! Writes values as text for the journal: those that a program prints, and those of the variables of
-//! its loops.
+//! Writes values as text for the journal: those that a program prints, and those of the variables
+//! of its loops.
 
 use std::fmt::Write;
 use std::rc::Rc;

@@ -8,62 +8,22 @@
 //!
 //! A program with types or formulas rounds, so its trials are checked in another way. See `typed`.
 
+mod checking;
+mod description;
 mod numbers;
 mod reference;
 mod typed;
 
 use hocket_plan::{Collective, DataType, Encoding, Operator, Rank, Target};
-use hocket_runtime::Choice;
 
-use crate::{Algorithm, Arguments, Buffer, Call, Communicator, Error, Given, View};
+use crate::{Algorithm, Buffer, Call, Communicator, Error};
+pub use checking::TrialBuffers;
+use description::{GUARD, POISON};
+pub use description::{Trial, Typed};
 use numbers::{encode, hash};
-pub use typed::Typed;
 
 /// The number of elements after which the values in a part repeat.
 const PERIOD: usize = 16_381;
-/// The number of elements after the output that are checked to be unchanged.
-const GUARD: usize = 64;
-/// The byte that fills the output buffer before the call.
-const POISON: u8 = 0x5a;
-
-/// One call to be checked.
-#[derive(Clone, Debug)]
-pub struct Trial {
-    /// The collective that the call computes.
-    pub collective: Collective,
-    /// The type of the elements.
-    pub data_type: DataType,
-    /// The reduction operator.
-    pub operator: Operator,
-    /// The number of elements in one part of a buffer, which is NCCL's `count`.
-    pub count: usize,
-    /// Whether the input and the output overlap.
-    pub in_place: bool,
-    /// The number of elements that precede the input and the output in their buffers.
-    pub offset: usize,
-    /// The seed of the random inputs.
-    pub seed: u64,
-    /// What else the trial needs, if its program has types or formulas.
-    pub typed: Option<Typed>,
-}
-
-/// One rank's buffers for a trial, with their contents before the call and their expected contents
-/// after it.
-pub struct TrialBuffers<'b> {
-    /// The call's input.
-    pub input: View<'b>,
-    /// The call's output.
-    pub output: View<'b>,
-    /// The part of the output buffer that is checked: the output and the elements around it.
-    checked_range: View<'b>,
-    before: Vec<u8>,
-    after: Vec<u8>,
-    row: usize,
-    named: Vec<(String, Given<'b>)>,
-    /// The outputs that are rounded. They count as unchanged in `after`.
-    rounded: Vec<typed::Output>,
-}
-
 /// Allocates two buffers of `len` elements, which are either both plain or both windows.
 pub fn buffers(
     communicator: &mut Communicator,
@@ -96,8 +56,8 @@ impl Trial {
         }
     }
 
-    /// Creates a trial of an algorithm, as [`Trial::new`] does. If the algorithm has rows, `row` may
-    /// give their length, and each part gets at least one.
+    /// Creates a trial of an algorithm, as [`Trial::new`] does. If the algorithm has rows, `row`
+    /// may give their length, and each part gets at least one.
     pub fn of_algorithm(
         algorithm: &Algorithm,
         target: &Target,
@@ -271,47 +231,5 @@ impl Trial {
         let divides = self.operator == Operator::Avg
             && self.collective.kind().is_some_and(|kind| kind.reduces());
         if divides { total / f64::from(self.collective.ranks) } else { total }
-    }
-}
-
-impl TrialBuffers<'_> {
-    /// Passes the call's further operands and its arguments to `work`.
-    pub fn with_arguments<T>(&self, work: impl FnOnce(&Arguments) -> T) -> T {
-        let named: Vec<_> = self.named.iter().map(|(name, given)| (&**name, *given)).collect();
-        work(&Arguments { row: self.row, named: &named })
-    }
-
-    /// Makes a call with these buffers.
-    pub fn run(&self, communicator: &mut Communicator, call: &Call) -> Result<(), Error> {
-        self.with_arguments(|it| {
-            communicator.run_with(call, Some(self.input), Some(self.output), it)
-        })
-    }
-
-    /// How a call with these buffers would be run.
-    pub fn choice(&self, communicator: &mut Communicator, call: &Call) -> Result<Choice, Error> {
-        self.with_arguments(|it| {
-            communicator.choice_with(call, Some(self.input), Some(self.output), it)
-        })
-    }
-
-    /// Restores the contents that the output buffer had before the call.
-    pub fn reset(&self) -> Result<(), Error> {
-        self.checked_range.write(&self.before)
-    }
-
-    /// Counts the elements, in the output and around it, that differ from what one call should
-    /// leave there.
-    pub fn wrong(&self) -> Result<usize, Error> {
-        let (mut found, size) = (self.checked_range.read::<u8>()?, self.output.data_type().bytes());
-        let inexact: usize =
-            self.rounded.iter().map(|it| it.take_wrong(&mut found, &self.after)).sum();
-        let differs = |(found, expected): &(&[u8], &[u8])| found != expected;
-        Ok(inexact
-            + if found == self.after {
-                0
-            } else {
-                found.chunks(size).zip(self.after.chunks(size)).filter(differs).count()
-            })
     }
 }

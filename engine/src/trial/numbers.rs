@@ -40,8 +40,8 @@ pub fn decode(float: Float, bytes: &[u8]) -> f64 {
     if bits >> (float.exponent_bits + float.mantissa_bits) == 1 { -magnitude } else { magnitude }
 }
 
-/// Returns the bits of the float that is nearest to `value`, with ties to even. A finite `value` must
-/// be within the range of the format. An infinity that is negative, or that the format lacks,
+/// Returns the bits of the float that is nearest to `value`, with ties to even. A finite `value`
+/// must be within the range of the format. An infinity that is negative, or that the format lacks,
 /// becomes a NaN.
 fn float_bits(float: Float, value: f32) -> u64 {
     let (top, width) = ((1 << float.exponent_bits) - 1, float.mantissa_bits);

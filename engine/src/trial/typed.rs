@@ -1,17 +1,17 @@
 //! Trials of programs that have types or formulas.
 //!
-//! The inputs are random fractions. An output is right if it is within the error that the verifier's
-//! count of roundings allows, against the definition in f64. All operands lie in one buffer, with
-//! gaps that are checked to be unchanged. The rows of a part repeat after a short period.
+//! The inputs are random fractions. An output is right if it is within the error that the
+//! verifier's count of roundings allows, against the definition in f64. All operands lie in one
+//! buffer, with gaps that are checked to be unchanged. The rows of a part repeat after a short
+//! period.
 
 use hocket_plan::abi::{DEFAULT_ROW, Demands, SPAN_ELEMENTS};
-use hocket_plan::{
-    Area, DataType, Element, Encoding, Float, Layout, Operand, Rank, Roundings, Signature, Target,
-};
+use hocket_plan::{Area, DataType, Element, Layout, Operand, Rank, Roundings, Signature, Target};
 
+use super::checking::{Extent, Output, TrialBuffers, float};
+use super::description::{GUARD, POISON, Trial, Typed};
 use super::numbers::{decode, encode, hash};
 use super::reference::{Number, Reference};
-use super::{GUARD, POISON, Trial, TrialBuffers};
 use crate::{Algorithm, Buffer, Error, Given};
 
 /// The number of rows after which the values in a part repeat.
@@ -22,16 +22,6 @@ const GAP: usize = 16;
 
 /// The bound on an error is right only to first order, so it is widened by this factor.
 const HIGHER_ORDERS: f64 = 1.1;
-
-/// What a trial of a typed program needs besides its collective.
-#[derive(Clone, Debug)]
-pub struct Typed {
-    /// The number of elements in a row, or zero if the call gives none.
-    pub row: usize,
-    /// Whether some rows have an infinity, a NaN or only zeros.
-    pub has_special_values: bool,
-    roundings: Vec<Roundings>,
-}
 
 /// Makes a trial suit an algorithm that is typed.
 pub fn complete(
@@ -75,75 +65,6 @@ fn signature(trial: &Trial) -> Signature {
         outputs: only("output", trial.collective.output_parts()),
         arguments: Vec::new(),
     })
-}
-
-fn float(data_type: DataType) -> Float {
-    let Encoding::Float(float) = data_type.encoding() else {
-        unreachable!("all elements are floats")
-    };
-    float
-}
-
-/// Where an operand or an argument lies in the buffer. The strides count elements.
-#[derive(Clone, Copy)]
-struct Extent {
-    data_type: DataType,
-    start: usize,
-    len: usize,
-    part_stride: usize,
-    row_stride: usize,
-    /// The number of elements in a part, and in one of its rows.
-    count: usize,
-    width: usize,
-}
-
-impl Extent {
-    fn end(self) -> usize {
-        self.start + self.len * self.data_type.bytes()
-    }
-
-    /// Returns the bytes of each row of a part.
-    fn rows(self, part: u32) -> impl Iterator<Item = std::ops::Range<usize>> {
-        (0..self.count.div_ceil(self.width)).map(move |row| {
-            let first = part as usize * self.part_stride + row * self.row_stride;
-            let [start, end] = [first, first + self.width.min(self.count - row * self.width)]
-                .map(|element| self.start + element * self.data_type.bytes());
-            start..end
-        })
-    }
-}
-
-/// What one part of an output has to hold.
-pub struct Output {
-    extent: Extent,
-    part: u32,
-    /// For each row of a period, each element's value and the error that it may have.
-    expected: Vec<Vec<(f64, f64)>>,
-    /// Whether an infinity may have become a NaN, or the largest finite number.
-    loses_infinities: bool,
-}
-
-impl Output {
-    /// Counts the wrong elements in `found`, and then replaces all elements with those of `filler`.
-    pub fn take_wrong(&self, found: &mut [u8], filler: &[u8]) -> usize {
-        let (float, size) = (float(self.extent.data_type), self.extent.data_type.bytes());
-        let is_wrong = |&(bytes, &(value, error)): &(&[u8], &(f64, f64))| {
-            let own = decode(float, bytes);
-            let saturated =
-                if size == 1 { value.clamp(-float.largest(), float.largest()) } else { value };
-            let is_lost = own.is_nan() && value.is_infinite() && self.loses_infinities;
-            !(own == saturated
-                || (own - saturated).abs() <= error
-                || own.is_nan() && value.is_nan()
-                || is_lost)
-        };
-        let mut wrong = 0;
-        for (bytes, expected) in self.extent.rows(self.part).zip(self.expected.iter().cycle()) {
-            wrong += found[bytes.clone()].chunks(size).zip(expected).filter(is_wrong).count();
-            found[bytes.clone()].copy_from_slice(&filler[bytes]);
-        }
-        wrong
-    }
 }
 
 impl Typed {

@@ -13,11 +13,11 @@ pub struct Axis {
     pub ranks: u32,
     /// The same distance for the digit of a piece's number that rotates with this axis. It is zero
     /// if the axis leaves the pieces in place.
-    #[serde(default, skip_serializing_if = "crate::schedule::is_default")]
+    #[serde(default, skip_serializing_if = "crate::defaults::is_default")]
     pub pieces: u32,
     /// The same for the slots of [`Area::Scratch`](crate::Area::Scratch). They rotate if the
     /// schedule multicasts, because the images of a multicast in one domain need different slots.
-    #[serde(default, skip_serializing_if = "crate::schedule::is_default")]
+    #[serde(default, skip_serializing_if = "crate::defaults::is_default")]
     pub slots: u32,
 }
 

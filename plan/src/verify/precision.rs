@@ -2,7 +2,8 @@
 //! record every operation in its exact order.
 //!
 //! - Each move reads its sources as the types in which they were written.
-//! - Only whole rows are reduced, and an operand with one element for each row gets only such values.
+//! - Only whole rows are reduced, and an operand with one element for each row gets only such
+//!   values.
 //! - No output is rounded more coarsely than by the definition, unless the schedule is lossy.
 //! - Outputs that the definition makes equal have the same bits on all ranks.
 //!

@@ -19,8 +19,8 @@ pub struct NamedAlgorithm {
 }
 
 impl NamedAlgorithm {
-    /// Whether a call of this name may be run by a program. A collective with a signature may be run
-    /// by any algorithm for it.
+    /// Whether a call of this name may be run by a program. A collective with a signature may be
+    /// run by any algorithm for it.
     pub fn is_run_by(&self, algorithm: &str, computed: &Collective) -> bool {
         match self.collective.signature() {
             Some(_) if *computed != self.collective => false,

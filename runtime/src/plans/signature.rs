@@ -145,7 +145,7 @@ impl Passed<'_> {
         }
         if all.len() > MAX_TENSORS || count >> (Tensor::PART_SHIFT - 1) > 0 {
             return usage(format!(
-                "the lists of a call have at most {MAX_TENSORS} tensors, and 2^43 elements in a part"
+                "a call has at most {MAX_TENSORS} tensors, with 2^43 elements in a part"
             ));
         }
         let (part_stride, granule_stride) = (1 << Tensor::PART_SHIFT, granule as u64);

@@ -53,8 +53,8 @@ pub fn findings(document: &Document, machines: &[Machine]) -> Vec<Diagnostic> {
     }
 }
 
-/// Reports the errors on the first machine that has any. If the algorithm cannot be verified for any
-/// machine, this says why.
+/// Reports the errors on the first machine that has any. If the algorithm cannot be verified for
+/// any machine, this says why.
 fn verify(document: &Document, definition: &Definition, machines: &[Machine]) -> Vec<Diagnostic> {
     let report = |errors: Diagnostics, prefix: String, severity| {
         let reword = |Message { text, mut locations }| {

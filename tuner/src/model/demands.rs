@@ -28,6 +28,10 @@ const ROUNDED_UP: f64 = 1.0 + 1e-10;
 /// far more than too many.
 const SWITCHED_ACCESS: f64 = 4.0;
 
+/// A thread that applies a formula has several consecutive packets, so each of a warp's accesses
+/// uses only part of the sectors that it touches. Such a move takes this many times as long.
+const SPREAD_PACKETS: f32 = 2.0;
+
 /// Collects the costs of all steps of a schedule, one step at a time.
 pub struct Demands<'a> {
     schedule: &'a Schedule,
@@ -96,9 +100,12 @@ impl<'a> Demands<'a> {
         for one in step.moves.iter().filter(|one| !schedule.crosses_network(rank, one)) {
             let shape = MoveShape::of(one);
             shapes.extend((!shapes.contains(&shape)).then_some(shape));
-            let least = cost.per_byte + self.over_links(rank, one);
+            let (before, least) = (cost.per_byte, cost.per_byte + self.over_links(rank, one));
             farthest_read = farthest_read.max(self.read(routes, rank, one, &mut cost)?);
             farthest_write = farthest_write.max(self.write(routes, rank, one, &mut cost)?);
+            if shape.format == Format::Packets && schedule.plain_element(one).is_none() {
+                cost.per_byte += (SPREAD_PACKETS - 1.0) * (cost.per_byte - before);
+            }
             cost.per_byte = cost.per_byte.max(least);
         }
         let far = step.moves.iter().filter(|one| schedule.crosses_network(rank, one));
@@ -223,7 +230,8 @@ impl<'a> Demands<'a> {
         Sides { from: from && reduces, to: to && multicasts }
     }
 
-    /// A block's time for `size` bytes of data in `place`. `rate` is the block's rate for bulk data.
+    /// A block's time for `size` bytes of data in `place`. `rate` is the block's rate for bulk
+    /// data.
     fn work(&self, place: &Place, size: f64, rate: f64) -> f32 {
         let flag_work = self.machine.constants.processor.flag_work;
         let work = if place.area.is_flagged() { flag_work } else { 1.0 };
@@ -292,8 +300,8 @@ impl<'a> Demands<'a> {
 }
 
 impl Accesses {
-    /// Adds an access of `size` bytes. `rates` are the rates for a cache hit, for a miss and for polled data.
-    /// `is_cold` means that nothing has touched the place since the previous call.
+    /// Adds an access of `size` bytes. `rates` are the rates for a cache hit, for a miss and for
+    /// polled data. `is_cold` means that nothing has touched the place since the previous call.
     fn add(
         &mut self,
         area: Area,

@@ -158,7 +158,8 @@ pub fn close(number: u64) {
 }
 
 /// Notes that Python no longer refers to a window. The garbage collector calls this at any time, so
-/// it waits for nothing. The memory is freed when the next window is made, or with the communicator.
+/// it waits for nothing. The memory is freed when the next window is made, or with the
+/// communicator.
 pub fn free(number: u64, address: u64) {
     let Ok(communicator) = find(number) else { return };
     let _context = communicator.context();

@@ -1,8 +1,8 @@
-//! The one library of the wheel that holds the engine. It has the command, NCCL's interface and what
-//! the Python package needs, and the wheel's other binaries only lead here.
+//! The one library of the wheel that holds the engine. It has the command, NCCL's interface and
+//! what the Python package needs, and the wheel's other binaries only lead here.
 //!
-//! The library refers to no symbol of Python's, so any program can load it in place of NCCL. That is
-//! why it is not itself the native module.
+//! The library refers to no symbol of Python's, so any program can load it in place of NCCL. That
+//! is why it is not itself the native module.
 
 #![allow(unsafe_code, reason = "it is a C interface")]
 

@@ -46,7 +46,8 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         Warp(self.accesses.block)
     }
 
-    /// Adds the `wanted` nodes to `known`, which must have the reductions along rows that they need.
+    /// Adds the `wanted` nodes to `known`, which must have the reductions along rows that they
+    /// need.
     pub fn compute(&self, span: Span<'a>, wanted: &[NodeId], known: &mut Known<'a>) {
         for id in self.needed(wanted, known) {
             if let Node(Primitive::Round(Element::ScaledFp8), operands) = self.node(id) {
@@ -232,8 +233,8 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         floats.split().into_iter().zip(0..).map(mask).collect()
     }
 
-    /// Rounds a known node to scaled blocks. An element that is not finite becomes a NaN, and has no
-    /// effect on its block's scale.
+    /// Rounds a known node to scaled blocks. An element that is not finite becomes a NaN, and has
+    /// no effect on its block's scale.
     fn quantise(&self, span: Span<'a>, id: NodeId, known: &Known<'a>) -> Vec<PerThread<'a>> {
         let (ir, warp) = (self.accesses.block.ir, self.warp());
         let greater = |a, b| ir.intrinsic("llvm.maxnum", &[a, b]);

@@ -30,7 +30,7 @@ const MAX_SPANS: u32 = MAX_REDUCED_ROW as u32 / SPAN_ELEMENTS;
 const TOTALS_BYTES: u32 = 2 * MAX_ROW_REDUCTIONS as u32 * MAX_SPANS * 4;
 
 /// See [`Span::registers`]. Units that may be misaligned get half as many.
-const LOADED_REGISTERS: u32 = 40;
+const LOADED_REGISTERS: u32 = 36;
 
 /// One team's work in one round.
 #[derive(Clone, Copy)]

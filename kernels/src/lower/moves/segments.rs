@@ -57,8 +57,8 @@ impl<'k, 'a> Segments<'k, 'a> {
         let tasks_per_segment = if is_per_destination { batch.destinations } else { ir.u32(1) };
         let tasks_for =
             |bytes: Val<'a>| (bytes + (segment_bytes - 1)) / segment_bytes * tasks_per_segment;
-        // All moves in the call's type have the same nominal length, so a warp can skip a move without
-        // reading its entries.
+        // All moves in the call's type have the same nominal length, so a warp can skip a move
+        // without reading its entries.
         let nominal_tasks = (variant.has_table() && shape.routine.is_none())
             .then(|| tasks_for(work!(block, slice_bytes)));
         let next_task = ir.var(self.first_task());
