@@ -554,3 +554,51 @@ fn a_call_that_does_not_fit_its_signature_is_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn a_trial_notices_a_slightly_wrong_result_and_a_stray_write() {
+    let parse = |factor| {
+        let text =
+            format!("collective scaled: input[1] -> output[1] {{ output = input * {factor} }}");
+        Algorithm::parse("scaled.coll", &text).unwrap()
+    };
+    on_ranks(&Library::new().with(parse("1.02")), Backend::Cpu, 1, |communicator| {
+        for (factor, is_right) in [("1.02", true), ("1.0", false)] {
+            let trial =
+                Trial::of_algorithm(&parse(factor), &Target::new(1), DataType::Bf16, 2000, None)?;
+            let buffers = buffers(communicator, false, DataType::Bf16, trial.capacity())?;
+            let own = trial.set_up(communicator.rank(), &buffers)?;
+            own.run(communicator, &Call::algorithm("scaled"))?;
+            assert_eq!(own.wrong()?, if is_right { 0 } else { 1000 });
+            buffers[1].slice(0..1).write(&[bf16::ONE])?;
+            assert_eq!(own.wrong()?, if is_right { 1 } else { 1001 });
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_commands_serve_typed_programs_or_say_why_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |arguments: &str| {
+        let mut command = std::process::Command::new(HOCKET);
+        let output = command.current_dir(&folder).args(arguments.split(' ')).output().unwrap();
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
+    };
+    let cases = [
+        ("compile allreduce_fp8 --emit ptx --dtype i32 -o k.ptx", "needs bf16, f16 or f32"),
+        ("compile allreduce_fp8 --emit msccl -o k.xml", "neither types nor formulas"),
+        ("check allreduce_rmsnorm --transposed", "has no transpose"),
+        ("run allreduce_fp8 --backend cpu --op avg", "neither avg nor premulsum"),
+        ("sim allreduce_rmsnorm_two_shot --topology dgx-h100:2 --size 1MiB", "simulated"),
+        (
+            "bundle allreduce_rmsnorm --ranks 2 --collective barrier --dtype bf16,i32 --backend cpu -o k.bundle",
+            "wrote k.bundle",
+        ),
+        ("bundle --list k.bundle", "allreduce_rmsnorm_two_shot"),
+    ];
+    for (arguments, expected) in cases {
+        let text = run(arguments);
+        assert!(text.contains(expected), "{arguments}: {text}");
+    }
+}

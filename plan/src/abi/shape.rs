@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Area, Element, Formula, Move, Place, Sides};
+use crate::{Area, DataType, Element, Formula, Move, Operator, Place, Sides};
 
 /// The most places on one side of a move for which the code is unrolled. A side with more places is
 /// handled by a loop.
@@ -236,6 +236,12 @@ impl KernelShape {
     /// The types and the routines, if the program is typed.
     pub fn typing(&self) -> Option<&Typing> {
         self.typing.as_ref()
+    }
+
+    /// Whether there is a kernel of this shape for a data type and an operator.
+    pub fn takes(&self, data_type: DataType, operator: Operator) -> bool {
+        let scales = matches!(operator, Operator::Avg | Operator::PreMulSum);
+        self.typing.is_none() || Element::CALL_TYPES.contains(&data_type) && !scales
     }
 
     /// Returns the distinct shapes of the kernel's moves.

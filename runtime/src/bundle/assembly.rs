@@ -174,5 +174,6 @@ fn kernels(
         is_long,
         ..kernel_spec(shape, data_type, operator, engine, is_multicast)
     };
-    iproduct!(calls.unique(), shapes, [false, true]).map(spec).collect()
+    let all = iproduct!(calls.unique(), shapes, [false, true]).map(spec);
+    all.filter(|spec| spec.shape.takes(spec.data_type, spec.operator)).collect()
 }

@@ -4,9 +4,7 @@
 //! the runtime would refuse.
 
 use hocket_plan::abi::RankProgram;
-use hocket_plan::{
-    Area, DataType, Element, Engine, Kind, NicReach, NotInvariant, Operator, ReductionOrder,
-};
+use hocket_plan::{Area, DataType, Engine, Kind, NicReach, NotInvariant, Operator, ReductionOrder};
 use thiserror::Error;
 
 use super::query::{Choice, Query};
@@ -61,10 +59,8 @@ pub enum Objection {
     CopiesOverNetwork,
     #[error("computes or uses flags, which the copy engines cannot")]
     NeedsKernel,
-    #[error("has types or formulas, which need bf16, f16 or f32")]
-    NeedsFloats,
-    #[error("has types or formulas, and so cannot apply `avg` or `premulsum`")]
-    CannotScale,
+    #[error("has types or formulas, which need bf16, f16 or f32, and neither avg nor premulsum")]
+    NeedsPlainFloats,
 }
 
 impl From<Unsuitable> for Error {
@@ -95,11 +91,9 @@ impl Query<'_> {
         let sends_own_buffers = program.nic_reach == NicReach::OwnBuffers;
         let uses_lines = program.scratch.slots_of(Area::Lines) > 0;
         let is_copied = choice.engine == Engine::Copy;
-        let is_typed = program.demands.is_some();
         let objections = [
             (lacks_window, Objection::NeedsWindows),
-            (is_typed && !Element::CALL_TYPES.contains(&self.data_type), Objection::NeedsFloats),
-            (is_typed && (has_factor || self.operator == Operator::Avg), Objection::CannotScale),
+            (!program.shape.takes(self.data_type, self.operator), Objection::NeedsPlainFloats),
             (program.domains != hardware.domains, Objection::OtherDomains),
             (program.nic_reach > hardware.nic_reach, Objection::NeedsNicReach),
             (sends_own_buffers && has_factor, Objection::CannotApplyFactor),

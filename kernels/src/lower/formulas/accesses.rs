@@ -86,7 +86,8 @@ impl<'a> Accesses<'_, 'a> {
     pub fn registers(&self, place: Place) -> u32 {
         let words = UNIT_ELEMENTS * self.data_type(place.element).bytes() as u32 / 4;
         let words = words + if place.element == Element::ScaledFp8 { 2 } else { 0 };
-        if place.access == Access::Packets { 2 * words } else { words }
+        // Polling keeps the flags and the address too.
+        if place.access == Access::Packets { 2 * words + 2 } else { words }
     }
 
     fn address(&self, span: Span<'a>, place: Place) -> Val<'a> {
