@@ -6,6 +6,7 @@ them.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -165,6 +166,7 @@ def _new_output(
 def _run(
     input: Tensor, old: Tensor | None, communicator: str, subject: str, op: str, root: int
 ) -> Tensor:
+    _register_backward(subject)
     out = _new_output(input, old, communicator, subject, op, root)
     # The compiler may give a tensor other strides than it has in the eager program.
     _run_into(input.contiguous(), out, communicator, subject, op, root)
@@ -174,6 +176,13 @@ def _run(
 @functools.cache
 def _backward_subject(subject: str) -> str:
     return cast(str, request("backward", subject=subject))
+
+
+@functools.cache
+def _register_backward(subject: str) -> None:
+    """A graph from the compiler's cache names the backward pass without having asked for it."""
+    with contextlib.suppress(UsageError):
+        _backward_subject(subject)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -27,10 +27,13 @@ def test_calls(device):
 
 
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=needs_gpu)])
-def test_ring_attention_trains_as_one_process_does(checkout, mode):
-    output = torchrun(3, checkout / "examples/python/ring_attention.py", "--mode", mode)
-    losses = [float(line.split()[3].rstrip(",")) for line in output.splitlines()]
-    assert len(losses) == 10 and losses[-1] < 0.9 * losses[0]
+def test_ring_attention_trains_as_one_process_does(checkout, mode, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "graphs"))
+    # The second job takes its graphs from the compiler's cache.
+    for _ in range(2):
+        output = torchrun(3, checkout / "examples/python/ring_attention.py", "--mode", mode)
+        losses = [float(line.split()[3].rstrip(",")) for line in output.splitlines()]
+        assert len(losses) == 10 and losses[-1] < 0.9 * losses[0]
 
 
 def test_the_tutorial_runs(checkout):
