@@ -150,13 +150,23 @@ def _inputs(
 
 
 def _operator(
-    tensors: list[Tensor], scalars: list[float], names: str, communicator: str, subject: str, op: str
+    tensors: list[Tensor],
+    scalars: list[float],
+    names: str,
+    communicator: str,
+    subject: str,
+    op: str,
 ) -> list[Tensor]:
     return _run(communicator, subject, op, _inputs(communicator, subject, names, tensors, scalars))
 
 
 def _fake(
-    tensors: list[Tensor], scalars: list[float], names: str, communicator: str, subject: str, op: str
+    tensors: list[Tensor],
+    scalars: list[float],
+    names: str,
+    communicator: str,
+    subject: str,
+    op: str,
 ) -> list[Tensor]:
     named = _inputs(communicator, subject, names, tensors, scalars)
     return _all_tensors(_outputs(_signature(communicator, subject)[0], named))
