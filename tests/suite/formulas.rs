@@ -1,4 +1,4 @@
-//! Collectives that have typed operands, and that compute on the way.
+//! Calls of collectives that have typed operands, and that compute on the way.
 
 use std::time::Duration;
 
@@ -8,10 +8,8 @@ use hocket::{
     Protocol, Target, Transport, Tuning,
 };
 use hocket_engine::trial::Trial;
-use hocket_plan::{Schedule, verify};
 use itertools::{Itertools, iproduct, izip};
 use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::support::*;
@@ -22,7 +20,6 @@ on_both!(
     the_norm_matches_its_formula_and_is_the_same_in_every_batch,
     fp8_gives_all_ranks_the_same_bits,
     lists_of_tensors_are_cut_and_padded,
-    random_formulas_agree_with_their_definitions,
 );
 
 /// One call of a typed algorithm.
@@ -289,216 +286,6 @@ fn fp8_sends_just_over_half_and_runs_only_when_it_is_named() {
     let output = std::process::Command::new(HOCKET).args(arguments.split(' ')).output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(text.contains("allreduce_ring") && !text.contains("allreduce_fp8"), "{output:?}");
-}
-
-/// Returns a formula of `leaves` whose error stays small, because it divides only by numbers above
-/// 1.
-fn random_formula(random: &mut SmallRng, leaves: &[&str], depth: u32) -> String {
-    if depth == 0 {
-        return leaves.choose(random).unwrap().to_string();
-    }
-    let forms = [
-        "(A + B)",
-        "(A - B)",
-        "(A * B)",
-        "(A / (abs(B) + 1))",
-        "min(A, B)",
-        "max(A, B)",
-        "(-A * weight)",
-        "sqrt(abs(A) + bias)",
-        "(A - row_mean(B))",
-        "(A * 0.5 + row_max(abs(B)))",
-        "f16(A)",
-    ];
-    let form = *forms.choose(random).unwrap();
-    let [a, b] = [(); 2].map(|()| random_formula(random, leaves, depth - 1));
-    form.replace('A', &a).replace('B', &b)
-}
-
-/// Returns programs that apply one formula before a reduction and another after it. Their
-/// algorithms compute the same terms as their definitions, but on other ranks.
-pub fn random_programs(count: u64) -> Vec<Algorithm> {
-    let program = |seed| {
-        let random = &mut SmallRng::seed_from_u64(seed);
-        let (before, after) =
-            (random_formula(random, &["a", "b"], 1), random_formula(random, &["a", "b"], 2));
-        let [extra, result] =
-            [(); 2].map(|()| *["", ": f32", ": strided", ": bf16 strided"].choose(random).unwrap());
-        let sum = *["allreduce_ring", "allreduce_direct", "allreduce_nvls", "allreduce_tree"]
-            .choose(random)
-            .unwrap();
-        let text = format!(
-            "fn before(a, b, weight, bias) {{ return {before} }}
-             fn after(a, b, weight, bias) {{ return a + {after} }}
-             collective defined{seed}: input[1], extra[1]{extra}, weight: row, bias: scalar -> output[1]{result} {{
-                 scratch own[1]: f32
-                 own[all] = before(input[all], extra[all], weight, bias)
-                 output[all] = after(reduce(own[all]), extra[all], weight, bias)
-             }}
-             algorithm random{seed}: defined{seed}(lossy = true) {{
-                 scratch own[1]: f32
-                 scratch total[1]: f32
-                 own[all] = before(input[all], extra[all], weight, bias)
-                 total[all] = {sum}(own[all])
-                 output[all] = after(total[all], extra[all], weight, bias)
-             }}"
-        );
-        Algorithm::parse("random.coll", &text).unwrap()
-    };
-    (0..count).map(program).collect()
-}
-
-fn random_formulas_agree_with_their_definitions(backend: Backend) {
-    let programs = random_programs(10);
-    on_ranks(
-        &programs.iter().cloned().fold(Library::new(), Library::with),
-        backend,
-        2,
-        |communicator| {
-            let random = &mut SmallRng::seed_from_u64(1);
-            for algorithm in &programs {
-                let case = Case {
-                    protocol: *protocols(communicator).choose(random).unwrap(),
-                    operator: *[Operator::Sum, Operator::Sum, Operator::Max]
-                        .choose(random)
-                        .unwrap(),
-                    row: 8 * random.random_range(1..300),
-                    in_place: random.random(),
-                    ..Case::new(
-                        *[DataType::Bf16, DataType::F16, DataType::F32].choose(random).unwrap(),
-                    )
-                };
-                check_case(communicator, algorithm, case)?;
-            }
-            Ok(())
-        },
-    );
-}
-
-const NORM: &str = "fn norm(x, eps) { return x * rsqrt(row_mean(x * x) + eps) }
-collective fused: input[1], residual[1]: same, eps: scalar -> output[1] {
-    output[all] = norm(reduce(input[all]) + residual[all], eps)
-}
-";
-
-/// Checks that a program is refused with a message, and that the carets are on the marked line.
-fn assert_refused(text: &str, message: &str) {
-    let error = Algorithm::parse("wrong.coll", text).and_then(|it| it.compile(&Target::new(4)));
-    let error = error.map(drop).unwrap_err().to_string();
-    let line = text.lines().position(|line| line.ends_with("# here")).unwrap() + 1;
-    assert!(
-        error.contains(message) && error.contains(&format!("--> wrong.coll:{line}:")),
-        "{error}"
-    );
-}
-
-#[test]
-fn wrong_fusions_are_refused_with_their_line() {
-    let cases = [
-        (
-            "total[all] = reduce(input[0..2]) + residual[all] # here
-             output[all] = norm(total[all], eps) + reduce(input[2..4])",
-            "where the definition has",
-        ),
-        (
-            "total[all] = input[all] + residual[all] # here
-             output[all] = norm(reduce(total[all]), eps)",
-            "where the definition has",
-        ),
-        (
-            "scratch wire[1]: f8e4m3
-             wire[all] = input[all] # here
-             output[all] = norm(reduce(wire[all]) + residual[all], eps)",
-            "is rounded to f8e4m3",
-        ),
-        (
-            "for r in all { output[r] = norm(reduce(input[rotate(all, r)]) + residual[r], eps) } # here",
-            "must have the same bits",
-        ),
-        (
-            "output[all] = input[0..2] + input[0..3] # here",
-            "2 ranks cannot be combined with those of 3",
-        ),
-        ("residual[all] = input[all] # here", "`residual` cannot be written"),
-        ("output[all] = eps * 2 # here", "reads no chunk"),
-    ];
-    for (body, message) in cases {
-        assert_refused(
-            &format!("{NORM}algorithm wrong: fused {{\nscratch total[1]: f32\n{body}\n}}"),
-            message,
-        );
-    }
-    let cut = "collective halves: input[2]: columns -> output[2]: columns {
-        output[all] = input[all] / row_max(input[all]) # here
-    }";
-    assert_refused(cut, "each part holds only a piece of that row");
-    let whole = "collective tops: input[1] -> output[1]: per_row {
-        output[all] = input[all] # here
-    }";
-    assert_refused(whole, "which has one number for each");
-}
-
-#[test]
-fn mistakes_in_a_header_are_named() {
-    let cases = [
-        ("input[1]: bf61 -> output[1]", "did you mean `bf16`"),
-        ("data[1] -> output[1]", "must start with `input`"),
-        ("input[1], eps -> output[1]", "needs the number of its parts"),
-        ("input[1], ranks: scalar -> output[1]", "has a meaning already"),
-        ("input[1] -> output[1]: scaled_fp8", "only scratch can hold"),
-        ("input[1]: f16 f32 -> output[1]", "conflicts with an earlier word"),
-    ];
-    for (header, message) in cases {
-        assert_refused(
-            &format!("collective wrong: {header} {{ # here\noutput[all] = input[all] }}"),
-            message,
-        );
-    }
-}
-
-#[test]
-fn the_norm_is_fused_into_the_moves_that_hold_its_data() {
-    let mut target = Target::new(8);
-    target.protocol = Protocol::Packets;
-    for (fused, plain) in [
-        ("allreduce_rmsnorm_one_shot", "allreduce_one_shot"),
-        ("allreduce_rmsnorm_two_shot", "allreduce_direct"),
-    ] {
-        let [fused, plain] = [fused, plain]
-            .map(|name| Algorithm::load(name).unwrap().compile(&target).unwrap().costs());
-        assert_eq!(
-            (fused.steps, fused.moves, fused.traffic),
-            (plain.steps, plain.moves, plain.traffic)
-        );
-    }
-}
-
-#[test]
-fn a_stored_schedule_keeps_its_formulas_and_any_change_to_them_is_refused() {
-    let verified = Algorithm::load("allreduce_rmsnorm_fp8_two_shot")
-        .unwrap()
-        .compile(&Target::new(2))
-        .unwrap();
-    let text = verified.schedule().to_ron();
-    assert_eq!(Schedule::from_ron(&text).unwrap(), *verified.schedule());
-    let (header, rest) = text.split_at(text.find("formulas:").unwrap());
-    let changes = [
-        ("Multiply", "Add"),
-        ("RowSum", "RowMax"),
-        ("Argument(1)", "Argument(0)"),
-        ("Argument(1)", "Argument(9)"),
-        ("Source(OfCall)", "Source(F32)"),
-        ("Round(F8E4M3)", "Round(F8E5M2)"),
-        ("Round(OfCall)", "Round(Bf16)"),
-        ("Sqrt", "Add"),
-        ("Formula(0)", "Formula(99)"),
-        ("applies: Formula(0)", "applies: Identity"),
-    ];
-    for (old, new) in changes {
-        let changed =
-            Schedule::from_ron(&(header.to_string() + &rest.replacen(old, new, 1))).unwrap();
-        assert!(verify(changed).is_err(), "{old} became {new}");
-    }
 }
 
 #[test]

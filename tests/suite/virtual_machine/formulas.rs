@@ -3,7 +3,8 @@
 use hocket::{DataType, Protocol};
 
 use super::{TWO_NODES, on_machine};
-use crate::formulas::{Case, check_case, random_programs};
+use crate::formulas::{Case, check_case};
+use crate::random_formulas::random_programs;
 use crate::support::{protocols, typed_algorithms};
 
 fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
