@@ -139,8 +139,15 @@ impl Drafts<'_> {
     /// the first does.
     fn fused(&self, host: usize, guest: &Draft) -> Option<Draft> {
         let host = &self.all[host];
+        // A formula's sources leave their lines in a copy of their own, whether or not it is fused.
         let is_free = |it: &Draft| {
-            !it.task.is_remote && !it.locations().any(|location| self.needs_plain_task(location))
+            let is_copied = |at: usize, location| {
+                at < it.from.len()
+                    && self.old.area(location) == Area::Lines
+                    && self.plain_element(it).is_none()
+            };
+            let is_usable = |(at, it)| !self.needs_plain_task(it) || is_copied(at, it);
+            !it.task.is_remote && it.locations().enumerate().all(is_usable)
         };
         let computes = [host, guest].iter().any(|draft| self.plain_element(draft).is_none());
         (computes && is_free(host) && is_free(guest) && host.task.lane == guest.task.lane)

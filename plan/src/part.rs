@@ -8,10 +8,11 @@
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
+use crate::defaults::is_default;
 use crate::digest::digest;
 use crate::{
-    Action, Collective, Definition, Lane, Links, Move, NotInvariant, Partition, Place, Rank,
-    ReductionOrder, Renumbering, Schedule, Step, Symmetry, Verified,
+    Action, Area, Collective, Definition, Lane, Layout, Links, Move, NotInvariant, Partition,
+    Place, Rank, ReductionOrder, Renumbering, Schedule, Step, Symmetry, Verified,
 };
 
 /// The facts about a verified schedule that every rank needs in order to run its [`Part`].
@@ -25,6 +26,13 @@ pub struct Preamble {
     pub(crate) widest: u32,
     /// The most steps that any lane has.
     pub(crate) steps: u32,
+    /// The most reductions along rows that any lane makes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) row_reductions: u32,
+    /// Whether a move reads a `per_row` output. Only the block with a row's first element writes
+    /// such an output, so blocks then cannot share a row.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) keeps_rows_whole: bool,
     pub(crate) reduction_order: Result<ReductionOrder, NotInvariant>,
 }
 
@@ -51,7 +59,18 @@ impl Preamble {
     /// Extracts the preamble of a verified schedule.
     pub fn new(verified: &Verified) -> Self {
         let schedule = verified.schedule();
+        let row_reductions = |lane: &Lane| {
+            let moves = lane.steps.iter().flat_map(|step| &step.moves);
+            moves.map(|one| schedule.row_reductions(one)).sum()
+        };
+        let is_per_row_output = |&place: &Place| {
+            let operand = schedule.operand_at(place).filter(|_| place.area == Area::Output);
+            operand.is_some_and(|it| it.operand.layout == Layout::PerRow)
+        };
+        let moves = schedule.lanes().flat_map(|it| &it.2.steps).flat_map(|step| &step.moves);
         Self {
+            keeps_rows_whole: moves.flat_map(|one| &one.from).any(is_per_row_output),
+            row_reductions: schedule.lanes().map(|it| row_reductions(it.2)).fold(0, u32::max),
             schedule: schedule.without_lanes(),
             digest: verified.digest(),
             widest: schedule.ranks.iter().map(Vec::len).max().unwrap_or(1) as u32,

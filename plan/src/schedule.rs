@@ -246,6 +246,12 @@ impl Schedule {
             .filter(|_| is_dense)
     }
 
+    /// The number of reductions along rows that a move makes.
+    pub fn row_reductions(&self, one: &Move) -> u32 {
+        let primitives = self.formula_of(one).into_iter().flat_map(Formula::primitives);
+        primitives.filter(|primitive| primitive.reduces_rows()).count() as u32
+    }
+
     /// Names a place, by its operand if it belongs to one.
     pub fn name_of(&self, place @ Place { area, rank, chunk }: Place) -> String {
         match area.is_callers() {

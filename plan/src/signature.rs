@@ -113,11 +113,13 @@ impl Signature {
     }
 
     /// Returns the input that a call may pass as the output at `index` too. That is the input with
-    /// the same parts, if it also has the same type and layout.
+    /// the same parts, if it also has the same type and layout. An element of a `per_row` input is
+    /// read by many threads, so no output may replace it.
     pub fn input_under(&self, index: usize) -> Option<usize> {
         let (output, parts) = self.side(Area::Output).nth(index.checked_sub(self.inputs.len())?)?;
         self.side(Area::Input).position(|(input, own)| {
             (own, input.element, input.layout) == (parts.clone(), output.element, output.layout)
+                && input.layout != Layout::PerRow
         })
     }
 

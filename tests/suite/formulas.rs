@@ -32,6 +32,7 @@ pub struct Case {
     pub row: usize,
     pub offset: usize,
     pub in_place: bool,
+    pub blocks: u32,
     pub slice_bytes: Option<u64>,
 }
 
@@ -46,6 +47,7 @@ impl Case {
             row: 768,
             offset: 0,
             in_place: false,
+            blocks: 2,
             slice_bytes: None,
         }
     }
@@ -62,7 +64,7 @@ pub fn check_case(
     let mut trial = Trial { count: case.rows * case.row, operator, offset, in_place, ..trial };
     trial.typed.as_mut().unwrap().has_special_values = operator == Operator::Sum;
     let mut tuning = forcing(case.protocol);
-    (tuning.blocks, tuning.slice_bytes) = (Some(2), case.slice_bytes);
+    (tuning.blocks, tuning.slice_bytes) = (Some(case.blocks), case.slice_bytes);
     let buffers = buffers(communicator, false, trial.data_type, trial.capacity())?;
     check(communicator, Call::algorithm(algorithm.name()).tuning(tuning), &trial, &buffers)
 }
@@ -75,6 +77,8 @@ fn the_library_is_within_its_proved_error(backend: Backend) {
             let case = Case { protocol, ..Case::new(DataType::Bf16) };
             check_case(communicator, &algorithm, case)?;
             check_case(communicator, &algorithm, Case { rows: 0, ..case })?;
+            // On a GPU, several blocks share each of these rows.
+            check_case(communicator, &algorithm, Case { rows: 3, row: 2880, blocks: 16, ..case })?;
             check_case(
                 communicator,
                 &algorithm,
@@ -91,12 +95,18 @@ fn rows_of_any_length_with_infinities_and_zeros(backend: Backend) {
         for (name, data_type) in
             names.into_iter().zip([DataType::F16, DataType::F32, DataType::Bf16])
         {
-            for (row, in_place) in iproduct!([1, 7, 257, 4096, 8193, 20_000], [false, true]) {
+            let ways = iproduct!([(17, 2), (2, 8)], [Protocol::Bulk, Protocol::Packets]);
+            for (row, (index, ((rows, blocks), protocol))) in
+                iproduct!([1, 7, 257, 4096, 8193, 20_000], ways.enumerate())
+            {
                 let case = Case {
+                    rows,
                     row,
-                    in_place,
-                    slice_bytes: Some(5000),
-                    rows: 17,
+                    blocks,
+                    // The CPU's scratch has no room for such long rows of packets.
+                    protocol: if row < 4000 { protocol } else { Protocol::Bulk },
+                    in_place: index % 3 == 0,
+                    slice_bytes: Some(25_000),
                     ..Case::new(data_type)
                 };
                 check_case(communicator, &Algorithm::load(name)?, case)?;
@@ -333,7 +343,6 @@ fn a_call_that_does_not_fit_its_signature_is_refused() {
             (run(16, Tuning::default(), &right[..3]), "does not give `eps`"),
             (run(0, Tuning::default(), &right), "needs the length of a row"),
             (run(24, Tuning::default(), &with_row(24)), "would cut a row of 24 in two"),
-            (run(4, forcing(Protocol::Packets), &with_row(4)), "only the bulk protocol"),
         ];
         for (outcome, message) in errors {
             assert!(outcome.as_ref().is_err_and(|error| error.contains(message)), "{outcome:?}");

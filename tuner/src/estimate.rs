@@ -4,8 +4,8 @@
 //! remaining tiles are assumed to follow at the same interval.
 
 use hocket_plan::abi::{
-    ASSUMED_TYPE, ChannelBudget, ChannelLayout, DEFAULT_ROW, Demands, Format, SPAN_ELEMENTS,
-    Slicing,
+    ASSUMED_TYPE, ChannelBudget, ChannelLayout, DEFAULT_ROW, Demands, Format, Granule,
+    SPAN_ELEMENTS, Slicing,
 };
 use hocket_plan::{Area, Definition, LaneId, Rank, StepId};
 
@@ -64,8 +64,6 @@ impl Bottleneck {
 /// The outcome of a simulation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
-    /// Whether the program works on rows, and so needs all the threads that a block can have.
-    pub has_rows: bool,
     /// The microseconds that the call takes when identical calls run back to back.
     pub time_us: f64,
     /// The resource that is busy for longest.
@@ -118,6 +116,8 @@ impl Model {
             slice_bytes: slice_bytes as u32,
             slices: blocks,
             tiles: tiles as u32,
+            sharers: 1,
+            padded_bytes: slice_bytes,
         };
         self.simulate_sliced(slicing, Launch { blocks, slice_bytes })
     }
@@ -128,8 +128,7 @@ impl Model {
         let running = self.running_us(&scale, tiles, busiest.busy_us);
         let time_us = self.launch_us(&slicing, running) + running;
         let blocks = slicing.slices * self.program.widest;
-        let has_rows = self.program.demands.is_some_and(|demands| demands.has_rows);
-        Estimate { has_rows, time_us, busiest, busiest_link, launch, blocks, slicing }
+        Estimate { time_us, busiest, busiest_link, launch, blocks, slicing }
     }
 
     /// Finds what limits an estimate's time. Returns that with the microseconds that it needs.
@@ -210,9 +209,11 @@ impl Model {
         let (program, workspace) = (&self.program, self.machine.hardware.workspace());
         let part_bytes = bytes.div_ceil(program.collective.parts().into());
         let clusters = (launch.blocks / program.widest.max(1), 1);
-        let elements = |it: Demands| if it.has_rows { DEFAULT_ROW } else { SPAN_ELEMENTS };
-        let granule =
-            program.demands.map(|it| u64::from(elements(it)) * ASSUMED_TYPE.bytes() as u64);
+        let granule = program.demands.map(|Demands { has_rows, .. }| Granule {
+            elements: if has_rows { DEFAULT_ROW } else { SPAN_ELEMENTS }.into(),
+            element_bytes: ASSUMED_TYPE.bytes() as u64,
+            is_on_gpu: !self.machine.is_cpu(),
+        });
         Slicing::new(program, &workspace, part_bytes, clusters, launch.slice_bytes, granule)
             .ok_or_else(|| Error(format!("{} does not fit in the scratch", program.name)))
     }

@@ -160,11 +160,10 @@ pub(crate) fn choice(
     query: &Query,
     recipe: Recipe,
     Launch { blocks, slice_bytes }: Launch,
-    has_rows: bool,
 ) -> Choice {
     let engine = query.tuning.engine.unwrap_or_else(|| engine(query, recipe.target.protocol));
     let blocks = if engine == Engine::Copy { 1 } else { blocks };
-    let is_small = !has_rows && query.bytes / u64::from(blocks) <= SMALL_BLOCK_BYTES;
+    let is_small = query.bytes / u64::from(blocks) <= SMALL_BLOCK_BYTES;
     let threads = query.tuning.threads.unwrap_or(if is_small { MIN_THREADS } else { MAX_THREADS });
     Choice { recipe, engine, blocks, threads, slice_bytes }
 }

@@ -236,8 +236,7 @@ impl<'a> Evaluator<'a> {
         let (query, model) = (self.query, self.model(entry.eligible, &entry.recipe, entry.limits)?);
         let estimate =
             model.best_launch(query.bytes, candidates::limits(query)).map_err(refused)?;
-        let choice =
-            candidates::choice(query, entry.recipe.clone(), estimate.launch, estimate.has_rows);
+        let choice = candidates::choice(query, entry.recipe.clone(), estimate.launch);
         query.check(model.program(), &choice)?;
         Ok(Verdict::Simulated(estimate, model.bottleneck(&estimate).0))
     }

@@ -337,8 +337,7 @@ fn sorted(query: &Query, mut entries: Vec<Entry>) -> Vec<Candidate> {
             Verdict::Simulated(estimate, _) => estimate.launch,
             _ => Launch { blocks: 1, slice_bytes },
         };
-        let has_rows = matches!(verdict, Verdict::Simulated(estimate, _) if estimate.has_rows);
-        Candidate { choice: candidates::choice(query, recipe, launch, has_rows), verdict }
+        Candidate { choice: candidates::choice(query, recipe, launch), verdict }
     };
     entries.into_iter().map(candidate).collect()
 }

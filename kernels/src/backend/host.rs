@@ -6,7 +6,7 @@
 //! Every load of a shared word acquires and every store releases, so the kernels do not depend on
 //! the strong memory order of x86.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::mem::offset_of;
 
 use hocket_plan::abi::Frame;
@@ -26,6 +26,7 @@ pub struct Host<'i, 'a> {
     /// The last basic block of the code that runs on every entry, and the checkpoints so far.
     /// `finish` ends that block with a jump to the checkpoint that the frame names.
     checkpoints: RefCell<Option<(BasicBlock<'a>, Vec<BasicBlock<'a>>)>>,
+    row_totals: OnceCell<PointerValue<'a>>,
 }
 
 impl<'i, 'a> Host<'i, 'a> {
@@ -37,7 +38,12 @@ impl<'i, 'a> Host<'i, 'a> {
             .void_type()
             .fn_type(&[pointer, ir.context.i32_type().into(), pointer], false);
         ir.begin(ir.module.add_function(name, ty, None));
-        Self { ir, atomics: HostAtomics(ir), checkpoints: RefCell::new(None) }
+        Self {
+            ir,
+            atomics: HostAtomics(ir),
+            checkpoints: RefCell::new(None),
+            row_totals: OnceCell::new(),
+        }
     }
 
     fn parameter(&self, index: u32) -> Val<'a> {
@@ -141,7 +147,8 @@ impl<'a> Backend<'a> for Host<'_, 'a> {
     }
 
     fn row_totals(&self, bytes: u32) -> PointerValue<'a> {
-        self.ir.local(self.ir.context.f32_type().array_type(bytes / 4))
+        let ty = self.ir.context.f32_type().array_type(bytes / 4);
+        *self.row_totals.get_or_init(|| self.ir.local(ty))
     }
 
     fn block(&self) -> Val<'a> {

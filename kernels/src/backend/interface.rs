@@ -139,7 +139,7 @@ pub trait Backend<'a> {
     /// The memory in which the block's threads share the current page of the table.
     fn page(&self) -> PointerValue<'a>;
     /// Further memory that the block's threads share. Every call in one kernel must ask for the
-    /// same size, and may be given the same memory.
+    /// same size, and is given the same memory.
     fn row_totals(&self, bytes: u32) -> PointerValue<'a>;
 
     fn block(&self) -> Val<'a>;

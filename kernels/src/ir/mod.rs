@@ -240,6 +240,14 @@ impl<'a> Ir<'a> {
         }
     }
 
+    /// Marks the loop whose body starts here as one that is rarely run. NVIDIA's assembler would
+    /// otherwise unroll it, and take registers for that from the code around it.
+    pub fn keep_loop_rolled(&self) {
+        if self.module.get_triple().as_str().to_bytes().starts_with(b"nvptx") {
+            self.assembly(".pragma \"nounroll\";", &[], &[]);
+        }
+    }
+
     /// Declares a local variable, which LLVM's optimiser will move into registers.
     pub fn var(&self, initial: Val<'a>) -> Var<'a> {
         let variable = self.at(self.local(initial.ty()), self.u32(0), initial.ty());

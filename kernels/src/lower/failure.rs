@@ -125,6 +125,7 @@ fn give_up<'a>(
     let load = |address| atomics.load_word(address, Order::Relaxed);
     let for_each_peer = |body: &dyn Fn(Peer<'a>)| {
         ir.for_each(peers, |index| {
+            ir.keep_loop_rolled();
             body(Peer::new(atomics.load_entry(table + (first_peer + index).wide() * ENTRY_BYTES)))
         });
     };

@@ -44,14 +44,15 @@ macro_rules! typed_work {
 }
 pub(super) use typed_work;
 
-/// Reads the [`OperandMemory`] of the operand at `index`, as its three words.
-pub fn operand<'a>(block: ThreadBlock<'_, 'a>, index: Val<'a>) -> [Val<'a>; 3] {
+/// Reads the [`OperandMemory`] of the operand at `index`, as its four words.
+pub fn operand<'a>(block: ThreadBlock<'_, 'a>, index: Val<'a>) -> [Val<'a>; 4] {
     let start = index * size_of::<OperandMemory>() as u64
         + offset_of!(CollectiveLaunch, typed.operands) as u64;
     let fields = [
         offset_of!(OperandMemory, address),
         offset_of!(OperandMemory, part_stride),
         offset_of!(OperandMemory, granule_stride),
+        offset_of!(OperandMemory, element_stride),
     ];
     fields.map(|field| read(block, start + field as u64, 8))
 }

@@ -3,12 +3,13 @@
 //! The entries are resolved in parallel, one by each thread. The stages then find everything that
 //! they need in the page, and do no address arithmetic for the tile themselves.
 
-use hocket_plan::abi::{EntryKind, Format, SCALED_SPAN_BYTES, SPAN_ELEMENTS, flags};
+use hocket_plan::abi::{EntryKind, Format, Routine, SCALED_SPAN_BYTES, SPAN_ELEMENTS, flags};
 use hocket_plan::{Area, Element};
 use strum::VariantArray;
 
 use super::block::ThreadBlock;
 use super::call_state::CallState;
+use super::formulas::first_column;
 use super::multicast::Multicast;
 use super::network::{Network, remote_address};
 use super::page::{Page, Resolved};
@@ -82,11 +83,23 @@ impl<'k, 'a> Resolver<'k, 'a> {
         });
         let (part_bytes, chunk_bytes) = (work!(block, part_bytes), work!(block, chunk_bytes));
         let slice_bytes = work!(block, slice_bytes).wide();
-        let in_chunk = (tile.wide() * work!(block, slices).wide() + slice.wide()) * slice_bytes;
+        let position = tile.wide() * work!(block, slices).wide() + slice.wide();
+        // Blocks that share a row have the same group of granules, and start at different columns.
+        let (group, column, in_chunk, most) = match self.variant.has_rows() {
+            true => {
+                let (sharing, granules_bytes) =
+                    (typed_work!(block, sharing), typed_work!(block, granules_bytes));
+                let (group, column) = (position >> sharing.wide(), first_column(block));
+                let skipped = column * u64::from(self.variant.element_bytes());
+                let most = granules_bytes.saturating_sub(skipped).wide().min(slice_bytes);
+                (group, column.wide(), group * granules_bytes.wide() + skipped.wide(), most)
+            }
+            false => (position, block.ir.u64(0), position * slice_bytes, slice_bytes),
+        };
         let in_part = piece.wide() * chunk_bytes + in_chunk;
         let length = (part_bytes.saturating_sub(in_part))
             .min(chunk_bytes.saturating_sub(in_chunk))
-            .min(slice_bytes);
+            .min(most);
         let length = typed.map_or(length, |(_, element)| self.stored_length(length, element));
 
         // The address if the place is in one of the caller's buffers.
@@ -96,11 +109,12 @@ impl<'k, 'a> Resolver<'k, 'a> {
         let in_buffer = index.wide() * part_bytes + in_part;
         let callers = match typed {
             Some((Some(operand), _)) => {
-                let [address, part_stride, granule_stride] = parameters::operand(block, operand);
+                let [address, part_stride, granule_stride, element_stride] =
+                    parameters::operand(block, operand);
                 let granules = piece.wide() * typed_work!(block, chunk_granules)
-                    + (tile.wide() * work!(block, slices).wide() + slice.wide())
-                        * typed_work!(block, slice_granules).wide();
-                address + index.wide() * part_stride + granules * granule_stride
+                    + group * typed_work!(block, slice_granules).wide();
+                let row = address + index.wide() * part_stride + granules * granule_stride;
+                row + column * element_stride
             }
             _ => base + distance.signed_wide() * stride + in_buffer,
         };
@@ -153,10 +167,15 @@ impl<'k, 'a> Resolver<'k, 'a> {
     }
 
     /// Turns a nominal length into that of as many elements of the type with the number `element`.
+    /// Only the places of plain moves, puts and gets name a type.
     fn stored_length(&self, nominal: Val<'a>, element: Val<'a>) -> Val<'a> {
         let (of_call, _) = self.variant.reduction();
         let count = nominal / of_call.bytes() as u64;
-        Element::VARIANTS.iter().fold(nominal, |other, &own| {
+        let routines = self.variant.shape().typing().map_or(&[][..], |typing| &typing.routines);
+        let is_named = |&&own: &&Element| {
+            self.network.is_supported() || routines.iter().any(|it| it.1 == Routine::Plain(own))
+        };
+        Element::VARIANTS.iter().filter(is_named).fold(nominal, |other, &own| {
             let length = match own {
                 Element::ScaledFp8 => {
                     let span = u64::from(SPAN_ELEMENTS);

@@ -53,6 +53,11 @@ impl<'k> Variant<'k> {
         &self.spec.shape
     }
 
+    /// Whether the program is typed, and its calls give the length of a row.
+    pub fn has_rows(self) -> bool {
+        self.spec.shape.typing().is_some_and(|typing| typing.has_rows)
+    }
+
     pub fn move_shapes(self) -> BTreeSet<MoveShape> {
         self.spec.shape.moves()
     }

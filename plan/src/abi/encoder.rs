@@ -14,6 +14,7 @@ use super::lines::{LineSetId, LineSets};
 use super::posts::{Post, posts};
 use super::ring::Ring;
 use super::shape::{Fan, MoveShape, Stage, Typing};
+use super::typing::plain_routine;
 use crate::{
     Element, Function, Lane, LaneId, Move, Origin, OriginId, Place, Rank, Schedule, Signal,
     SignalKind, Step, StepId, Wait,
@@ -60,6 +61,8 @@ pub struct LaneEncoder<'a> {
     is_in_flight: bool,
     /// The number of descriptors that have been posted since the last flush.
     posted: u32,
+    /// The number of reductions along rows in the moves so far.
+    row_reductions: u32,
 }
 
 /// Returns the last stage if there is one and `can_share` is true. Otherwise it adds a new stage.
@@ -95,6 +98,7 @@ impl<'a> LaneEncoder<'a> {
             needs_barrier: false,
             is_in_flight: false,
             posted: 0,
+            row_reductions: 0,
         }
     }
 
@@ -148,8 +152,10 @@ impl<'a> LaneEncoder<'a> {
         for (index, (moves, mut rows)) in batches.enumerate() {
             let (stage, own) = open(&mut stages, index == 0);
             let is_first = index == 0;
-            let (has_barrier, flushes) =
-                (is_first && self.needs_barrier, is_first && self.is_in_flight);
+            let (has_barrier, flushes) = (
+                moves.has_barrier || is_first && self.needs_barrier,
+                is_first && self.is_in_flight,
+            );
             *stage = Stage { waits: stage.waits, has_barrier, flushes, ..moves };
             own.append(&mut rows);
         }
@@ -222,6 +228,8 @@ impl<'a> LaneEncoder<'a> {
             batches.extend(alike.chunks(MAX_PLACES / places).map(|batch| {
                 let stage = Stage {
                     shape: Some(shape),
+                    // Other warps may still be reading the totals of an earlier stage's rows.
+                    has_barrier: self.schedule.row_reductions(first) > 0,
                     moves: batch.len() as u32,
                     sources: sources as u32,
                     destinations: destinations as u32,
@@ -245,8 +253,8 @@ impl<'a> LaneEncoder<'a> {
     }
 
     fn places(&mut self, shape: MoveShape, (one, terms): Counted) -> Vec<Row> {
-        // The places of a move that is not plain keep their nominal length.
-        let element = self.schedule.plain_element(one).unwrap_or_default();
+        // The places of a move with a formula keep their nominal length.
+        let element = plain_routine(self.schedule, one).unwrap_or_default();
         let in_table_order = |places: &[Place], fan| {
             let is_late = |&at: &usize| fan != Fan::Many && !places[at].area.is_flagged();
             (0..places.len()).sorted_by_key(is_late).collect_vec()
@@ -276,6 +284,10 @@ impl<'a> LaneEncoder<'a> {
         rows[0].0.tag |= if one.applies == Function::Finish { flags::COMPLETES } else { 0 };
         rows[0].0.tag |= if shape.multicast.from { flags::MULTICAST_FROM } else { 0 };
         rows[one.from.len()].0.tag |= if shape.multicast.to { flags::MULTICAST_TO } else { 0 };
+        if let reductions @ 1.. = self.schedule.row_reductions(one) {
+            rows[one.from.len()].0.tag |= self.row_reductions << flags::ROW_REDUCTIONS_SHIFT;
+            self.row_reductions += reductions;
+        }
         rows
     }
 

@@ -69,6 +69,9 @@ pub mod flags {
     /// On the source of a put or a get: the position of the number of further slots that the post
     /// carries.
     pub const MORE_SLOTS_SHIFT: u32 = 16;
+    /// On the first destination of a move that reduces along rows: the position of the number of
+    /// such reductions that come before the move in its lane.
+    pub const ROW_REDUCTIONS_SHIFT: u32 = 16;
 
     /// In the `index` and the `detail` of a place of a typed program: the position of a field that
     /// holds the operand and the [`Element`](crate::Element). That element decides the length.

@@ -35,7 +35,7 @@ pub use ring::{Descriptor, Request, Ring};
 pub use shape::{
     Access, Fan, Format, KernelShape, MoveShape, Routine, Stage, Typing, Unrolled, Walk,
 };
-pub use slicing::{Slicing, VECTOR_BYTES};
+pub use slicing::{Granule, SPAN_TOTAL_BYTES, Slicing, VECTOR_BYTES};
 pub use spec::{KernelKind, KernelSpec, entry_point, reduction_code};
 pub use transfers::{Channels, JobState, LaneState, Message, TransferLaunch, Way};
 pub use typing::{

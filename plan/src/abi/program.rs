@@ -47,6 +47,10 @@ pub struct RankProgram {
     /// The most steps that any lane of any rank has. Each tile advances the
     /// [clock](super::BlockState::clock) by this number.
     pub steps: u32,
+    /// The most reductions along rows that any lane of any rank makes.
+    pub row_reductions: u32,
+    /// Whether several blocks may [share a row](super::Slicing::sharers).
+    pub can_share_rows: bool,
     /// The other ranks that this rank communicates with in any way.
     pub peers: Vec<Rank>,
     /// The shape of the specialised kernel that runs this program.
@@ -121,6 +125,9 @@ impl RankProgram {
             lanes: lanes.len() as u32,
             widest: preamble.widest,
             steps: preamble.steps,
+            row_reductions: preamble.row_reductions,
+            can_share_rows: typing.as_ref().is_some_and(|typing| typing.has_rows)
+                && !preamble.keeps_rows_whole,
             peers: peers.to_vec(),
             shape: KernelShape {
                 walk,

@@ -297,6 +297,8 @@ pub struct Typing {
     pub operands: Vec<Element>,
     /// For each argument that is a row, the type of its elements.
     pub arguments: Vec<Option<Element>>,
+    /// Whether a call gives the length of a row.
+    pub has_rows: bool,
     /// Whether an operand is a list, so that the kernel takes a [`ListLaunch`](super::ListLaunch).
     pub has_lists: bool,
     /// The routines, each with the shape that its moves would have without it.

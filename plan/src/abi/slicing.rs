@@ -9,8 +9,12 @@
 //!
 //! An element's tile and block depend only on the element's offset in its chunk, and on values that
 //! all ranks share. Block `b` of a lane therefore only ever waits for block `b` of another lane.
+//!
+//! The slices of a typed program consist of whole [granules](Granule). If a chunk has far fewer rows
+//! than its lane has blocks, several consecutive blocks *share* each row instead. They make the same
+//! moves in the same order, and exchange their sums along the row through words in the packet area.
 
-use super::{Format, RankProgram, Workspace};
+use super::{Format, RankProgram, SPAN_ELEMENTS, Workspace, flags};
 use crate::Area;
 
 /// The width of a thread's memory accesses. The lengths of chunks and slices are multiples of it.
@@ -21,6 +25,45 @@ const MAX_SLICE_BYTES: u64 = 1 << 29;
 
 /// Slots start on a cache line, because a flag must always have the same position in its line.
 const SLOT_ALIGNMENT: u64 = 128;
+
+/// Kernels count the granules in all moves of a stage with 32 bits.
+const MAX_SLICE_GRANULES: u64 = 1 << 20;
+
+/// The bytes of the word that holds a span's total and its flag.
+pub const SPAN_TOTAL_BYTES: u64 = 8;
+
+/// The elements that no chunk and no tile of a typed call may cut. That is a row, or a span in a
+/// call without rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Granule {
+    /// The number of elements.
+    pub elements: u64,
+    /// The size of an element of the call's type.
+    pub element_bytes: u64,
+    /// Whether the call runs on GPUs. A kernel on the CPU cannot wait in the middle of a move, so
+    /// its blocks share no rows.
+    pub is_on_gpu: bool,
+}
+
+impl Granule {
+    /// The granule's nominal length.
+    pub fn bytes(self) -> u64 {
+        self.elements * self.element_bytes
+    }
+
+    fn spans(self) -> u64 {
+        self.elements.div_ceil(SPAN_ELEMENTS.into())
+    }
+
+    fn span_bytes(self) -> u64 {
+        u64::from(SPAN_ELEMENTS) * self.element_bytes
+    }
+
+    /// The nominal length that a granule takes up in `area`. Packets are stored as whole spans.
+    fn bytes_in(self, area: Area) -> u64 {
+        if area == Area::Packets { self.spans() * self.span_bytes() } else { self.bytes() }
+    }
+}
 
 /// The division of one call's buffers into chunks, tiles and slices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,12 +79,15 @@ pub struct Slicing {
     pub slices: u32,
     /// The number of tiles.
     pub tiles: u32,
+    /// The number of blocks that share each row, which is a power of two.
+    pub sharers: u32,
+    /// The length of a slice, with any padding that it has in the packet area.
+    pub padded_bytes: u64,
 }
 
 impl Slicing {
     /// Divides a call among at most `clusters` clusters of `cluster` blocks for each lane. Slices
-    /// are as close to `slice_bytes` as the scratch allows. A typed program has a `granule`, and
-    /// its chunks and slices are multiples of that many bytes.
+    /// are as close to `slice_bytes` as the scratch allows. A typed program has a `granule`.
     ///
     /// Returns `None` if the scratch cannot hold even one vector for each slot, or if the call has
     /// so many tiles that the values of its flags would repeat.
@@ -51,20 +97,28 @@ impl Slicing {
         part_bytes: u64,
         (clusters, cluster): (u32, u32),
         slice_bytes: u64,
-        granule: Option<u64>,
+        granule: Option<Granule>,
     ) -> Option<Self> {
+        let granule_bytes = granule.map(Granule::bytes);
         // Longer lengths are rounded to whole cache lines, so that no two blocks share a line.
         let round = |bytes: u64| {
             let unit = if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES };
-            bytes.max(1).next_multiple_of(granule.unwrap_or(unit))
+            bytes.max(1).next_multiple_of(granule_bytes.unwrap_or(unit))
         };
         let chunk_bytes = round(part_bytes.div_ceil(program.pieces.into()));
+        let shared = granule.filter(|it| it.is_on_gpu && program.can_share_rows).and_then(|row| {
+            let lengths = (part_bytes, chunk_bytes);
+            Self::sharing_rows(program, workspace, lengths, (clusters, cluster), row)
+        });
+        if let Some(shared) = shared.filter(|it| u64::from(it.slice_bytes) <= slice_bytes) {
+            return Some(shared);
+        }
+
         let cluster = u64::from(cluster);
         let mut clusters = u64::from(clusters)
-            .clamp(1, chunk_bytes.div_ceil(granule.unwrap_or(VECTOR_BYTES) * cluster));
+            .clamp(1, chunk_bytes.div_ceil(granule_bytes.unwrap_or(VECTOR_BYTES) * cluster));
         let (slices, room) = loop {
-            let room = largest_slice(program, workspace, clusters * cluster);
-            match room - granule.map_or(0, |granule| room % granule) {
+            match largest_slice(program, workspace, clusters * cluster, granule) {
                 0 if clusters == 1 => return None,
                 0 => clusters /= 2,
                 room => break (clusters * cluster, room),
@@ -85,7 +139,50 @@ impl Slicing {
             slice_bytes: slice_bytes as u32,
             slices: slices as u32,
             tiles: tiles.try_into().ok()?,
+            sharers: 1,
+            padded_bytes: granule
+                .map_or(slice_bytes, |it| slice_bytes / it.bytes() * it.bytes_in(Area::Packets)),
         })
+    }
+
+    /// Makes one tile, in which each block has some spans of one row. Returns `None` if there are
+    /// not enough blocks for that, or if the tile does not fit in the scratch.
+    fn sharing_rows(
+        program: &RankProgram,
+        workspace: &Workspace,
+        (part_bytes, chunk_bytes): (u64, u64),
+        (clusters, cluster): (u32, u32),
+        row: Granule,
+    ) -> Option<Self> {
+        let rows = chunk_bytes / row.bytes();
+        let most = (u64::from(clusters * cluster) / rows).min(row.spans().next_power_of_two());
+        let sharers = 1 << most.checked_ilog2().filter(|&log| log > 0)?;
+        let slices = rows * sharers;
+        let slice_bytes = row.spans().div_ceil(sharers) * row.span_bytes();
+        (slices.is_multiple_of(cluster.into())
+            && slice_bytes <= largest_slice(program, workspace, slices, None))
+        .then_some(())?;
+        let slicing = Self {
+            part_bytes,
+            chunk_bytes,
+            slice_bytes: slice_bytes as u32,
+            slices: slices as u32,
+            tiles: 1,
+            sharers: sharers as u32,
+            padded_bytes: slice_bytes,
+        };
+        let reductions = u64::from(program.row_reductions);
+        let totals = u64::from(program.widest) * rows * reductions * row.spans();
+        let end = slicing.span_totals(program) + totals * SPAN_TOTAL_BYTES;
+        let can_be_numbered = reductions <= u64::from(u32::MAX >> flags::ROW_REDUCTIONS_SHIFT);
+        (can_be_numbered && end <= workspace.area_bytes(Area::Packets)).then_some(slicing)
+    }
+
+    /// The offset in the packet area of the words through which blocks that share a row exchange
+    /// their totals. Each row of each lane has a word for every span and every reduction.
+    pub fn span_totals(&self, program: &RankProgram) -> u64 {
+        let slots = program.scratch.slots_of(Area::Packets) * program.scratch.depth;
+        u64::from(slots) * u64::from(self.slices) * self.slot_bytes(program, Area::Packets)
     }
 
     /// If a part is not a whole number of vectors, returns the position in its chunk of the slice
@@ -98,23 +195,33 @@ impl Slicing {
     /// Returns the distance in bytes between consecutive slots of `area`.
     pub fn slot_bytes(&self, program: &RankProgram, area: Area) -> u64 {
         let (data, stored) = Format::of(area).unit_bytes();
-        ((u64::from(self.slice_bytes) * widening(program)).div_ceil(data) * stored)
-            .next_multiple_of(SLOT_ALIGNMENT)
+        let bytes = if area == Area::Packets { self.padded_bytes } else { self.slice_bytes.into() };
+        ((bytes * widening(program)).div_ceil(data) * stored).next_multiple_of(SLOT_ALIGNMENT)
     }
 }
 
 /// Returns the longest slice for which every area of the scratch can hold all its slots.
-fn largest_slice(program: &RankProgram, workspace: &Workspace, slices: u64) -> u64 {
+fn largest_slice(
+    program: &RankProgram,
+    workspace: &Workspace,
+    slices: u64,
+    granule: Option<Granule>,
+) -> u64 {
     let room = |(area, slots): (Area, u32)| {
         let copies = u64::from(slots) * slices * u64::from(program.scratch.depth);
         let slot_bytes = workspace.area_bytes(area).checked_div(copies)?;
         let (data, stored) = Format::of(area).unit_bytes();
-        Some(slot_bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT / stored * data / widening(program))
+        let bytes =
+            slot_bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT / stored * data / widening(program);
+        Some(granule.map_or(bytes, |it| bytes / it.bytes_in(area) * it.bytes()))
     };
     let areas = Area::STAGING.into_iter().zip(program.scratch.slots);
     let bytes = areas.filter_map(room).fold(MAX_SLICE_BYTES, u64::min);
-    let unit = if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES };
-    bytes / unit * unit
+    match granule.map(Granule::bytes) {
+        Some(unit) => (bytes / unit).min(MAX_SLICE_GRANULES) * unit,
+        None if bytes >= 1024 => bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT,
+        None => bytes / VECTOR_BYTES * VECTOR_BYTES,
+    }
 }
 
 /// The factor by which the data in a slot can be longer than a nominal slice.

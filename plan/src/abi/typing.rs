@@ -3,7 +3,7 @@
 //! The lengths in a [`Slicing`](super::Slicing) are *nominal*: they are those of chunks that have
 //! the call's type. A place of another type has as many elements, and so more bytes or fewer.
 
-use crate::{Argument, DataType, Element, Formula, Layout, Move, Operand, Place, Schedule};
+use crate::{Area, Argument, DataType, Element, Formula, Layout, Move, Operand, Place, Schedule};
 
 use super::shape::{Access, MoveShape, Routine, Typing};
 
@@ -23,12 +23,21 @@ pub const SPAN_ELEMENTS: u32 = 32 * UNIT_ELEMENTS;
 /// The bytes of a span in [`Element::ScaledFp8`].
 pub const SCALED_SPAN_BYTES: u32 = SPAN_ELEMENTS + 4 * SPAN_ELEMENTS / Element::BLOCK;
 
+/// Returns the type of a move's places, if a kernel runs the move without a formula. A typed program
+/// orders the packets of each span so that a warp's accesses to its units are coalesced. Only the
+/// code for formulas knows that order.
+pub(super) fn plain_routine(schedule: &Schedule, one: &Move) -> Option<Element> {
+    let has_packets = || one.from.iter().chain(&one.to).any(|place| place.area == Area::Packets);
+    schedule.plain_element(one).filter(|_| !(schedule.is_typed() && has_packets()))
+}
+
 impl Typing {
     pub(super) fn of(schedule: &Schedule) -> Option<Self> {
         let signature = schedule.collective.signature();
         let operands = signature.into_iter().flat_map(|it| it.operands());
         let arguments = signature.into_iter().flat_map(|it| &it.arguments);
-        schedule.is_typed().then(|| Self {
+        Demands::of(schedule).map(|demands| Self {
+            has_rows: demands.has_rows,
             has_lists: operands.clone().any(|operand| operand.layout == Layout::List),
             operands: operands.map(|operand: &Operand| operand.element).collect(),
             arguments: arguments.map(|argument: &Argument| argument.row).collect(),
@@ -46,7 +55,7 @@ impl Typing {
             Some(it) if it.operand.layout != Layout::Dense => Access::Strided(it.index),
             _ => Access::Dense,
         };
-        let entry = match schedule.plain_element(one) {
+        let entry = match plain_routine(schedule, one) {
             Some(Element::OfCall) => return shape,
             Some(element) => (shape, Routine::Plain(element)),
             None => {

@@ -114,9 +114,10 @@ pub struct OperandMemory {
     pub address: u64,
     /// The bytes from the start of one part to the start of the next.
     pub part_stride: u64,
-    /// The bytes from the start of one granule to the start of the next. A *granule* is a row, or a
-    /// span in a call without rows. No chunk and no slice cuts a granule.
+    /// The bytes from the start of one [granule](super::Granule) to the start of the next.
     pub granule_stride: u64,
+    /// The bytes from one element of a granule to the next.
+    pub element_stride: u64,
 }
 
 /// What the kernel of a typed program needs besides its [`Work`].
@@ -131,10 +132,23 @@ pub struct TypedWork {
     pub lists: [[u32; 2]; MAX_OPERANDS],
     /// The number of granules in a chunk.
     pub chunk_granules: u64,
-    /// The number of granules in a slice.
+    /// The number of granules of which a slice has elements.
     pub slice_granules: u32,
+    /// The nominal length of those granules.
+    pub granules_bytes: u32,
     /// The number of elements in a row.
     pub row: u32,
+    /// The most elements of one row that a slice has.
+    pub slice_columns: u32,
+    /// The base-2 logarithm of the number of spans that hold them, rounded up.
+    pub slice_spans_log: u32,
+    /// The base-2 logarithm of the number of blocks that share each row.
+    pub sharing: u32,
+    /// The offset in the workspace of the [totals](super::Slicing::span_totals) of shared rows, for
+    /// calls that use the first half.
+    pub span_totals: u32,
+    /// The bytes that each shared row has there.
+    pub row_totals_bytes: u32,
     /// A bit for each argument that is passed by value.
     pub by_value: u32,
     /// Whether the call may use the aligned entry point. Only the host reads this.

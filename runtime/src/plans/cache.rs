@@ -1,5 +1,6 @@
 //! The plans that a communicator has made, by the keys of their calls.
 
+use hocket_plan::Protocol;
 use hocket_plan::abi::{CollectiveLaunch, RankProgram, Tensor, TypedWork};
 use rustc_hash::FxHashMap;
 
@@ -14,6 +15,7 @@ use crate::calls::{Arguments, Call, Defaults, View};
 use crate::error::Error;
 use crate::programs::Choice;
 use crate::resources::Resources;
+use crate::tuning::Tuning;
 
 /// A position in a [`PlanCache`].
 #[derive(Clone, Copy, Default)]
@@ -124,6 +126,24 @@ impl PlanCache {
             arguments,
             (typed, &mut self.tensors),
         )?;
+        let mut found = self.find_key(resources, key, on_miss)?;
+        // The selection does not know the length of a row, and flags have little scratch.
+        if let Some(id) = found.filter(|_| operands.row > 0 && key.tuning.protocol.is_none())
+            && self.plans[id.0].lacks_room_for_row(resources, &operands)
+        {
+            let tuning = Tuning { protocol: Some(Protocol::Bulk), ..key.tuning };
+            found = self.find_key(resources, CallKey { tuning, ..key }, on_miss)?;
+        }
+        Ok(found.map(|id| (id, operands)))
+    }
+
+    #[inline]
+    fn find_key(
+        &mut self,
+        resources: &Resources,
+        key: CallKey,
+        on_miss: OnMiss,
+    ) -> Result<Option<PlanId>, PlanError> {
         if self.plans.get(self.latest.0).is_none_or(|latest| *latest.key() != key) {
             self.latest = match (self.by_key.get(&key), on_miss) {
                 (Some(&id), _) => id,
@@ -131,7 +151,7 @@ impl PlanCache {
                 (None, OnMiss::Return) => return Ok(None),
             };
         }
-        Ok(Some((self.latest, operands)))
+        Ok(Some(self.latest))
     }
 
     #[cold]

@@ -1,7 +1,7 @@
 //! Checks a call, and works out the key under which its plan is cached.
 
-use hocket_plan::abi::{Tensor, TypedWork, UNIT_ELEMENTS};
-use hocket_plan::{Collective, DataType, Kind, Operator, Protocol, Rank, Registered};
+use hocket_plan::abi::{Tensor, TypedWork};
+use hocket_plan::{Collective, DataType, Kind, Operator, Rank, Registered};
 
 use super::algorithms::{AlgorithmId, NamedAlgorithms};
 use super::error::PlanError;
@@ -76,16 +76,7 @@ impl CallKey {
         check_operator(operator, kind, call, operands.data_type)?;
 
         let parts = collective.parts();
-        let mut tuning = Tuning { timeout: None, ..call.tuning_over(&defaults.tuning) };
-        // A thread's elements of a row must be whole packets.
-        if !arguments.row.is_multiple_of(UNIT_ELEMENTS as usize)
-            && *tuning.protocol.get_or_insert(Protocol::Bulk) != Protocol::Bulk
-        {
-            let why = format!(
-                "only the bulk protocol takes rows that are no multiple of {UNIT_ELEMENTS}"
-            );
-            return Err(Error::Usage(why).into());
-        }
+        let tuning = Tuning { timeout: None, ..call.tuning_over(&defaults.tuning) };
         let key = Self {
             kind,
             algorithm,

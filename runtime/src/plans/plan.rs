@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use hocket_plan::abi::{CollectiveLaunch, Slicing, Staging, VECTOR_BYTES, Work, Workspace};
+use hocket_plan::abi::{
+    CollectiveLaunch, Granule, Slicing, Staging, VECTOR_BYTES, Work, Workspace,
+};
 use hocket_plan::{Area, Engine};
 
 use super::key::CallKey;
@@ -23,13 +25,13 @@ pub struct Plan {
     /// The parameters for the size of the latest call, without its buffers. Most calls repeat a
     /// size, and so only have to copy these.
     latest: Work,
-    /// The bytes of a granule in the latest call, if the program is typed.
-    granule: Option<u64>,
+    /// The slicing and the granule of the latest call, if the program is typed.
+    typed: Option<(Slicing, Granule)>,
 }
 
 impl Plan {
     pub(super) fn new(key: CallKey, loaded: Arc<Loaded>, choice: Choice) -> Self {
-        Self { key, loaded, choice, latest: Work::default(), granule: None }
+        Self { key, loaded, choice, latest: Work::default(), typed: None }
     }
 
     pub(super) fn key(&self) -> &CallKey {
@@ -49,6 +51,13 @@ impl Plan {
         self.key.tuning.cluster.unwrap_or(1)
     }
 
+    /// Whether the scratch is too small for a tile with just one of the call's rows.
+    pub(super) fn lacks_room_for_row(&self, resources: &Resources, operands: &Operands) -> bool {
+        let (program, layout) = (&self.loaded.program, resources.layout());
+        let granule = program.demands.and_then(|it| typed::granule(it, operands, false).ok());
+        granule.is_some() && Slicing::new(program, layout, 0, (1, 1), 0, granule).is_none()
+    }
+
     /// Writes the kernel parameters for one call to `work`. A call with no elements runs like any
     /// other, so that it is noticed if a peer's call does have elements.
     #[inline]
@@ -60,12 +69,14 @@ impl Plan {
         launch: &mut CollectiveLaunch,
     ) -> Result<()> {
         let (program, work) = (&self.loaded.program, &mut launch.work);
-        let granule = program.demands.map(|it| typed::granule_bytes(it, operands)).transpose()?;
-        if (self.latest.part_bytes, self.granule) != (operands.part_bytes, granule)
+        let granule = |demands| typed::granule(demands, operands, resources.hardware().gpus > 0);
+        let granule = program.demands.map(granule).transpose()?;
+        if (self.latest.part_bytes, self.typed.map(|it| it.1)) != (operands.part_bytes, granule)
             || self.latest.tiles == 0
         {
             let slicing = self.slice(operands.part_bytes, granule, resources.layout())?;
-            (self.latest, self.granule) = (self.work_for(resources, &slicing), granule);
+            self.latest = self.work_for(resources, &slicing);
+            self.typed = granule.map(|granule| (slicing, granule));
         }
         *work = self.latest;
         if let Some(factor) = call.factor {
@@ -97,12 +108,19 @@ impl Plan {
         }
         work.fingerprint =
             (digest((work.fingerprint, work.regions, work.window_offsets)) >> 32) as u32;
-        granule.inspect(|&granule| typed::complete(launch, program, operands, granule));
+        if let Some((slicing, granule)) = &self.typed {
+            typed::complete(launch, program, operands, (slicing, *granule), resources.layout());
+        }
         Ok(())
     }
 
     /// Divides a part of this size among blocks and tiles, so that it fits in the scratch memory.
-    fn slice(&self, part_bytes: u64, granule: Option<u64>, layout: &Workspace) -> Result<Slicing> {
+    fn slice(
+        &self,
+        part_bytes: u64,
+        granule: Option<Granule>,
+        layout: &Workspace,
+    ) -> Result<Slicing> {
         let (program, choice, cluster) = (&self.loaded.program, &self.choice, self.cluster());
         let unit = program.widest * cluster;
         let least = match choice.engine {
@@ -113,7 +131,7 @@ impl Plan {
         // unless there are too few elements to give each block some.
         let keeps_forced_blocks = |slicing: &Slicing| {
             slicing.slices >= least * cluster
-                || u64::from(slicing.slices) * granule.unwrap_or(VECTOR_BYTES)
+                || u64::from(slicing.slices) * granule.map_or(VECTOR_BYTES, Granule::bytes)
                     >= slicing.chunk_bytes
         };
         let slice = |clusters| {

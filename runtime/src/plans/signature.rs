@@ -121,7 +121,8 @@ impl Passed<'_> {
         }
         let bytes = |elements: usize| (elements * view.data_type().bytes()) as u64;
         let (part_stride, granule_stride) = (bytes(part_stride), bytes(granule_stride));
-        Ok((count, OperandMemory { address: view.address(), part_stride, granule_stride }))
+        let (address, element_stride) = (view.address(), bytes((*layout != Layout::PerRow).into()));
+        Ok((count, OperandMemory { address, part_stride, granule_stride, element_stride }))
     }
 
     /// Does the same as [`Self::locate`] for a list, whose tensors it adds to `all`.
@@ -149,7 +150,7 @@ impl Passed<'_> {
             ));
         }
         let (part_stride, granule_stride) = (1 << Tensor::PART_SHIFT, granule as u64);
-        Ok((count, OperandMemory { address: 0, part_stride, granule_stride }))
+        Ok((count, OperandMemory { address: 0, part_stride, granule_stride, element_stride: 1 }))
     }
 }
 

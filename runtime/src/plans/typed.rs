@@ -1,20 +1,22 @@
 //! Checks a call against what a typed program demands, and completes the kernel's parameters.
 
+use hocket_plan::Area;
 use hocket_plan::abi::{
-    CollectiveLaunch, Demands, MAX_REDUCED_ROW, RankProgram, SPAN_ELEMENTS, VECTOR_BYTES,
+    CollectiveLaunch, Demands, Granule, MAX_REDUCED_ROW, RankProgram, SPAN_ELEMENTS,
+    SPAN_TOTAL_BYTES, Slicing, VECTOR_BYTES, Workspace,
 };
 
 use super::operands::Operands;
 use crate::digest::digest;
 use crate::error::{Result, usage};
 
-/// Returns the nominal bytes that no chunk and no slice of the call may cut.
-pub fn granule_bytes(demands: Demands, operands: &Operands) -> Result<u64> {
+pub fn granule(demands: Demands, operands: &Operands, is_on_gpu: bool) -> Result<Granule> {
     let (row, size) = (operands.row as u64, operands.data_type.bytes() as u64);
+    let granule = |elements| Granule { elements, element_bytes: size, is_on_gpu };
     let count = operands.part_bytes / size;
     match row {
         0 if demands.has_rows => usage("this collective needs the length of a row"),
-        0 => Ok(u64::from(SPAN_ELEMENTS) * size),
+        0 => Ok(granule(SPAN_ELEMENTS.into())),
         _ if !count.is_multiple_of(row) => {
             usage(format!("a part of {count} elements would cut a row of {row} in two"))
         }
@@ -24,7 +26,7 @@ pub fn granule_bytes(demands: Demands, operands: &Operands) -> Result<u64> {
         _ if demands.has_blocks && !row.is_multiple_of(SPAN_ELEMENTS.into()) => usage(format!(
             "scaled blocks need rows that are a multiple of {SPAN_ELEMENTS} elements"
         )),
-        _ => Ok(row * size),
+        _ => Ok(granule(row)),
     }
 }
 
@@ -33,12 +35,25 @@ pub fn complete(
     launch: &mut CollectiveLaunch,
     program: &RankProgram,
     operands: &Operands,
-    granule: u64,
+    (slicing, granule): (&Slicing, Granule),
+    layout: &Workspace,
 ) {
     let CollectiveLaunch { work, typed } = launch;
+    let (slice_bytes, granule_bytes) = (u64::from(slicing.slice_bytes), granule.bytes());
+    let slice_granules = slice_bytes.div_ceil(granule_bytes);
     typed.row = operands.row as u32;
-    typed.chunk_granules = work.chunk_bytes / granule;
-    typed.slice_granules = (u64::from(work.slice_bytes) / granule) as u32;
+    typed.chunk_granules = slicing.chunk_bytes / granule_bytes;
+    typed.slice_granules = slice_granules as u32;
+    typed.granules_bytes = (slice_granules * granule_bytes) as u32;
+    typed.slice_columns = (slice_bytes / granule.element_bytes).min(granule.elements) as u32;
+    typed.slice_spans_log = typed.slice_columns.div_ceil(SPAN_ELEMENTS).next_power_of_two().ilog2();
+    typed.sharing = slicing.sharers.ilog2();
+    if slicing.sharers > 1 {
+        let totals = typed.row.div_ceil(SPAN_ELEMENTS) * program.row_reductions;
+        typed.row_totals_bytes = totals * SPAN_TOTAL_BYTES as u32;
+        typed.span_totals =
+            (layout.area_offset(Area::Packets) + slicing.span_totals(program)) as u32;
+    }
 
     // Chunks of one-byte elements have to be whole vectors too.
     let vector = VECTOR_BYTES * operands.data_type.bytes() as u64;
@@ -47,7 +62,7 @@ pub fn complete(
         None => (work.input | work.output).is_multiple_of(VECTOR_BYTES),
     };
     typed.is_aligned =
-        (are_buffers_aligned && (work.part_bytes | granule).is_multiple_of(vector)).into();
+        (are_buffers_aligned && (work.part_bytes | granule_bytes).is_multiple_of(vector)).into();
     work.uses_multicast &= typed.is_aligned;
 
     // Ranks that pass different scalars would end with different results.

@@ -1,6 +1,6 @@
 //! Programs with types and formulas, on virtual machines.
 
-use hocket::{DataType, Protocol};
+use hocket::{Arguments, Call, DataType, Protocol};
 
 use super::{TWO_NODES, on_machine};
 use crate::formulas::{Case, check_case};
@@ -11,10 +11,11 @@ fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
     on_machine(topology, &[], |communicator| {
         for algorithm in typed_algorithms().filter(|it| is_wanted(it.name())) {
             for &protocol in protocols(communicator) {
-                // Only the bulk protocol takes rows of odd length.
-                let (row, offset) = if protocol == Protocol::Bulk { (301, 1) } else { (768, 0) };
+                let (row, offset) = if protocol == Protocol::Lines { (301, 1) } else { (1280, 0) };
                 let case = Case { protocol, row, offset, rows: 5, ..Case::new(DataType::Bf16) };
                 check_case(communicator, &algorithm, case)?;
+                // Several blocks share each row.
+                check_case(communicator, &algorithm, Case { rows: 2, blocks: 4, ..case })?;
             }
         }
         Ok(())
@@ -60,4 +61,26 @@ fn random_formulas_agree_with_their_definitions() {
 #[ignore = "exhaustive"]
 fn lists_of_tensors_stay_in_bounds() {
     on_machine("gb200-nvl72:1", &[], crate::formulas::scatter_and_gather_lists);
+}
+
+#[test]
+fn a_row_that_is_too_long_for_packets_takes_another_protocol() {
+    on_machine("dgx-h100:1", &[], |communicator| {
+        let buffers = [(); 4].map(|()| communicator.allocate(DataType::F32, 1 << 15).unwrap());
+        let mut protocol = |row: usize| {
+            let [data, residual, _, total] = buffers.each_ref().map(|it| it.slice(0..1 << 15));
+            let named = [
+                ("residual", residual.into()),
+                ("new_residual", total.into()),
+                ("weight", buffers[2].slice(0..row).into()),
+                ("eps", 0.5.into()),
+            ];
+            let (call, arguments) =
+                (Call::algorithm("allreduce_rmsnorm_two_shot"), Arguments { row, named: &named });
+            let choice = communicator.choice_with(&call, Some(data), Some(data), &arguments);
+            choice.map(|choice| choice.recipe.target.protocol)
+        };
+        assert_eq!([protocol(4096)?, protocol(1 << 15)?], [Protocol::Packets, Protocol::Bulk]);
+        Ok(())
+    });
 }

@@ -28,10 +28,6 @@ const ROUNDED_UP: f64 = 1.0 + 1e-10;
 /// far more than too many.
 const SWITCHED_ACCESS: f64 = 4.0;
 
-/// A thread that applies a formula has several consecutive packets, so each of a warp's accesses
-/// uses only part of the sectors that it touches. Such a move takes this many times as long.
-const SPREAD_PACKETS: f32 = 2.0;
-
 /// Collects the costs of all steps of a schedule, one step at a time.
 pub struct Demands<'a> {
     schedule: &'a Schedule,
@@ -100,12 +96,9 @@ impl<'a> Demands<'a> {
         for one in step.moves.iter().filter(|one| !schedule.crosses_network(rank, one)) {
             let shape = MoveShape::of(one);
             shapes.extend((!shapes.contains(&shape)).then_some(shape));
-            let (before, least) = (cost.per_byte, cost.per_byte + self.over_links(rank, one));
+            let least = cost.per_byte + self.over_links(rank, one);
             farthest_read = farthest_read.max(self.read(routes, rank, one, &mut cost)?);
             farthest_write = farthest_write.max(self.write(routes, rank, one, &mut cost)?);
-            if shape.format == Format::Packets && schedule.plain_element(one).is_none() {
-                cost.per_byte += (SPREAD_PACKETS - 1.0) * (cost.per_byte - before);
-            }
             cost.per_byte = cost.per_byte.max(least);
         }
         let far = step.moves.iter().filter(|one| schedule.crosses_network(rank, one));

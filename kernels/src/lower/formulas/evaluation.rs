@@ -1,4 +1,4 @@
-//! Computes nodes of a formula for one span.
+//! Computes nodes of a formula for the spans of one strip.
 //!
 //! A node that has a type is held as the words in which it would be stored, so a copy keeps all its
 //! bits. Any other node is held as a vector of f32.
@@ -10,7 +10,9 @@ use hocket_plan::{Element, Formula, Node, NodeId, Operator, Primitive};
 use inkwell::FloatPredicate;
 use inkwell::values::InstructionOpcode as Opcode;
 
-use super::accesses::{Accesses, Place, Span};
+use super::Context;
+use super::accesses::{Accesses, Held, Place};
+use super::teams::Strip;
 use super::warp::{PerThread, Warp};
 use crate::ir::Val;
 use crate::lower::arithmetic::{Arithmetic, Scalars};
@@ -42,20 +44,93 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         Self { accesses, formula, sources: sources.zip(from).zip(0..).map(place).collect() }
     }
 
-    pub fn warp(&self) -> Warp<'k, 'a> {
-        Warp(self.accesses.block)
+    fn warp(&self) -> Warp<'k, 'a> {
+        self.accesses.0.warp()
     }
 
-    /// Adds the `wanted` nodes to `known`, which must have the reductions along rows that they
-    /// need.
-    pub fn compute(&self, span: Span<'a>, wanted: &[NodeId], known: &mut Known<'a>) {
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..self.formula.nodes.len()).map(NodeId::at)
+    }
+
+    /// The type of a node's elements, if it is an argument that is a row.
+    fn row_argument(&self, id: NodeId) -> Option<Element> {
+        let Primitive::Argument(at) = self.node(id).0 else { return None };
+        self.accesses.0.variant.shape().typing()?.arguments[usize::from(at)]
+    }
+
+    pub fn is_row_argument(&self, id: NodeId) -> bool {
+        self.row_argument(id).is_some()
+    }
+
+    /// The nodes that have the same value all along a row.
+    pub fn uniform_nodes(&self) -> impl Iterator<Item = NodeId> {
+        let mut uniform = BTreeSet::new();
+        for id in self.nodes() {
+            let Node(primitive, operands) = self.node(id);
+            let is_uniform = match primitive {
+                Primitive::Argument(_) => !self.is_row_argument(id),
+                _ => primitive.is_row_uniform(operands.iter().all(|it| uniform.contains(it)), None),
+            };
+            uniform.extend(is_uniform.then_some(id));
+        }
+        uniform.into_iter()
+    }
+
+    /// The registers that a thread needs to read one unit of every source.
+    pub fn source_registers(&self) -> u32 {
+        self.sources.values().map(|&place| self.accesses.registers(place)).sum::<u32>().max(1)
+    }
+
+    /// Adds the `wanted` nodes to what is known of each span. The reductions along rows that they
+    /// need must be known. Sources are read ahead of their use for as long as they fit in
+    /// `registers`.
+    pub fn compute(
+        &self,
+        strip: Strip<'a>,
+        wanted: &[NodeId],
+        known: &mut [Known<'a>],
+        registers: u32,
+    ) {
+        let at_once = (registers / self.source_registers()).max(1);
+        for (known, first) in
+            known.chunks_mut(at_once as usize).zip((0..).step_by(at_once as usize))
+        {
+            let spans = strip.part(first, known.len() as u32);
+            if spans.spans > 1 {
+                self.read_ahead(spans, wanted, known);
+            }
+            for (known, index) in known.iter_mut().zip(0..) {
+                self.compute_span(spans.part(index, 1), wanted, known, registers);
+            }
+        }
+    }
+
+    /// Reads all sources that `wanted` needs, in all spans at once.
+    fn read_ahead(&self, strip: Strip<'a>, wanted: &[NodeId], known: &mut [Known<'a>]) {
+        let needed = self.needed(wanted, &known[0]).into_iter();
+        let (ids, places): (Vec<_>, Vec<_>) =
+            needed.filter_map(|id| Some((id, *self.sources.get(&id)?))).unzip();
+        let all =
+            self.warp().map_lists(|thread| self.accesses.read(strip, thread, &places).concat());
+        for (id, spans) in ids.into_iter().zip(all.chunks(known.len())) {
+            known.iter_mut().zip(spans).for_each(|(known, own)| _ = known.insert(id, own.clone()));
+        }
+    }
+
+    fn compute_span(
+        &self,
+        span: Strip<'a>,
+        wanted: &[NodeId],
+        known: &mut Known<'a>,
+        registers: u32,
+    ) {
         for id in self.needed(wanted, known) {
             if let Node(Primitive::Round(Element::ScaledFp8), operands) = self.node(id) {
-                self.compute_in_threads(span, operands, known);
+                self.compute_in_threads(span, operands, known, registers);
                 known.insert(id, self.quantise(span, operands[0], known));
             }
         }
-        self.compute_in_threads(span, wanted, known);
+        self.compute_in_threads(span, wanted, known, registers);
     }
 
     pub fn node(&self, id: NodeId) -> &'k Node {
@@ -74,12 +149,17 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     /// Computes nodes for which no thread needs another.
-    fn compute_in_threads(&self, span: Span<'a>, wanted: &[NodeId], known: &mut Known<'a>) {
+    fn compute_in_threads(
+        &self,
+        span: Strip<'a>,
+        wanted: &[NodeId],
+        known: &mut Known<'a>,
+        most_registers: u32,
+    ) {
         let needed = self.needed(wanted, known);
         let wanted: Vec<_> = needed.iter().copied().filter(|id| wanted.contains(id)).collect();
-        let mut lengths = Vec::new();
-        let results = self.warp().map_all(|thread| {
-            let mut values: BTreeMap<NodeId, Vec<Val>> = BTreeMap::new();
+        let results = self.warp().map_lists(|thread| {
+            let mut values: BTreeMap<NodeId, Held> = BTreeMap::new();
             for &id in &needed {
                 if values.contains_key(&id) {
                     continue;
@@ -90,10 +170,12 @@ impl<'k, 'a> Evaluator<'k, 'a> {
                     let mut registers = 0;
                     let fits = |&(_, place): &(NodeId, Place)| {
                         registers += self.accesses.registers(place);
-                        registers <= span.registers.max(self.accesses.registers(place))
+                        registers <= most_registers.max(self.accesses.registers(place))
                     };
                     let (ids, places): (Vec<_>, Vec<_>) = next.take_while(fits).unzip();
-                    values.extend(ids.into_iter().zip(self.accesses.read(span, thread, &places)));
+                    values.extend(
+                        ids.into_iter().zip(self.accesses.read(span, thread, &places).concat()),
+                    );
                     continue;
                 }
                 let Node(primitive, operands) = self.node(id);
@@ -104,17 +186,13 @@ impl<'k, 'a> Evaluator<'k, 'a> {
                 let operands: Vec<_> = operands.iter().map(operand).collect();
                 values.insert(id, vec![self.apply(*primitive, &operands, span, thread)]);
             }
-            lengths.extend(wanted.iter().map(|id| values[id].len()));
-            wanted.iter().flat_map(|id| values[id].clone()).collect()
+            wanted.iter().map(|id| values[id].clone()).collect()
         });
-        let mut results = results.into_iter();
-        for (id, length) in wanted.into_iter().zip(lengths) {
-            known.insert(id, results.by_ref().take(length).collect());
-        }
+        known.extend(wanted.into_iter().zip(results));
     }
 
     /// Returns a known node as one thread holds it.
-    pub fn held(&self, id: NodeId, known: &Known<'a>, thread: Val<'a>) -> Vec<Val<'a>> {
+    pub fn held(&self, id: NodeId, known: &Known<'a>, thread: Val<'a>) -> Held<'a> {
         known[&id].iter().map(|&value| self.warp().own(value, thread)).collect()
     }
 
@@ -124,7 +202,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn decode(&self, id: NodeId, held: &[Val<'a>], thread: Val<'a>) -> Val<'a> {
-        match (self.formula.element_of(id), held) {
+        match (self.formula.element_of(id).or(self.row_argument(id)), held) {
             (Some(element), &[words, scales]) => {
                 let scale = thread
                     .below(u64::from(THREADS_IN_BLOCK))
@@ -137,7 +215,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn as_f32(&self, bits: Val<'a>) -> Val<'a> {
-        bits.reinterpret(self.accesses.block.ir.f32(0.0).ty())
+        bits.reinterpret(self.accesses.0.block.ir.f32(0.0).ty())
     }
 
     /// Fills a unit with one number.
@@ -146,13 +224,13 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn arithmetic(&self, element: Element) -> Arithmetic<'k, 'a> {
-        let (block, data_type) = (self.accesses.block, self.accesses.data_type(element));
+        let (block, data_type) = (self.accesses.0.block, self.accesses.data_type(element));
         let scalars = Scalars { ranks: block.ir.u32(1), factor: block.ir.u64(0) };
         Arithmetic::new(block, (data_type, Operator::Sum), scalars)
     }
 
     fn widen(&self, element: Element, words: Val<'a>) -> Val<'a> {
-        let parts = self.arithmetic(element).start(words, self.accesses.block.ir.u32(0));
+        let parts = self.arithmetic(element).start(words, self.accesses.0.block.ir.u32(0));
         let count = parts.len() as u32;
         let elements = (0..UNIT_ELEMENTS).map(|at| parts[(at % count) as usize].lane(at / count));
         Val::join(&elements.collect::<Vec<_>>())
@@ -164,17 +242,17 @@ impl<'k, 'a> Evaluator<'k, 'a> {
             Val::join(&all[first..].iter().copied().step_by(count).collect::<Vec<_>>())
         };
         self.arithmetic(element)
-            .finish((0..count).map(part).collect(), self.accesses.block.ir.u32(0))
+            .finish((0..count).map(part).collect(), self.accesses.0.block.ir.u32(0))
     }
 
     fn apply(
         &self,
         primitive: Primitive,
         all: &[Val<'a>],
-        span: Span<'a>,
+        span: Strip<'a>,
         thread: Val<'a>,
     ) -> Val<'a> {
-        let (block, variant) = (self.accesses.block, self.accesses.variant);
+        let Context { block, variant, .. } = self.accesses.0;
         let ir = block.ir;
         match (primitive, variant.operator()) {
             (Primitive::Constant(number), _) => self.repeated(ir.f32(number.into())),
@@ -207,11 +285,11 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         }
     }
 
-    fn argument(&self, at: u8, span: Span<'a>, thread: Val<'a>) -> Val<'a> {
-        let (block, variant) = (self.accesses.block, self.accesses.variant);
+    fn argument(&self, at: u8, span: Strip<'a>, thread: Val<'a>) -> Val<'a> {
+        let Context { block, variant, .. } = self.accesses.0;
         let typing = variant.shape().typing().expect("only a typed program has formulas");
         if let Some(element) = typing.arguments[usize::from(at)] {
-            return self.widen(element, self.accesses.read_row(span, thread, at, element));
+            return self.accesses.read_row(span, thread, at, element);
         }
         let (word, is_value) =
             (parameters::argument(block, at), typed_work!(block, by_value).has(1 << at));
@@ -219,34 +297,40 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         self.repeated(self.as_f32(is_value.select(word.narrow(), loaded)))
     }
 
-    /// Replaces a thread's elements that lie beyond the end of the row.
-    pub fn masked(
+    /// Combines the elements of a unit in a tree. Those beyond the `remaining` ones count as
+    /// `neutral`.
+    pub fn fold_unit(
         &self,
         floats: Val<'a>,
-        filler: f32,
-        span: Span<'a>,
-        thread: Val<'a>,
-    ) -> Vec<Val<'a>> {
-        let (remaining, is_aligned) = (span.remaining(thread), self.accesses.variant.is_aligned());
-        let exists = |at: u64| remaining.at_least(if is_aligned { 1 } else { at + 1 });
-        let mask = |(element, at)| exists(at).select(element, f64::from(filler));
-        floats.split().into_iter().zip(0..).map(mask).collect()
+        remaining: Val<'a>,
+        neutral: f32,
+        combine: impl Fn(Val<'a>, Val<'a>) -> Val<'a>,
+    ) -> Val<'a> {
+        let mask = |(number, at)| remaining.at_least(at).select(number, f64::from(neutral));
+        let mut level = floats.split();
+        // An aligned unit exists either whole or not at all.
+        if !self.accesses.0.variant.is_aligned() {
+            level = level.into_iter().zip(1..).map(mask).collect();
+        }
+        while level.len() > 1 {
+            level = level.chunks(2).map(|pair| combine(pair[0], pair[1])).collect();
+        }
+        mask((level[0], 1))
     }
 
     /// Rounds a known node to scaled blocks. An element that is not finite becomes a NaN, and has
     /// no effect on its block's scale.
-    fn quantise(&self, span: Span<'a>, id: NodeId, known: &Known<'a>) -> Vec<PerThread<'a>> {
-        let (ir, warp) = (self.accesses.block.ir, self.warp());
+    fn quantise(&self, span: Strip<'a>, id: NodeId, known: &Known<'a>) -> Vec<PerThread<'a>> {
+        let (ir, warp) = (self.accesses.0.block.ir, self.warp());
         let greater = |a, b| ir.intrinsic("llvm.maxnum", &[a, b]);
-        let own =
-            |thread| Val::join(&self.masked(self.floats(id, known, thread), 0.0, span, thread));
+        let own = |thread| self.floats(id, known, thread);
         let magnitudes = |floats| ir.intrinsic("llvm.fabs", &[floats]);
         let is_finite =
             |floats| magnitudes(floats).compare_floats(FloatPredicate::OLT, f64::INFINITY);
         let greatest = warp.map(|thread| {
             let floats = own(thread);
             let finite = is_finite(floats).select(magnitudes(floats), 0.0);
-            finite.split().into_iter().reduce(greater).expect("a unit has elements")
+            self.fold_unit(finite, span.remaining(0, thread), 0.0, greater)
         });
         let greatest = warp.fold(greatest, THREADS_IN_BLOCK, greater);
         let scale = warp.map(|thread| {

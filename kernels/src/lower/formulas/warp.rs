@@ -55,6 +55,21 @@ impl<'a> Warp<'_, 'a> {
         arrays
     }
 
+    /// Does the same as [`Self::map_all`] for several lists of results.
+    pub fn map_lists(
+        self,
+        body: impl FnOnce(Val<'a>) -> Vec<Vec<Val<'a>>>,
+    ) -> Vec<Vec<PerThread<'a>>> {
+        let mut lengths = Vec::new();
+        let all = self.map_all(|thread| {
+            let lists = body(thread);
+            lengths.extend(lists.iter().map(Vec::len));
+            lists.concat()
+        });
+        let mut all = all.into_iter();
+        lengths.into_iter().map(|length| all.by_ref().take(length).collect()).collect()
+    }
+
     pub fn map(self, body: impl FnOnce(Val<'a>) -> Val<'a>) -> PerThread<'a> {
         self.map_all(|thread| vec![body(thread)])[0]
     }

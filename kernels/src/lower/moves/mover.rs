@@ -18,7 +18,7 @@ use crate::ir::Val;
 use crate::lower::arithmetic::{Reduction, Scalars};
 use crate::lower::block::ThreadBlock;
 use crate::lower::call_state::CallState;
-use crate::lower::formulas::FormulaMover;
+use crate::lower::formulas::{Context, FormulaMover};
 use crate::lower::multicast::Multicast;
 use crate::lower::page::{Batch, Page, Resolved};
 use crate::lower::parameters::work;
@@ -112,10 +112,13 @@ impl<'k, 'a> Mover<'k, 'a> {
                 Mover { variant, ..*self }.run_plain(shape, batch);
             }
             Some(Routine::Formula { formula, from, to }) => {
-                let flag = self.flags.flag(self.block, batch, batch.first);
-                let places = (&from[..], &to[..]);
-                FormulaMover::new(self.block, self.variant, self.waiter, formula, places, flag)
-                    .run(batch);
+                let FlagSource::Clock(call) = self.flags else {
+                    unreachable!("only a schedule has formulas")
+                };
+                let (&Self { block, variant, waiter, .. }, half) = (self, call.half());
+                let flag = self.flags.flag(block, batch, batch.first);
+                let context = Context { block, variant, waiter, flag, half };
+                FormulaMover::new(context, formula, from, to).run(batch);
             }
         }
     }
