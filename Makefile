@@ -46,8 +46,9 @@ target/venv/bin/maturin:
 	python3 -m venv target/venv
 	$(VENV)/pip install -q 'maturin==1.*'
 
-target/venv/has-packages: | target/venv/bin/maturin
-	$(VENV)/pip install -q 'ruff==0.17.*' 'mypy==2.5.*' pytest numpy matplotlib 'torch==2.16.*'
+target/venv/has-packages: Makefile | target/venv/bin/maturin
+	$(VENV)/pip install -q 'ruff==0.17.*' 'mypy==2.5.*' pytest numpy matplotlib 'torch==2.16.*' \
+		'transformers==5.17.*'
 	touch $@
 
 # Tools are scripts without an extension.

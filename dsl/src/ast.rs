@@ -167,7 +167,7 @@ pub struct Declaration {
 pub enum Role {
     Operand { parts: Expr, is_output: bool, layout: Layout, is_same: bool },
     Row,
-    Scalar,
+    Scalar { default: Option<f32> },
 }
 
 #[derive(Debug)]

@@ -28,11 +28,13 @@ pub fn element(word: &Name) -> Result<Element, Diagnostic> {
     })
 }
 
-/// `parts` is the number in square brackets, and `words` are those after the colon.
+/// `parts` is the number in square brackets, and `words` are those after the colon. `default`
+/// is the number after an equals sign.
 pub fn declare(
     name: Name,
     parts: Option<Expr>,
     words: &[Name],
+    default: Option<f32>,
     is_output: bool,
 ) -> Result<Declaration, Diagnostic> {
     let (mut own_element, mut layout, mut is_same, mut argument) = (None, None, false, None);
@@ -42,7 +44,7 @@ pub fn declare(
             (_, Some(named), Some(_)) => layout.replace(named).is_some(),
             ("same", _, Some(_)) => std::mem::replace(&mut is_same, true),
             ("row", _, None) => argument.replace(Role::Row).is_some(),
-            ("scalar", _, None) => argument.replace(Role::Scalar).is_some(),
+            ("scalar", _, None) => argument.replace(Role::Scalar { default }).is_some(),
             ("row" | "scalar", ..) => {
                 return fail(word, format!("a {} has no parts", word.text), "remove the brackets");
             }
@@ -58,10 +60,16 @@ pub fn declare(
         }
     }
     let role = match (parts, argument) {
+        (_, None | Some(Role::Row)) if default.is_some() => {
+            return fail(&name, "only a scalar can have a default", "remove the number");
+        }
+        _ if default.is_some_and(|number| !number.is_finite()) => {
+            return fail(&name, "the default is too large for an f32", "");
+        }
         (Some(parts), _) => {
             Role::Operand { parts, is_output, layout: layout.unwrap_or_default(), is_same }
         }
-        (None, Some(Role::Scalar)) if own_element.is_some_and(|it| it != Element::F32) => {
+        (None, Some(Role::Scalar { .. })) if own_element.is_some_and(|it| it != Element::F32) => {
             return fail(&name, "a scalar is always an f32", "remove its type");
         }
         (None, Some(role)) if !is_output => role,

@@ -133,8 +133,10 @@ impl Builder {
             let name = self.name(next(&mut parts));
             let size = parts.next_if(|part| part.as_rule() == Rule::expression);
             let size = size.map(|size| self.expression(size)).transpose()?;
-            let words = parts.map(|word| self.name(word)).collect_vec();
-            declarations::declare(name, size, &words, is_output)
+            let words = parts.peeking_take_while(|part| part.as_rule() == Rule::name);
+            let words = words.map(|word| self.name(word)).collect_vec();
+            let default = parts.next().map(|it| it.as_str().parse().expect("it is a number"));
+            declarations::declare(name, size, &words, default, is_output)
         };
         children(pair).map(declaration).collect()
     }

@@ -350,6 +350,24 @@ impl Algorithm {
         }
     }
 
+    /// The name of the collective that the algorithm computes.
+    #[doc(hidden)]
+    pub fn collective_name(&self) -> String {
+        match (self.kind(), &self.0) {
+            (Some(kind), _) => kind.to_string(),
+            (None, Source::Program(program, _)) => program.collective_name().into(),
+            (None, _) => self.name().into(),
+        }
+    }
+
+    /// Whether this is the definition of a collective with a signature. A call that names it is run
+    /// by the fastest algorithm for that collective.
+    #[doc(hidden)]
+    pub fn stands_for_collective(&self, target: &Target) -> bool {
+        let is_own = |it: Collective| it.signature().is_some() && it.name() == self.name();
+        self.compiled().is_none() && self.collective(target).is_ok_and(is_own)
+    }
+
     /// Whether a call that names `definition` may be run by this algorithm instead. That is so if
     /// `definition` is a collective with a signature, and this algorithm computes it.
     pub(crate) fn implements(&self, definition: &Self, target: &Target) -> bool {

@@ -60,6 +60,11 @@ impl Library {
         self
     }
 
+    /// Finds the algorithm that a call of this name asks for.
+    pub fn algorithm(&self, name: &str) -> Result<Algorithm, Error> {
+        self.just_in_time().algorithm(name, false)
+    }
+
     /// Chooses how to run calls by a selection table, such as `hocket tune` writes. All ranks must
     /// use the same table.
     pub fn with_table(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use hocket_kernels::{HostKernel, Processor};
 use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
-use hocket_plan::table::{Pick, Table};
-use hocket_plan::{Capability, Collective, Rank, ReductionOrder, Verified};
+use hocket_plan::table::{Pick, Row, Table};
+use hocket_plan::{Capability, Collective, Kind, Rank, ReductionOrder, Verified};
 use hocket_runtime::bundle::{Compiler, Platform};
 use hocket_runtime::{Bundle, Choice, Hardware, Programs, Query, Recipe, StoredFile};
 use itertools::chain;
@@ -73,6 +73,30 @@ impl StoredOrCompiled {
         picks.find(|pick| has_other_root(pick) != Some(true)).map(|pick| self.follow(pick, query))
     }
 
+    /// Checks a row that chooses an algorithm for something other than a standard collective. That
+    /// has to be the algorithm's own collective, with a signature. A job that lacks the algorithm
+    /// may still use the table's other rows.
+    fn check_new_collective(
+        &self,
+        Row { when, run }: &Row,
+        hardware: &Hardware,
+    ) -> Result<(), Error> {
+        let Some(name) = run.algorithm.as_ref().filter(|_| when.call.parse::<Kind>().is_err())
+        else {
+            return Ok(());
+        };
+        match self.compiler.collective(&table::full_name(name, &run.set), hardware, Rank(0)) {
+            Ok(own) if own.name() != when.call || own.signature().is_none() => {
+                Err(Error::Usage(format!(
+                    "the table runs `{}` by {name}, but that is not a standard collective, nor one \
+                     with a signature that {name} computes",
+                    when.call
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Applies a table row's pick to a call, and lets the default selection decide what the pick
     /// leaves open.
     fn follow(&self, pick: &Pick, query: &Query) -> Result<Choice, Error> {
@@ -106,6 +130,10 @@ impl Programs for StoredOrCompiled {
         {
             let shape = hardware.shape().node_sizes();
             tracing::info!("{} has nothing for {shape} on {}", file.name, hardware.name);
+        }
+        if let Some((table, _)) = self.files.table() {
+            let mut rows = table::sections(table, hardware).flat_map(|section| &section.rows);
+            rows.try_for_each(|row| self.check_new_collective(row, hardware))?;
         }
         self.stored_or(None, |bundle| bundle.admit(hardware), || Ok(()))
     }

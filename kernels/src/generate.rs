@@ -47,10 +47,8 @@ fn check_support(spec: &KernelSpec, processor: Processor) -> Result<(), Error> {
             "the lines protocol needs a GPU, as a CPU may split a 128-byte store",
         ));
     }
-    if !spec.shape.takes(spec.data_type, spec.operator) {
-        return Err(Error::Unsupported(
-            "a program with types or formulas needs bf16, f16 or f32, and neither avg nor premulsum",
-        ));
+    if !spec.shape.takes(spec.data_type) {
+        return Err(Error::Unsupported("a program with types or formulas needs bf16, f16 or f32"));
     }
     let is_hopper = matches!(processor, Processor::Gpu(own) if own >= Capability::HOPPER);
     if (spec.uses_tma || spec.uses_multicast) && !is_hopper {

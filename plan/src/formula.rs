@@ -243,6 +243,24 @@ impl Formula {
         Ok(values)
     }
 
+    /// Returns the number of terms in each node, given that of each source. A rounding keeps the
+    /// terms of its operand. The result of any primitive other than a reduction is `one` new term.
+    pub fn count_terms<T: Copy>(
+        &self,
+        sources: impl IntoIterator<Item = T>,
+        one: T,
+        add: impl Fn(T, T) -> T,
+    ) -> Vec<T> {
+        let Ok(all) = self.evaluate(sources, |primitive, operands| {
+            Ok::<_, std::convert::Infallible>(match primitive {
+                Primitive::Source(_) | Primitive::Round(_) => operands[0],
+                Primitive::Reduce => add(operands[0], operands[1]),
+                _ => one,
+            })
+        });
+        all
+    }
+
     /// Writes the results as the language does, given the names of the sources. A node that is used
     /// more than once is written only once, after the word `where`.
     pub fn describe(&self, sources: Vec<String>, signature: Option<&Signature>) -> String {

@@ -44,7 +44,7 @@ pub use costs::Costs;
 pub use element::Element;
 pub use formula::{Application, Constant, Formula, MAX_NODES, MAX_ROW_REDUCTIONS, Node, Primitive};
 pub use ids::{BufferId, FormulaId, LaneId, NodeId, OriginId, Rank, StepId, WriteId};
-pub use limits::{MAX_LANES, MAX_RANKS};
+pub use limits::{MAX_AVERAGED_TERMS, MAX_LANES, MAX_RANKS};
 pub use memory::{Area, NicReach, Place, Registered, Scratch};
 pub use name_filter::NameFilter;
 pub use numerics::{DataType, Encoding, Float, Operator};

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::defaults::is_default;
 use crate::digest::digest;
 use crate::{
-    Action, Area, Collective, Definition, Lane, Layout, Links, Move, NotInvariant, Partition,
-    Place, Rank, ReductionOrder, Renumbering, Schedule, Step, Symmetry, Verified,
+    Action, Area, Collective, Definition, Lane, Layout, Links, MAX_AVERAGED_TERMS, Move,
+    NotInvariant, Partition, Place, Rank, ReductionOrder, Renumbering, Schedule, Step, Symmetry,
+    Verified,
 };
 
 /// The facts about a verified schedule that every rank needs in order to run its [`Part`].
@@ -33,6 +34,9 @@ pub struct Preamble {
     /// such an output, so blocks then cannot share a row.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) keeps_rows_whole: bool,
+    /// Whether a reduction has more terms than an average can have.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) has_too_many_terms: bool,
     pub(crate) reduction_order: Result<ReductionOrder, NotInvariant>,
 }
 
@@ -69,6 +73,7 @@ impl Preamble {
         };
         let moves = schedule.lanes().flat_map(|it| &it.2.steps).flat_map(|step| &step.moves);
         Self {
+            has_too_many_terms: verified.most_terms > MAX_AVERAGED_TERMS,
             keeps_rows_whole: moves.flat_map(|one| &one.from).any(is_per_row_output),
             row_reductions: schedule.lanes().map(|it| row_reductions(it.2)).fold(0, u32::max),
             schedule: schedule.without_lanes(),

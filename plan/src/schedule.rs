@@ -103,9 +103,10 @@ impl Move {
         std::iter::once(self.origin).chain(others.copied())
     }
 
-    /// Returns the number of sources of a reduction, or zero for a copy.
+    /// Returns the number of sources of a reduction or of a formula, or zero for a copy.
     pub(crate) fn reduced_sources(&self) -> usize {
-        if self.from.len() > 1 { self.from.len() } else { 0 }
+        let computes = self.from.len() > 1 || matches!(self.applies, Function::Formula(_));
+        if computes { self.from.len() } else { 0 }
     }
 }
 

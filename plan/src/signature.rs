@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::defaults::is_default;
-use crate::{Area, DataType, Element};
+use crate::{Area, Constant, DataType, Element};
 
 /// The most operands of a collective, counting its inputs and its outputs.
 pub const MAX_OPERANDS: usize = 8;
@@ -64,6 +64,9 @@ pub struct Argument {
     /// If the argument is a row, which applies to every row of a chunk, the type of its elements.
     /// Otherwise the argument is one f32.
     pub row: Option<Element>,
+    /// The value of a scalar that a call leaves out, if it may be left out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub default: Option<Constant>,
 }
 
 /// The operands and the arguments of a collective.
@@ -152,6 +155,8 @@ impl Signature {
             "every operand needs at least one part".into()
         } else if elements.any(|element| element == Element::ScaledFp8) {
             format!("only scratch can hold {}", Element::ScaledFp8)
+        } else if self.arguments.iter().any(|it| it.row.is_some() && it.default.is_some()) {
+            "only a scalar can have a default".into()
         } else if self.outputs.iter().any(|operand| operand.is_same) {
             "only an input can be declared `same`".into()
         } else if self.inputs.first().is_none_or(is_per_row) {

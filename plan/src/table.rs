@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use crate::defaults::is_default;
-use crate::{DataType, Direction, Engine, Kind, Protocol, Registered, Sizes};
+use crate::{DataType, Direction, Engine, Protocol, Registered, Sizes};
 
 /// The version of the stored format that this release writes.
 pub const VERSION: u32 = 1;
@@ -74,7 +74,7 @@ impl From<Registered> for BufferKind {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Calls {
-    /// The name of a standard collective, or of the algorithm that the call asks for.
+    /// The name of a collective, or of the algorithm that the call asks for.
     pub call: String,
     /// The call's size in bytes, rounded up to a power of two, must be more than this.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -192,13 +192,9 @@ impl Calls {
 impl Row {
     fn fault(&self) -> Option<&'static str> {
         let Self { when, run } = self;
-        let is_standard = when.call.parse::<Kind>().is_ok();
         let has_flags = run.protocol.is_some_and(|protocol| protocol != Protocol::Bulk);
         match () {
             _ if when.up_to.is_some_and(|most| most <= when.above) => Some("fits no size"),
-            _ if run.algorithm.is_some() && !is_standard => {
-                Some("chooses an algorithm, but its `call` is not a standard collective")
-            }
             _ if !run.set.is_empty() && run.algorithm.is_none() => {
                 Some("sets parameters, but names no algorithm")
             }

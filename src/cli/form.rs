@@ -68,10 +68,10 @@ impl Form {
         let target = self.target(subject.algorithm(), ranks)?;
         match *subject {
             Subject::Algorithm(ref algorithm) => Ok((algorithm.clone(), target)),
-            Subject::Collective(kind) => {
+            Subject::Collective(_) => {
                 let machine = Simulated::default().machine(&self.instance, &target)?;
                 let (choice, algorithm) =
-                    self.arguments(&target, bytes).choose(kind, &hardware(&machine))?;
+                    self.arguments(&target, bytes).choose(subject, &hardware(&machine))?;
                 Ok((algorithm, self.target_of(choice)))
             }
         }

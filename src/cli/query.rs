@@ -6,7 +6,7 @@ use hocket::{
 };
 use hocket_runtime::{Choice, Query};
 
-use super::flags::Buffers;
+use super::flags::{Buffers, Subject};
 
 /// Everything about a call but its collective and its ranks.
 pub struct Arguments {
@@ -55,8 +55,14 @@ impl Arguments {
     }
 
     /// Returns how a communicator on `hardware` would run the call, and by which algorithm.
-    pub fn choose(&self, kind: Kind, hardware: &Hardware) -> Result<(Choice, Algorithm), Error> {
+    pub fn choose(
+        &self,
+        subject: &Subject,
+        hardware: &Hardware,
+    ) -> Result<(Choice, Algorithm), Error> {
         let order = ReductionOrder::by_nodes(hardware.ranks, &hardware.nodes);
-        Library::new().choose(&self.query(Some(kind), hardware, &order)?)
+        let mut query = self.query(subject.kind(), hardware, &order)?;
+        query.algorithm = subject.algorithm().map(Algorithm::name);
+        subject.algorithm().cloned().into_iter().fold(Library::new(), Library::with).choose(&query)
     }
 }

@@ -1,16 +1,22 @@
-//! Averages of floats at both ends of their range.
+//! Averages of floats at both ends of their range, and the scaling operators in new collectives.
 
 use std::time::Duration;
 
-use hocket::{Backend, Call, Communicator, DataType, Error, Kind, Library, Operator};
+use hocket::{Algorithm, Backend, Call, Communicator, DataType, Error, Kind, Library, Operator};
 use hocket_plan::Encoding;
 use hocket_runtime::Kernels;
 use itertools::{Itertools, iproduct};
 use strum::VariantArray;
 
+use crate::formulas::{Case, check_case};
 use crate::support::*;
 
-on_both!(no_algorithm_overflows_or_loses_the_smallest, nor_does_the_invariant_mode);
+on_both!(
+    no_algorithm_overflows_or_loses_the_smallest,
+    nor_does_the_invariant_mode,
+    new_collectives_average_and_premultiply,
+    so_do_collectives_with_formulas,
+);
 
 /// The bit pattern of a float type's greatest finite number. Consecutive bit patterns, counted from
 /// zero, are consecutive numbers.
@@ -73,4 +79,46 @@ fn nor_does_the_invariant_mode(backend: Backend) {
         floats().try_for_each(|it| check_extremes(communicator, Call::new(Kind::AllReduce), it))
     };
     hocket::on_each_rank(Library::new().communicators(6, &config).unwrap(), check_all).unwrap();
+}
+
+/// Each partial sum of a scan is both a result and the operand of the next reduction.
+fn new_collectives_average_and_premultiply(backend: Backend) {
+    let text = "collective scan: input[1] -> output[1] {
+        output[0] = input[0]
+        for r in 1..ranks { output[r] = reduce(output[r - 1], input[r]) }
+    }";
+    let library = Library::new().with(Algorithm::parse("scan.coll", text).unwrap());
+    on_ranks(&library, backend, 6, |communicator| {
+        let (own, buffer) =
+            (communicator.rank().0 as f32, communicator.allocate(DataType::F32, 9)?);
+        let (scan, data) = (Call::algorithm("scan"), Some(buffer.view()));
+        let squares = (0..=own as u32).map(|rank| (rank * rank) as f32).sum::<f32>();
+        for (call, due) in
+            [(scan.operator(Operator::Avg), own / 2.0), (scan.premultiplied(own), squares)]
+        {
+            for &protocol in protocols(communicator) {
+                buffer.view().write(&[own; 9])?;
+                communicator.run(&call.tuning(forcing(protocol)), data, data)?;
+                assert_eq!(buffer.view().read::<f32>()?, [due; 9]);
+            }
+        }
+        let integers = buffer.elements_at(0, DataType::I32, 9);
+        let error =
+            communicator.run(&scan.operator(Operator::Avg), integers, integers).unwrap_err();
+        assert!(error.to_string().contains("only a standard collective can average i32"));
+        Ok(())
+    });
+}
+
+fn so_do_collectives_with_formulas(backend: Backend) {
+    let names = ["allreduce_rmsnorm_two_shot", "allreduce_fp8", "reduce_scatter_f32"];
+    on_ranks(&Library::new(), backend, 3, |communicator| {
+        let protocols = protocols(communicator).iter().cycle();
+        let cases = iproduct!([Operator::Avg, Operator::PreMulSum], names).zip(protocols);
+        for ((operator, name), &protocol) in cases {
+            let case = Case { operator, protocol, ..Case::new(DataType::Bf16) };
+            check_case(communicator, &Algorithm::load(name)?, case)?;
+        }
+        Ok(())
+    });
 }

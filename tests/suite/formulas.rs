@@ -385,16 +385,42 @@ fn the_commands_serve_typed_programs_or_say_why_not() {
         ("compile allreduce_fp8 --emit ptx --dtype i32 -o k.ptx", "needs bf16, f16 or f32"),
         ("compile allreduce_fp8 --emit msccl -o k.xml", "neither types nor formulas"),
         ("check allreduce_rmsnorm --transposed", "has no transpose"),
-        ("run allreduce_fp8 --backend cpu --op avg", "neither avg nor premulsum"),
+        ("run allreduce_fp8 --backend cpu --op avg", "within the proved error"),
         ("sim allreduce_rmsnorm_two_shot --topology dgx-h100:2 --size 1MiB", "simulated"),
         (
             "bundle allreduce_rmsnorm --ranks 2 --collective barrier --dtype bf16,i32 --backend cpu -o k.bundle",
             "wrote k.bundle",
         ),
         ("bundle --list k.bundle", "allreduce_rmsnorm_two_shot"),
+        ("sim allreduce_rmsnorm --topology dgx-h100 --size 64MiB", "allreduce_rmsnorm_two_shot"),
+        (
+            "tune --collective allreduce_rmsnorm --ranks 2 --backend cpu --dtype bf16 --size 4KiB --row 512 --rounds 1 -o t.ron",
+            "wrote t.ron",
+        ),
+        ("tune --collective allreduce_ring --backend cpu -o t.ron", "nor one with a signature"),
     ];
     for (arguments, expected) in cases {
         let text = run(arguments);
         assert!(text.contains(expected), "{arguments}: {text}");
     }
+}
+
+#[test]
+fn a_table_chooses_among_the_algorithms_for_a_signature() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let row = r#"(when: (call: "allreduce_rmsnorm"), run: (algorithm: "allreduce_rmsnorm_nvls"))"#;
+    std::fs::write(
+        &file,
+        format!(r#"(version: 1, sections: [(shape: "1x2", gpus: 0, rows: [{row}])])"#),
+    )
+    .unwrap();
+    on_ranks(&Library::new().with_table(&file).unwrap(), Backend::Cpu, 2, |communicator| {
+        let (norm, target) = (Algorithm::load("allreduce_rmsnorm")?, Target::new(2));
+        let trial = Trial::of_algorithm(&norm, &target, DataType::Bf16, 4096, Some(512))?;
+        let buffers = buffers(communicator, false, trial.data_type, trial.capacity())?;
+        let (own, call) =
+            (trial.set_up(communicator.rank(), &buffers)?, Call::algorithm(norm.name()));
+        assert_eq!(own.choice(communicator, &call)?.recipe.algorithm, "allreduce_rmsnorm_nvls");
+        check(communicator, call, &trial, &buffers)
+    });
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use hocket::{Algorithm, DataType, Operator, Protocol, Rank, Registered, Target};
 use hocket_kernels::{Cache, Processor};
-use hocket_plan::abi::{Access, KernelKind, KernelSpec, RankProgram, Routine};
+use hocket_plan::abi::{KernelKind, KernelSpec, RankProgram};
 use hocket_testing::required_variable;
 use itertools::{Itertools, iproduct};
 use strum::VariantArray;
@@ -85,14 +85,12 @@ fn ptx_assembles_without_spills() {
         [80, 90]
     ));
 
-    // The general kernel calls its arithmetic, and saves some registers around that. So does a
-    // kernel that polls packets and then quantises its rows, which takes three phases.
-    fn polls_and_quantises(spec: &KernelSpec) -> bool {
-        let has_scales = |routine: &Routine| matches!(routine, Routine::Formula { from, to, .. } if from.contains(&Access::Packets) && to.contains(&Access::PerRow));
-        spec.shape.typing().is_some_and(|typing| typing.routines.iter().any(|it| has_scales(&it.1)))
-    }
-    assemble_all(&ptxas, specs, |spec| {
-        spec.kind != KernelKind::General && !polls_and_quantises(spec)
+    // The general kernel calls its arithmetic, and saves some registers around that. A kernel that
+    // keeps rows in its registers may set a few values aside.
+    assemble_all(&ptxas, specs, |spec| match spec.kind {
+        KernelKind::General => u32::MAX,
+        _ if spec.shape.typing().is_some_and(|typing| typing.has_rows) => 96,
+        _ => 0,
     });
 }
 
@@ -121,28 +119,27 @@ fn ptx_assembles_for_every_generation() {
     }
     // The general kernel is slow to assemble, and the test above covers Ampere and Hopper.
     specs.extend([70, 100, 120].map(|capability| (KernelSpec::general(), capability)));
-    assemble_all(&ptxas, specs, |_| false);
+    assemble_all(&ptxas, specs, |_| u32::MAX);
 }
 
-/// Assembles each kernel for its compute capability. Panics at any warning.
-fn assemble_all(
-    ptxas: &Path,
-    specs: Vec<(KernelSpec, u32)>,
-    forbids_spills: fn(&KernelSpec) -> bool,
-) {
+/// Assembles each kernel for its compute capability. Panics at any warning, and if a kernel spills
+/// more bytes than `most_spilled` allows.
+fn assemble_all(ptxas: &Path, specs: Vec<(KernelSpec, u32)>, most_spilled: fn(&KernelSpec) -> u32) {
     let assemble = |(spec, capability): &(KernelSpec, u32)| {
         let folder = tempfile::tempdir().unwrap();
         let ptx = hocket_kernels::code(spec, Processor::Gpu((*capability).into())).unwrap();
         std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
         let output = Command::new(ptxas)
-            .args([&format!("-arch=sm_{capability}"), "--warning-as-error", "kernel.ptx"])
-            .args(forbids_spills(spec).then_some("--warn-on-spills"))
+            .args([&format!("-arch=sm_{capability}"), "--warning-as-error", "-v", "kernel.ptx"])
             .current_dir(&folder)
             .output()
             .unwrap();
         let what = (spec.data_type, spec.operator, capability, spec.shape.moves());
-        (!output.status.success())
-            .then(|| format!("{what:?}\n{}", String::from_utf8_lossy(&output.stderr)))
+        let report = String::from_utf8_lossy(&output.stderr);
+        let spilled = report.split(", ").filter_map(|it| it.strip_suffix(" bytes spill stores"));
+        let spilled = spilled.map(|bytes| bytes.parse::<u32>().unwrap()).max();
+        let is_fine = output.status.success() && spilled.unwrap() <= most_spilled(spec);
+        (!is_fine).then(|| format!("{what:?}\n{report}"))
     };
     let specs = specs.into_iter().unique().collect_vec();
     let (first, second) = specs.split_at(specs.len() / 2);

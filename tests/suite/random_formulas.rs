@@ -78,7 +78,7 @@ fn random_formulas_agree_with_their_definitions(backend: Backend) {
             for algorithm in &programs {
                 let case = Case {
                     protocol: *protocols(communicator).choose(random).unwrap(),
-                    operator: *[Operator::Sum, Operator::Sum, Operator::Max]
+                    operator: *[Operator::Sum, Operator::Avg, Operator::PreMulSum, Operator::Max]
                         .choose(random)
                         .unwrap(),
                     row: 8 * random.random_range(1..300),

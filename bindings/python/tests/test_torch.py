@@ -36,6 +36,13 @@ def test_ring_attention_trains_as_one_process_does(checkout, mode, monkeypatch, 
         assert len(losses) == 10 and losses[-1] < 0.9 * losses[0]
 
 
+def test_a_tensor_parallel_llama_decodes_the_same_tokens(checkout):
+    pytest.importorskip("transformers")
+    output = torchrun(2, checkout / "examples/python/llama.py", "--tokens", "16")
+    whole, parallel = (line.split(": ")[1].split() for line in output.splitlines())
+    assert whole == parallel and len(set(whole)) > 8
+
+
 def test_the_tutorial_runs(checkout):
     blocks = re.findall(
         r"```python\n(.*?)```", (checkout / "docs/tutorial.md").read_text(), re.DOTALL

@@ -6,9 +6,13 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import hocket
+import hocket.fsdp
 import hocket.torch
+from hocket.inference import allreduce_fusion
 
 # Rank 0's input is used three times, part of the last rank's is unused, and most outputs are
 # undefined.
@@ -135,6 +139,54 @@ def the_fused_norm_matches_pytorch(communicator):
             communicator.call("allreduce_rmsnorm", whole[rank], **wrong)
 
 
+def flashinfers_arguments_work(communicator):
+    whole, rank = inputs(communicator, (5, 512)).bfloat16(), communicator.rank
+    residual, gamma = whole[0] / 4, whole[1, 0] / 8
+    total = whole.sum(0) + residual
+    norm = torch.nn.functional.rms_norm(total.float(), [512], gamma.float() + 1, 1e-5).bfloat16()
+    common = {"workspace": communicator, "rms_gamma": gamma, "rms_eps": 1e-5, "weight_bias": 1.0}
+    common |= {"launch_with_pdl": True, "use_oneshot": True, "fp32_acc": True, "layout_code": 0}
+
+    x, own = whole[rank].clone(), residual.clone()
+    allreduce_fusion(x, pattern=1, residual_in=own, residual_out=own, norm_out=x, **common)
+    torch.testing.assert_close((x, own), (norm, total))
+    x = whole[rank].clone()
+    result = allreduce_fusion(x, pattern=1, residual_in=residual, residual_out=x, **common)
+    torch.testing.assert_close((result, x), (norm, total))
+
+    x, scale = whole[rank], torch.full([1], 0.25, device=x.device)
+    static = allreduce_fusion(x, pattern=2, residual_in=residual, scale_factor=scale, **common)
+    assert static.dtype == torch.float8_e4m3fn
+    torch.testing.assert_close(static.float() * scale, norm.float(), rtol=0.07, atol=1e-3)
+    scales = torch.empty(5, 1, device=x.device)
+    dynamic = allreduce_fusion(x, pattern=10, residual_in=residual, scale_out=scales, **common)
+    torch.testing.assert_close(dynamic.float() * scales, norm.float(), rtol=0.07, atol=1e-4)
+    assert allreduce_fusion(x, communicator, 0).equal(whole.sum(0))
+    with pytest.raises(hocket.UsageError, match="no pattern 3"):
+        allreduce_fusion(x, communicator, 3)
+
+
+def fsdp_gets_the_mean_of_narrow_gradients_in_f32(communicator):
+    torch.manual_seed(0)
+    device, ranks = communicator.device, communicator.ranks
+    model = torch.nn.Sequential(torch.nn.Linear(7, 50), torch.nn.Linear(50, 4)).to(device)
+    batches, expected = torch.randn(ranks, 9, 7, device=device), []
+    for batch in batches:
+        narrow = copy.deepcopy(model).bfloat16()
+        narrow(batch.bfloat16()).square().sum().backward()
+        expected.append([it.grad.float() for it in narrow.parameters()])
+
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    model.set_custom_all_gather(hocket.fsdp.AllGather(communicator))
+    model.set_custom_reduce_scatter(hocket.fsdp.ReduceScatter(communicator, torch.bfloat16))
+    model(batches[communicator.rank]).square().sum().backward()
+    for parameter, gradients in zip(model.parameters(), zip(*expected)):
+        piece = -(-len(parameter) // ranks)
+        own = torch.stack(gradients).mean(0)[piece * communicator.rank :][:piece]
+        torch.testing.assert_close(parameter.grad.to_local(), own)
+
+
 def casts_and_layouts_match_pytorch(communicator):
     ranks, rank = communicator.ranks, communicator.rank
     whole = inputs(communicator, (2 * ranks, 5)).float() / 7
@@ -241,7 +293,9 @@ if __name__ == "__main__":
     bad_arguments_are_exceptions(communicator)
     compiled_calls_match(communicator)
     the_fused_norm_matches_pytorch(communicator)
+    flashinfers_arguments_work(communicator)
     casts_and_layouts_match_pytorch(communicator)
+    fsdp_gets_the_mean_of_narrow_gradients_in_f32(communicator)
     if communicator.device.type == "cuda":
         calls_follow_the_current_stream(communicator)
         graphs_replay(communicator)

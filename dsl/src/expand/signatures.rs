@@ -21,8 +21,13 @@ impl Expander<'_> {
         for &Declaration { ref name, element, ref role } in all {
             let name = name.text.to_string();
             match *role {
-                Role::Scalar => signature.arguments.push(Argument { name, row: None }),
-                Role::Row => signature.arguments.push(Argument { name, row: Some(element) }),
+                Role::Scalar { default } => {
+                    let default = default.map(Into::into);
+                    signature.arguments.push(Argument { name, row: None, default })
+                }
+                Role::Row => {
+                    signature.arguments.push(Argument { name, row: Some(element), default: None })
+                }
                 Role::Operand { ref parts, is_output, layout, is_same } => {
                     let parts = self.count(parts, &format!("parts of {name}"))?;
                     let side =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hocket_plan::{Kind, Operator, Target};
+use hocket_plan::{Element, Kind, Operator, Target};
 use hocket_runtime::{Choice, Hardware, Query, Tuning};
 use hocket_tuner::Switching;
 
@@ -21,6 +21,8 @@ struct ChoiceKey {
     bytes: u64,
     /// What the switch does for the call, and whether the operator is a premultiplied sum.
     elements: (Switching, bool),
+    /// Whether typed programs can run the call.
+    has_call_type: bool,
     is_invariant: bool,
     tuning: Tuning,
     max_blocks: u32,
@@ -79,6 +81,7 @@ impl Selector {
             target: candidates::target(&cache.machine, query),
             bytes: query.bytes,
             elements: (candidates::switching(query), query.operator == Operator::PreMulSum),
+            has_call_type: Element::CALL_TYPES.contains(&query.data_type),
             is_invariant: query.reduction_order.is_some(),
             tuning: query.tuning,
             max_blocks: query.max_blocks,

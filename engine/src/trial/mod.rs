@@ -14,7 +14,7 @@ mod numbers;
 mod reference;
 mod typed;
 
-use hocket_plan::{Collective, DataType, Encoding, Operator, Rank, Target};
+use hocket_plan::{Area, Collective, DataType, Encoding, Operator, Rank, Sum, Target};
 
 use crate::{Algorithm, Buffer, Call, Communicator, Error};
 pub use checking::TrialBuffers;
@@ -36,6 +36,11 @@ pub fn buffers(
         false => communicator.allocate(data_type, len),
     };
     Ok([one()?, one()?])
+}
+
+fn count_terms(sum: &Sum) -> u64 {
+    let counts = sum.terms().iter().map(|term| term.times.saturating_mul(term.ranks.len() as u64));
+    counts.fold(0, u64::saturating_add)
 }
 
 impl Trial {
@@ -88,8 +93,8 @@ impl Trial {
     /// Sets the operator of `call` to the trial's. For a premultiplied sum, this also sets the
     /// rank's factor.
     pub fn configure<'c>(&self, call: Call<'c>, rank: Rank) -> Call<'c> {
-        let mut factor = Vec::new();
-        encode(self.data_type, self.factor(rank.0), &mut factor);
+        let (mut factor, of_input) = (Vec::new(), self.collective.element(Area::Input, 0));
+        encode(of_input.data_type(self.data_type), self.factor(rank.0), &mut factor);
         match (self.operator, factor.len()) {
             (Operator::PreMulSum, 1) => call.premultiplied(factor[0]),
             (Operator::PreMulSum, 2) => {
@@ -170,21 +175,14 @@ impl Trial {
     /// The factor by which a premultiplied sum scales a rank's input. It is 1 for other operators.
     fn factor(&self, rank: u32) -> f64 {
         let scales = self.operator == Operator::PreMulSum
-            && self.collective.kind().is_some_and(|kind| kind.reduces());
+            && self.collective.kind().is_none_or(|kind| kind.reduces());
         f64::from(1 + (rank + 1) % 2 * u32::from(scales))
     }
 
     /// The largest number of inputs that are added up in any output, times the largest factor.
     fn max_terms(&self) -> u64 {
         let collective = &self.collective;
-        let terms = |rank, part| {
-            let required = collective.required(Rank(rank), part);
-            required
-                .terms()
-                .iter()
-                .map(|term| term.times.saturating_mul(term.ranks.len() as u64))
-                .fold(0, u64::saturating_add)
-        };
+        let terms = |rank, part| count_terms(&collective.required(Rank(rank), part));
         let all = (0..collective.ranks)
             .flat_map(|rank| (0..collective.output_parts()).map(move |part| terms(rank, part)));
         all.fold(1, u64::max).saturating_mul(self.factor(0) as u64)
@@ -214,7 +212,7 @@ impl Trial {
     }
 
     /// The expected value of one output element, which combines the `required` inputs.
-    fn result(&self, required: &hocket_plan::Sum, index: usize, max_terms: u64) -> f64 {
+    fn result(&self, required: &Sum, index: usize, max_terms: u64) -> f64 {
         let values = required.terms().iter().flat_map(|term| {
             let value =
                 move |rank| self.value(rank, term.chunk, index, max_terms) * self.factor(rank);
@@ -229,7 +227,7 @@ impl Trial {
             _ => values.fold(0.0, |sum, (value, times)| sum + value * times as f64),
         };
         let divides = self.operator == Operator::Avg
-            && self.collective.kind().is_some_and(|kind| kind.reduces());
-        if divides { total / f64::from(self.collective.ranks) } else { total }
+            && self.collective.kind().is_none_or(|kind| kind.reduces());
+        if divides { total / count_terms(required) as f64 } else { total }
     }
 }

@@ -8,6 +8,8 @@ use std::collections::HashMap;
 
 use hocket_plan::{Application, Collective, Definition, Operator, Primitive, Rank, Sum};
 
+use super::count_terms;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Number {
     pub value: f64,
@@ -62,7 +64,11 @@ impl Reference<'_> {
             ranks.flat_map(|operand| std::iter::repeat_n(operand, term.times as usize))
         });
         let rows = operands.map(|(rank, part)| self.term(rank, part));
-        rows.reduce(|a, b| pairwise(primitive, a, b)).expect("the sum is not empty")
+        let total = rows.reduce(|a, b| pairwise(primitive, a, b)).expect("the sum is not empty");
+        let terms = if self.operator == Operator::Avg { count_terms(sum) as f64 } else { 1.0 };
+        let divided =
+            |it: Number| Number { value: it.value / terms, magnitude: it.magnitude / terms };
+        total.into_iter().map(divided).collect()
     }
 
     fn term(&mut self, rank: Rank, part: u32) -> Vec<Number> {

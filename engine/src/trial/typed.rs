@@ -6,7 +6,9 @@
 //! period.
 
 use hocket_plan::abi::{DEFAULT_ROW, Demands, SPAN_ELEMENTS};
-use hocket_plan::{Area, DataType, Element, Layout, Operand, Rank, Roundings, Signature, Target};
+use hocket_plan::{
+    Area, DataType, Element, Layout, Operand, Operator, Rank, Roundings, Signature, Target,
+};
 
 use super::checking::{Extent, Output, TrialBuffers, float};
 use super::description::{GUARD, POISON, Trial, Typed};
@@ -228,11 +230,16 @@ impl Typed {
                         collective: &trial.collective,
                         operator: trial.operator,
                         row: self.width(),
-                        input: &|rank, part| self.input_row(trial, signature, rank, part, row),
+                        input: &|rank, part| {
+                            let takes_factor = part < signature.inputs[0].parts;
+                            let factor = if takes_factor { trial.factor(rank.0) } else { 1.0 };
+                            let values = self.input_row(trial, signature, rank, part, row);
+                            values.into_iter().map(|value| value * factor).collect()
+                        },
                         argument: &|position| self.argument(trial, signature, position),
                         known: Default::default(),
                     };
-                    with_errors(&reference.sum(&required), roundings, trial.data_type)
+                    with_errors(&reference.sum(&required), roundings, trial)
                 };
                 if !required.is_empty() {
                     let expected =
@@ -247,12 +254,15 @@ impl Typed {
 }
 
 /// Returns each value of a row with the error that `roundings` allow it.
-fn with_errors(row: &[Number], roundings: Roundings, of_call: DataType) -> Vec<(f64, f64)> {
+fn with_errors(row: &[Number], roundings: Roundings, trial: &Trial) -> Vec<(f64, f64)> {
     let greatest =
         row.iter().map(|it| it.magnitude).filter(|it| it.is_finite()).fold(0.0, f64::max);
     let error = |number: &Number| {
         let each = roundings.iter().map(|(element, count)| {
-            let float = float(element.data_type(of_call));
+            let float = float(element.data_type(trial.data_type));
+            // A reduction that averages also multiplies and divides.
+            let is_averaged = element == Element::F32 && trial.operator == Operator::Avg;
+            let count = if is_averaged { 3 * count } else { count };
             // A subnormal number has the absolute error of the smallest normal one.
             let scale =
                 if element == Element::ScaledFp8 { greatest / float.largest() } else { 1.0 };

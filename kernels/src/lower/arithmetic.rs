@@ -8,7 +8,7 @@
 //! once at the end. Widening puts element `j` of every word into a vector of its own, called *part*
 //! `j`. That takes only shifts, so no processor needs a shuffle.
 
-use hocket_plan::abi::{EntryKind, flags, reduction_code};
+use hocket_plan::abi::{flags, reduction_code};
 use hocket_plan::{DataType, Encoding, Float, Operator};
 use inkwell::FloatPredicate;
 use inkwell::values::InstructionOpcode as Opcode;
@@ -66,6 +66,9 @@ pub struct Scalars<'a> {
     pub ranks: Val<'a>,
     /// The result of [`load_factor`].
     pub factor: Val<'a>,
+    /// Whether a product with the factor is rounded even if it is not stored. A typed program needs
+    /// that, because its own input must get the same bits as the copy that a peer reads.
+    pub rounds_products: bool,
 }
 
 impl<'k, 'a> Arithmetic<'k, 'a> {
@@ -94,10 +97,14 @@ impl<'k, 'a> Arithmetic<'k, 'a> {
             (Operator::PreMulSum, _) => {
                 let factor =
                     self.widen(self.scalars.factor.reinterpret(self.ir.words(2).ty()))[0].lane(0);
-                let is_input = (tag & u64::from(flags::KIND)).is(EntryKind::Input as u64);
-                match self.data_type.is_float() {
+                let is_input = tag.has(flags::TAKES_FACTOR);
+                let products = match self.data_type.is_float() {
                     true => times(is_input.select(factor, 1.0)).collect(),
                     false => times(is_input.select(factor, 1)).collect(),
+                };
+                match self.scalars.rounds_products {
+                    true => self.widen(self.finish(products, tag)),
+                    false => products,
                 }
             }
             (Operator::Avg, Encoding::Float(float)) => {
@@ -114,7 +121,7 @@ impl<'k, 'a> Arithmetic<'k, 'a> {
         a.into_iter().zip(b).map(|(a, b)| self.apply(self.operator, a, b)).collect()
     }
 
-    /// Turns a total into words. `tag` holds the number of terms in the total, and says whether
+    /// Turns a total into words. `tag` holds the total's divisor, and says whether
     /// the reduction is complete.
     pub fn finish(&self, total: Partial<'a>, tag: Val<'a>) -> Val<'a> {
         let total = match (self.operator, self.data_type.encoding()) {
@@ -139,16 +146,9 @@ impl<'k, 'a> Arithmetic<'k, 'a> {
         placed.reduce(|a, b| a | b).expect("a word has elements")
     }
 
-    /// The number by which an intermediate sum of a float average is divided while it is stored.
-    ///
-    /// The divisor is at least the number of terms, so that the stored quotient is finite. It is at
-    /// most the number of ranks, so that small terms lose no more precision than if each had been
-    /// divided beforehand. Within those limits it is a power of two, which causes no rounding.
+    /// The number by which a sum of a float average is divided while it is stored.
     fn divisor(&self, tag: Val<'a>, like: Val<'a>) -> Val<'a> {
-        let exponent = tag >> u64::from(flags::TERMS_SHIFT) & u64::from(flags::TERMS_MASK);
-        (self.ir.u32(1) << exponent)
-            .min(self.scalars.ranks)
-            .convert(Opcode::UIToFP, like.lane(0).ty())
+        divisor_of(tag).convert(Opcode::UIToFP, like.lane(0).ty())
     }
 
     /// Divides the sums of a float average. For a type whose sums can overflow, the second half of
@@ -303,6 +303,16 @@ impl<'k, 'a> Arithmetic<'k, 'a> {
         magnitude.below((128 - bias) << 23).select(subnormal, normal)
             | (bits >> 31) << (self.bits() - 1)
     }
+}
+
+/// Reads the field at [`flags::DIVISOR_SHIFT`].
+pub fn divisor_of(tag: Val<'_>) -> Val<'_> {
+    (tag >> u64::from(flags::DIVISOR_SHIFT) & u64::from(flags::DIVISOR_MASK)) + 1
+}
+
+/// Makes a tag that holds only a divisor.
+pub fn tag_of(divisor: Val<'_>) -> Val<'_> {
+    (divisor - 1) << u64::from(flags::DIVISOR_SHIFT)
 }
 
 /// Whether a sum of finite values can overflow. That is so if the type in which the values are

@@ -79,6 +79,8 @@ pub fn lower(ir: &Ir, spec: &KernelSpec, processor: Processor) {
                 let name = entry_point(is_aligned);
                 let gpu = Gpu::begin(ir, name, capability, spec.parameter_bytes(), entries);
                 let gpu = if is_aligned && spec.uses_tma { gpu.with_tma() } else { gpu };
+                let is_for_short_calls = is_aligned && !spec.is_long && spec.shape.is_unrolled();
+                let gpu = if is_for_short_calls { gpu.with_page_in_register() } else { gpu };
                 emit(ir, &gpu, spec, is_aligned);
             }
         }

@@ -44,6 +44,15 @@ macro_rules! typed_work {
 }
 pub(super) use typed_work;
 
+/// Brings the parameters into the cache, apart from any tensors. The first read of each cache line
+/// would otherwise delay the call, one line after another.
+pub fn prefetch(block: ThreadBlock, bytes: u32) {
+    const LINE_BYTES: usize = 64;
+    let lines = (0..size_of::<CollectiveLaunch>().min(bytes as usize)).step_by(LINE_BYTES);
+    let words = lines.map(|offset| field(block, offset, 4));
+    block.backend.spill(words.reduce(|a, b| a ^ b).expect("there are parameters"));
+}
+
 /// Reads the [`OperandMemory`] of the operand at `index`, as its four words.
 pub fn operand<'a>(block: ThreadBlock<'_, 'a>, index: Val<'a>) -> [Val<'a>; 4] {
     let start = index * size_of::<OperandMemory>() as u64

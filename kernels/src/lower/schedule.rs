@@ -29,7 +29,7 @@ use super::call_state::CallState;
 use super::moves::{self, Mover};
 use super::network::Network;
 use super::page::{Batch, Page, Resolved};
-use super::parameters::work;
+use super::parameters::{self, work};
 use super::prologue::Prologue;
 use super::resolve::Resolver;
 use super::ring::ProxyRing;
@@ -45,6 +45,9 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     let [posted, timed_stages] = [3, 4].map(|index| backend.persistent_counter(index));
     let table = LaneTable::find(block, variant.shape().walk());
     moves::prepare_tma(block);
+    if !backend.is_resumable() {
+        parameters::prefetch(block, variant.spec().parameter_bytes());
+    }
 
     backend.await_stream(work!(block, yields_early).is_not(0));
     let call = CallState::load(block, variant);

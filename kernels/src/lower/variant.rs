@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use hocket_plan::abi::{Format, KernelKind, KernelShape, KernelSpec, MoveShape, Walk};
+use hocket_plan::abi::{Format, KernelKind, KernelShape, KernelSpec, MoveShape};
 use hocket_plan::{DataType, Operator};
 
 /// The specification of a kernel, and which of its entry points is being emitted.
@@ -64,7 +64,7 @@ impl<'k> Variant<'k> {
 
     /// Whether the stages are compiled in. Otherwise a loop reads them from the table.
     pub fn is_unrolled(self) -> bool {
-        matches!(self.spec.shape.walk(), Walk::Unrolled(_))
+        self.spec.shape.is_unrolled()
     }
 
     pub fn uses_multicast(self) -> bool {

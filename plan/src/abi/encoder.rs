@@ -14,10 +14,10 @@ use super::lines::{LineSetId, LineSets};
 use super::posts::{Post, posts};
 use super::ring::Ring;
 use super::shape::{Fan, MoveShape, Stage, Typing};
-use super::typing::plain_routine;
+use super::typing::{formula_of, own_source, plain_routine};
 use crate::{
-    Element, Function, Lane, LaneId, Move, Origin, OriginId, Place, Rank, Schedule, Signal,
-    SignalKind, Step, StepId, Wait,
+    Area, Element, Function, Lane, LaneId, MAX_AVERAGED_TERMS, Move, Origin, OriginId, Place, Rank,
+    Schedule, Signal, SignalKind, Step, StepId, Wait,
 };
 
 /// The most waits in one stage, and likewise the most signals and the most posts. A step with more
@@ -254,41 +254,64 @@ impl<'a> LaneEncoder<'a> {
 
     fn places(&mut self, shape: MoveShape, (one, terms): Counted) -> Vec<Row> {
         // The places of a move with a formula keep their nominal length.
-        let element = plain_routine(self.schedule, one).unwrap_or_default();
+        let plain = plain_routine(self.schedule, one);
+        let element = plain.unwrap_or_default();
         let in_table_order = |places: &[Place], fan| {
             let is_late = |&at: &usize| fan != Fan::Many && !places[at].area.is_flagged();
             (0..places.len()).sorted_by_key(is_late).collect_vec()
         };
-        let mut row = |place, origin, terms: u64| {
-            let mut row = self.place(place, one.piece, element, origin);
-            let exponent = terms.next_power_of_two().ilog2().min(flags::TERMS_MASK);
-            row.0.tag |= exponent << flags::TERMS_SHIFT;
-            row
-        };
         let (sources, destinations) =
             (in_table_order(&one.from, shape.sources), in_table_order(&one.to, shape.destinations));
         let mut rows = Vec::with_capacity(sources.len() + destinations.len());
-        rows.extend(sources.iter().map(|&at| {
-            row(one.from[at], one.origin_of_source(at), terms.get(at).map_or(0, |&it| it.into()))
-        }));
-        let total = terms.iter().copied().map(u64::from).sum();
-        rows.extend(
-            destinations
-                .into_iter()
-                .map(|at| row(one.to[at], one.origin_of_destination(at), total)),
-        );
+        for &at in &sources {
+            let (place, terms) = (one.from[at], terms.get(at).copied().unwrap_or(1));
+            let mut row = self.place(place, one.piece, element, one.origin_of_source(at));
+            let is_first_operand = self.schedule.operand_at(place).is_none_or(|it| it.index == 0);
+            let takes_factor = place.area == Area::Input && is_first_operand;
+            row.0.tag |= self.divisor(terms) | if takes_factor { flags::TAKES_FACTOR } else { 0 };
+            rows.push(row);
+        }
+        for at in destinations {
+            rows.push(self.place(one.to[at], one.piece, element, one.origin_of_destination(at)));
+        }
         // The first source stands for the whole move, since a fused reduction has no place.
         rows[0].1.1 = self.lines.add(one.origins());
-        let last = *sources.last().expect("a verified move has sources");
-        rows[0].0.tag |= (last as u32) << flags::LAST_TURN_SHIFT;
+        if let (Fan::Few { .. }, Some(&last)) = (shape.sources, sources.last()) {
+            rows[0].0.tag |= ((sources.len() - 1 - last) as u32) << flags::LAST_TURN_SHIFT;
+        }
         rows[0].0.tag |= if one.applies == Function::Finish { flags::COMPLETES } else { 0 };
         rows[0].0.tag |= if shape.multicast.from { flags::MULTICAST_FROM } else { 0 };
         rows[one.from.len()].0.tag |= if shape.multicast.to { flags::MULTICAST_TO } else { 0 };
-        if let reductions @ 1.. = self.schedule.row_reductions(one) {
-            rows[one.from.len()].0.tag |= self.row_reductions << flags::ROW_REDUCTIONS_SHIFT;
-            self.row_reductions += reductions;
-        }
+        rows[one.from.len()].0.tag |= match plain {
+            Some(_) => self.divisor(terms.iter().copied().fold(0, u32::saturating_add)),
+            None => self.formula_tag(one),
+        };
         rows
+    }
+
+    /// Returns the field with the number by which an average of floats divides a sum of so many
+    /// terms while it is stored.
+    ///
+    /// The divisor is at least the number of terms, so that the stored quotient is finite. In a
+    /// standard collective it is at most the number of ranks, so that small terms lose no more
+    /// precision than if each had been divided beforehand. Within those limits it is a power of two,
+    /// which causes no rounding. In any other program, a partial sum may also be a result or the
+    /// operand of a formula, so each is stored as its own mean.
+    fn divisor(&self, terms: u32) -> u32 {
+        let (collective, terms) = (&self.schedule.collective, terms.clamp(1, MAX_AVERAGED_TERMS));
+        let divisor = match collective.kind().is_some() && !self.schedule.is_typed() {
+            true => terms.next_power_of_two().min(collective.ranks),
+            false => terms,
+        };
+        (divisor - 1) << flags::DIVISOR_SHIFT
+    }
+
+    /// Returns the fields of the first destination of the lane's next move with a formula.
+    fn formula_tag(&mut self, one: &Move) -> u32 {
+        let own = own_source(&formula_of(self.schedule, one), one).map_or(0, |it| it.0 as u32);
+        let earlier = self.row_reductions;
+        self.row_reductions += self.schedule.row_reductions(one);
+        own << flags::OWN_SOURCE_SHIFT | earlier << flags::ROW_REDUCTIONS_SHIFT
     }
 
     fn emit(&mut self, mut stage: Stage, rows: Vec<Row>) {

@@ -57,15 +57,22 @@ pub mod flags {
     /// On a move's first destination: the switch may write all destinations through this one's
     /// multicast address.
     pub const MULTICAST_TO: u32 = 1 << 6;
-    /// On a reduction's sources and its first destination: the position of a field that says how
-    /// many inputs the value holds. The field is the base-2 logarithm of that number, rounded up.
-    pub const TERMS_SHIFT: u32 = 9;
-    /// The mask of the field at [`TERMS_SHIFT`], once it has been shifted down.
-    pub const TERMS_MASK: u32 = 0x1f;
-    /// On a move's first source: the position of a field that says where the table's last source
-    /// belongs in the order of reduction. The table lists flagged sources first, which can differ
-    /// from that order.
-    pub const LAST_TURN_SHIFT: u32 = 16;
+    /// On a source: a pre-multiplied sum multiplies it by the rank's factor.
+    pub const TAKES_FACTOR: u32 = 1 << 7;
+    /// On a reduction's sources, and on the first destination of a plain one: the position of the
+    /// number by which an average of floats has divided the value, minus one.
+    pub const DIVISOR_SHIFT: u32 = 9;
+    /// The mask of the field at [`DIVISOR_SHIFT`], once it has been shifted down.
+    pub const DIVISOR_MASK: u32 = (1 << 20) - 1;
+    /// On the first source of a plain move with [few](crate::abi::Fan::Few) sources: the position of
+    /// a field that says how many sources follow the table's last one in the order of reduction. The table
+    /// lists flagged sources first, which can differ from that order.
+    pub const LAST_TURN_SHIFT: u32 = 29;
+    /// On the first destination of a move with a formula: the position of the index of any
+    /// [own source](crate::abi::OwnSource).
+    pub const OWN_SOURCE_SHIFT: u32 = 9;
+    /// The mask of the field at [`OWN_SOURCE_SHIFT`], once it has been shifted down.
+    pub const OWN_SOURCE_MASK: u32 = 0x7f;
     /// On the source of a put or a get: the position of the number of further slots that the post
     /// carries.
     pub const MORE_SLOTS_SHIFT: u32 = 16;

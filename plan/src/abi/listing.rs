@@ -138,8 +138,6 @@ impl Listing<'_> {
         if !area.is_callers() && self.program.pieces > 1 {
             notes.push(format!("piece {piece}"));
         }
-        let exponent = tag >> flags::TERMS_SHIFT & flags::TERMS_MASK;
-        notes.extend((exponent > 0).then(|| format!("up to {} inputs", 1_u32 << exponent)));
         let place = Place { area, rank: self.owner(entry), chunk };
         self.line(f, at, &format!("  {verb} {place}"), &notes)
     }
@@ -174,7 +172,7 @@ fn first_source_notes(entry: Entry, sources: usize, is_posted: bool) -> Vec<Stri
         let slots = (entry.tag >> flags::MORE_SLOTS_SHIFT) + 1;
         notes.extend((slots > 1).then(|| format!("{slots} slots")));
     } else {
-        let turn = (entry.tag >> flags::LAST_TURN_SHIFT) as usize;
+        let turn = sources - 1 - (entry.tag >> flags::LAST_TURN_SHIFT) as usize;
         notes.extend((turn + 1 != sources).then(|| format!("last source is operand {turn}")));
     }
     notes

@@ -33,7 +33,7 @@ pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
 pub use ring::{Descriptor, Request, Ring};
 pub use shape::{
-    Access, Fan, Format, KernelShape, MoveShape, Routine, Stage, Typing, Unrolled, Walk,
+    Access, Fan, Format, KernelShape, MoveShape, OwnSource, Routine, Stage, Typing, Unrolled, Walk,
 };
 pub use slicing::{Granule, SPAN_TOTAL_BYTES, Slicing, VECTOR_BYTES};
 pub use spec::{KernelKind, KernelSpec, entry_point, reduction_code};

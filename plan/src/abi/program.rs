@@ -51,6 +51,8 @@ pub struct RankProgram {
     pub row_reductions: u32,
     /// Whether several blocks may [share a row](super::Slicing::sharers).
     pub can_share_rows: bool,
+    /// Whether no reduction has [too many terms](crate::MAX_AVERAGED_TERMS) for an average.
+    pub can_average: bool,
     /// The other ranks that this rank communicates with in any way.
     pub peers: Vec<Rank>,
     /// The shape of the specialised kernel that runs this program.
@@ -126,6 +128,7 @@ impl RankProgram {
             widest: preamble.widest,
             steps: preamble.steps,
             row_reductions: preamble.row_reductions,
+            can_average: !preamble.has_too_many_terms,
             can_share_rows: typing.as_ref().is_some_and(|typing| typing.has_rows)
                 && !preamble.keeps_rows_whole,
             peers: peers.to_vec(),

@@ -2,8 +2,9 @@
 //! no offset, so ranks that do the same kind of work share a kernel.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
-use crate::{Area, DataType, Element, Formula, Move, Operator, Place, Sides};
+use crate::{Area, DataType, Element, Formula, Move, Place, Sides};
 
 /// The most places on one side of a move for which the code is unrolled. A side with more places is
 /// handled by a loop.
@@ -217,6 +218,11 @@ impl KernelShape {
         &self.walk
     }
 
+    /// Whether the stages are compiled in. Otherwise a loop reads them from the table.
+    pub fn is_unrolled(&self) -> bool {
+        matches!(self.walk, Walk::Unrolled(_))
+    }
+
     /// Whether the rank has a peer in another domain.
     pub fn uses_network(&self) -> bool {
         self.uses_network
@@ -238,10 +244,9 @@ impl KernelShape {
         self.typing.as_ref()
     }
 
-    /// Whether there is a kernel of this shape for a data type and an operator.
-    pub fn takes(&self, data_type: DataType, operator: Operator) -> bool {
-        let scales = matches!(operator, Operator::Avg | Operator::PreMulSum);
-        self.typing.is_none() || Element::CALL_TYPES.contains(&data_type) && !scales
+    /// Whether there is a kernel of this shape for a data type.
+    pub fn takes(&self, data_type: DataType) -> bool {
+        self.typing.is_none() || Element::CALL_TYPES.contains(&data_type)
     }
 
     /// Returns the distinct shapes of the kernel's moves.
@@ -287,7 +292,20 @@ pub enum Routine {
         from: Vec<Access>,
         /// How each destination is written.
         to: Vec<Access>,
+        /// The exception to `from`, if there is one.
+        own: Option<OwnSource>,
     },
+}
+
+/// Says that one of the sources of a reduction is the rank's own operand, and is read in another way
+/// than the others. It has a different position on each rank, which the table gives. So all ranks
+/// share a kernel, and still reduce in one order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct OwnSource {
+    /// The positions of the reduction's sources.
+    pub among: Range<u32>,
+    /// How the own operand is read.
+    pub access: Access,
 }
 
 /// The part of a kernel's shape that only typed programs have.

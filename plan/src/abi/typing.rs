@@ -3,9 +3,18 @@
 //! The lengths in a [`Slicing`](super::Slicing) are *nominal*: they are those of chunks that have
 //! the call's type. A place of another type has as many elements, and so more bytes or fewer.
 
-use crate::{Area, Argument, DataType, Element, Formula, Layout, Move, Operand, Place, Schedule};
+use std::ops::Range;
 
-use super::shape::{Access, MoveShape, Routine, Typing};
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use crate::{
+    Area, Argument, DataType, Element, Formula, Layout, Move, NodeId, Operand, Place, Primitive,
+    Schedule,
+};
+
+use super::entry::flags;
+use super::shape::{Access, MoveShape, OwnSource, Routine, Typing};
 
 /// The most elements in a row that a formula reduces. Each warp's share of it needs shared memory.
 pub const MAX_REDUCED_ROW: u64 = 1 << 16;
@@ -29,6 +38,26 @@ pub const SCALED_SPAN_BYTES: u32 = SPAN_ELEMENTS + 4 * SPAN_ELEMENTS / Element::
 pub(super) fn plain_routine(schedule: &Schedule, one: &Move) -> Option<Element> {
     let has_packets = || one.from.iter().chain(&one.to).any(|place| place.area == Area::Packets);
     schedule.plain_element(one).filter(|_| !(schedule.is_typed() && has_packets()))
+}
+
+pub(super) fn formula_of(schedule: &Schedule, one: &Move) -> Formula {
+    let plain = || Formula::plain(Element::OfCall, one.from.len());
+    schedule.formula_of(one).cloned().unwrap_or_else(plain)
+}
+
+/// If a move reduces consecutive sources of one type, of which exactly one is in the caller's
+/// buffers, returns the position of that source and the positions of them all.
+pub(super) fn own_source(formula: &Formula, one: &Move) -> Option<(usize, Range<usize>)> {
+    let reductions = formula.nodes.iter().filter(|node| node.0 == Primitive::Reduce);
+    let reduced: FxHashSet<NodeId> = reductions.flat_map(|node| node.1.clone()).collect();
+    let sources = formula.primitives().positions(|it| matches!(it, Primitive::Source(_)));
+    let (positions, nodes): (Vec<_>, Vec<_>) =
+        sources.map(NodeId::at).enumerate().filter(|(_, node)| reduced.contains(node)).unzip();
+    let among = *positions.first()?..positions.last()? + 1;
+    let own = among.clone().filter(|&at| one.from[at].area.is_callers()).exactly_one().ok()?;
+    let are_alike = nodes.iter().map(|&node| formula.element_of(node)).all_equal();
+    let can_be_named = among.end <= flags::OWN_SOURCE_MASK as usize;
+    (are_alike && can_be_named && among.len() == positions.len()).then_some((own, among))
 }
 
 impl Typing {
@@ -59,10 +88,17 @@ impl Typing {
             Some(Element::OfCall) => return shape,
             Some(element) => (shape, Routine::Plain(element)),
             None => {
-                let plain = || Formula::plain(Element::OfCall, one.from.len());
-                let formula = schedule.formula_of(one).cloned().unwrap_or_else(plain);
-                let [from, to] = [&one.from, &one.to].map(|it| it.iter().map(access).collect());
-                (shape.in_schedule_order(), Routine::Formula { formula, from, to })
+                let formula = formula_of(schedule, one);
+                let [mut from, to] =
+                    [&one.from, &one.to].map(|places| places.iter().map(access).collect_vec());
+                let own = own_source(&formula, one).and_then(|(at, among)| {
+                    let others = among.clone().filter(|&other| other != at);
+                    let usual = others.map(|other| from[other]).all_equal_value().ok()?;
+                    let access = std::mem::replace(&mut from[at], usual);
+                    let among = among.start as u32..among.end as u32;
+                    (access != usual).then_some(OwnSource { among, access })
+                });
+                (shape.in_schedule_order(), Routine::Formula { formula, from, to, own })
             }
         };
         let shape = entry.0;

@@ -68,6 +68,8 @@ pub struct Verified {
     depth: u32,
     rounds: Option<Rounds>,
     terms: Vec<Vec<u32>>,
+    /// The most terms in any reduction.
+    pub(crate) most_terms: u32,
     precision: Option<Precision>,
     digest: OnceLock<u64>,
     reduction_order: Result<ReductionOrder, NotInvariant>,
@@ -151,11 +153,21 @@ fn prove(schedule: Schedule) -> Result<Verified, Rejection> {
         })?;
         let order = precision.as_ref().map(|precision| precision.order.clone());
         let order = order.unwrap_or_else(|| reduction_order::find(&reductions));
-        Ok((reductions.terms(), order, precision))
+        Ok((reductions.terms(), reductions.most_terms, order, precision))
     };
     let (races, others) = pass("checking races and the result", || rayon::join(races, others));
-    let (terms, reduction_order, precision) = races.and(others)?;
+    let (terms, most_terms, reduction_order, precision) = races.and(others)?;
     let depth = order.depth.iter().max().map_or(0, |last| last + 1);
     let (rounds, digest) = (order.rounds(&events), OnceLock::new());
-    Ok(Verified { schedule, peers, depth, rounds, terms, precision, digest, reduction_order })
+    Ok(Verified {
+        schedule,
+        peers,
+        depth,
+        rounds,
+        terms,
+        most_terms,
+        precision,
+        digest,
+        reduction_order,
+    })
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::events::{Event, Events};
 use super::order::Order;
-use crate::{Area, AxisSet, Image, Move, Place, Shift};
+use crate::{Area, AxisSet, Formula, Image, Move, Place, Shift};
 
 /// What a cell holds: an image of a representative's input chunk or of a reduction's result.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -36,6 +36,8 @@ pub(super) struct Reductions<'a> {
     ends: Vec<u32>,
     all: Vec<Reduction>,
     cells: Vec<(Packed, Shift)>,
+    /// The most terms in any reduction.
+    pub most_terms: u32,
 }
 
 impl<'a> Reductions<'a> {
@@ -50,7 +52,8 @@ impl<'a> Reductions<'a> {
             ends[events.action.position(lane.rank)] = count;
         }
         let sources = vec![Image::default(); count as usize];
-        let mut own = Self { events, sources, ends, all: Vec::new(), cells: Vec::new() };
+        let mut own =
+            Self { events, sources, ends, all: Vec::new(), cells: Vec::new(), most_terms: 0 };
         if count > 0 {
             own.cells = vec![(0, Shift::NONE); events.cells()];
             for (Event(event), _, moves) in events.walk(&order.events, |_| true) {
@@ -63,23 +66,41 @@ impl<'a> Reductions<'a> {
     /// Runs a move whose sources are recorded from `start` on. Returns where they end.
     fn run(&mut self, one: &Move, start: u32) -> u32 {
         let end = start + one.reduced_sources() as u32;
-        let mut result = self.packed(one.from[0]);
-        if end > start {
-            let mut terms = 0_u32;
-            for (position, &place) in (start as usize..).zip(&one.from) {
-                self.sources[position] = self.packed(place);
-                // Saturating is harmless, because a sum with more inputs than there are ranks
-                // cannot reach the output of an average.
-                terms = terms.saturating_add(self.terms_of(self.sources[position].of));
-            }
-            self.all.push(Reduction { sources: start..end, keeps_order: one.keeps_order, terms });
-            result = Image::from((self.cells.len() + self.all.len()) as u32);
+        let (mut terms, mut copied) = (0_u32, Some(self.packed(one.from[0])));
+        for (position, &place) in (start as usize..end as usize).zip(&one.from) {
+            self.sources[position] = self.packed(place);
+            // Saturating is harmless, because no average has so many terms.
+            terms = terms.saturating_add(self.terms_of(self.sources[position].of));
+            copied = None;
         }
-        for &place in &one.to {
+        let formula = self.events.schedule.formula_of(one);
+        let of_nodes = formula.map(|formula| (formula, self.terms_of_nodes(formula, start..end)));
+        let mut result = copied;
+        for (position, &place) in one.to.iter().enumerate() {
+            if let Some((formula, all)) = &of_nodes {
+                (terms, result) = (all[formula.result(position).index()], None);
+            }
+            let result = *result.get_or_insert_with(|| {
+                self.most_terms = self.most_terms.max(terms);
+                self.all.push(Reduction {
+                    sources: start..end,
+                    keeps_order: one.keeps_order,
+                    terms,
+                });
+                Image::from((self.cells.len() + self.all.len()) as u32)
+            });
             let Image { of: cell, shift } = self.events.locate(place);
             self.cells[cell] = (result.of, self.events.action.unshifted(result, shift).shift);
         }
         end
+    }
+
+    /// Returns the number of terms in each node of a formula.
+    fn terms_of_nodes(&mut self, formula: &Formula, sources: Range<u32>) -> Vec<u32> {
+        let sources = sources.map(|position| self.terms_of(self.sources[position as usize].of));
+        let all = formula.count_terms(sources, 1, u32::saturating_add);
+        self.most_terms = all.iter().copied().fold(self.most_terms, u32::max);
+        all
     }
 
     fn packed(&self, place: Place) -> Image<Packed> {

@@ -175,5 +175,5 @@ fn kernels(
         ..kernel_spec(shape, data_type, operator, engine, is_multicast)
     };
     let all = iproduct!(calls.unique(), shapes, [false, true]).map(spec);
-    all.filter(|spec| spec.shape.takes(spec.data_type, spec.operator)).collect()
+    all.filter(|spec| spec.shape.takes(spec.data_type)).collect()
 }

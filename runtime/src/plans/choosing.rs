@@ -11,7 +11,7 @@ use super::algorithms::NamedAlgorithm;
 use super::error::PlanError;
 use super::key::CallKey;
 use super::loader::Loader;
-use crate::programs::{Choice, Query, Recipe, Unsuitable};
+use crate::programs::{Choice, Objection, Query, Recipe, Unsuitable};
 use crate::resources::Resources;
 use crate::tuning::Tuning;
 
@@ -108,6 +108,10 @@ fn select(
             return Err(Unsuitable::Forced { choice: "algorithm" }.into());
         }
         query.check(&program, &choice)?;
+        if query.operator == Operator::Avg && !program.can_average {
+            let (name, objection) = (program.name, Objection::TooManyTerms);
+            return Err(Unsuitable::Schedule { name, objection }.into());
+        }
         if choice.engine == Engine::Copy {
             return Ok((choice, program));
         }

@@ -1,7 +1,7 @@
 //! Checks a call, and works out the key under which its plan is cached.
 
 use hocket_plan::abi::{Tensor, TypedWork};
-use hocket_plan::{Collective, DataType, Kind, Operator, Rank, Registered};
+use hocket_plan::{Area, Collective, DataType, Kind, Operator, Rank, Registered};
 
 use super::algorithms::{AlgorithmId, NamedAlgorithms};
 use super::error::PlanError;
@@ -73,7 +73,8 @@ impl CallKey {
             }
         };
         operands.row = arguments.row;
-        check_operator(operator, kind, call, operands.data_type)?;
+        let input_element = collective.element(Area::Input, 0);
+        check_operator(operator, kind, call, input_element.data_type(operands.data_type))?;
 
         let parts = collective.parts();
         let tuning = Tuning { timeout: None, ..call.tuning_over(&defaults.tuning) };
@@ -93,6 +94,7 @@ impl CallKey {
     }
 }
 
+/// `data_type` is the type of the operand `input`.
 fn check_operator(
     operator: Operator,
     kind: Option<Kind>,
@@ -100,8 +102,8 @@ fn check_operator(
     data_type: DataType,
 ) -> Result<()> {
     match operator {
-        Operator::Avg | Operator::PreMulSum if kind.is_none() => {
-            usage(format!("{operator} needs a standard collective"))
+        Operator::Avg if kind.is_none() && !data_type.is_float() => {
+            usage(format!("only a standard collective can average {data_type}"))
         }
         Operator::PreMulSum if call.factor.is_none_or(|it| it.bytes != data_type.bytes()) => {
             usage(format!("a pre-multiplied sum needs a factor of type {data_type}"))

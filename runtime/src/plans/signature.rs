@@ -220,11 +220,9 @@ pub fn bind(
     let mut read = SmallVec::<[(&str, Range<u64>); MAX_ARGUMENTS]>::new();
     for (position, argument) in signature.arguments.iter().enumerate() {
         let name = &*argument.name;
-        work.arguments[position] = match arguments
-            .given(name)
-            .next()
-            .ok_or_else(|| missing(name))?
-        {
+        let default = argument.default.map(|number| Given::Scalar(number.into()));
+        let given = arguments.given(name).next().or(default).ok_or_else(|| missing(name))?;
+        work.arguments[position] = match given {
             Given::Scalar(number) => {
                 work.by_value |= 1 << position;
                 number.to_bits().into()

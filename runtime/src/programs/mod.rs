@@ -10,4 +10,4 @@ pub use files::{StoredFile, check_same_files};
 pub use kernels::{Kernels, has_long_kernel, kernel_spec};
 pub use query::{Choice, Query, Recipe};
 pub use source::Programs;
-pub use suitability::Unsuitable;
+pub use suitability::{Objection, Unsuitable};

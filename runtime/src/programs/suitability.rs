@@ -4,7 +4,10 @@
 //! the runtime would refuse.
 
 use hocket_plan::abi::RankProgram;
-use hocket_plan::{Area, DataType, Engine, Kind, NicReach, NotInvariant, Operator, ReductionOrder};
+use hocket_plan::{
+    Area, DataType, Engine, Kind, MAX_AVERAGED_TERMS, NicReach, NotInvariant, Operator,
+    ReductionOrder,
+};
 use thiserror::Error;
 
 use super::query::{Choice, Query};
@@ -59,8 +62,10 @@ pub enum Objection {
     CopiesOverNetwork,
     #[error("computes or uses flags, which the copy engines cannot")]
     NeedsKernel,
-    #[error("has types or formulas, which need bf16, f16 or f32, and neither avg nor premulsum")]
+    #[error("has types or formulas, which need bf16, f16 or f32")]
     NeedsPlainFloats,
+    #[error("has a reduction of over {MAX_AVERAGED_TERMS} terms, which cannot be averaged")]
+    TooManyTerms,
 }
 
 impl From<Unsuitable> for Error {
@@ -93,7 +98,7 @@ impl Query<'_> {
         let is_copied = choice.engine == Engine::Copy;
         let objections = [
             (lacks_window, Objection::NeedsWindows),
-            (!program.shape.takes(self.data_type, self.operator), Objection::NeedsPlainFloats),
+            (!program.shape.takes(self.data_type), Objection::NeedsPlainFloats),
             (program.domains != hardware.domains, Objection::OtherDomains),
             (program.nic_reach > hardware.nic_reach, Objection::NeedsNicReach),
             (sends_own_buffers && has_factor, Objection::CannotApplyFactor),

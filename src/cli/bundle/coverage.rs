@@ -87,10 +87,13 @@ impl Coverage {
                 Some(kind) if kind.reduces() => operators.collect(),
                 Some(_) if invariant => Vec::new(),
                 Some(_) => vec![Operator::Sum],
-                None => operators.filter(|it| !NEED_STANDARD.contains(it)).collect(),
+                None => operators.collect(),
             };
             let elements = iproduct!(self.data_types.iter().unique(), operators);
-            all.extend(elements.map(|(&data_type, operator)| Calls {
+            let is_possible = |&(data_type, operator): &(&DataType, Operator)| {
+                kind.is_some() || operator != Operator::Avg || data_type.is_float()
+            };
+            all.extend(elements.filter(is_possible).map(|(&data_type, operator)| Calls {
                 algorithm: algorithm.clone(),
                 collective: collective.clone(),
                 data_type,
@@ -118,9 +121,6 @@ impl Coverage {
         flags.into_iter().flatten().collect()
     }
 }
-
-/// The operators that only standard collectives support.
-const NEED_STANDARD: [Operator; 2] = [Operator::Avg, Operator::PreMulSum];
 
 /// The name of each algorithm with the collective that it computes. An algorithm whose file is
 /// fixed to another number of ranks is left out.

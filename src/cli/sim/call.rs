@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use hocket::{
-    Algorithm, DataType, Direction, Error, Kind, Operator, Protocol, Registered, Target, Verified,
+    Algorithm, DataType, Direction, Error, Operator, Protocol, Registered, Target, Verified,
 };
 use hocket_engine::selection::{as_selected, may_pipeline, refused, switching};
 use hocket_tuner::{Estimate, Launch, Limits, Model, SimulatedMachine};
@@ -85,11 +85,11 @@ impl Simulation {
         let machine = self.simulated.machine(&self.form.instance, &target)?;
         let calls = Calls { flags: self, machine, compile };
         match subject {
-            Subject::Algorithm(algorithm) => {
+            Subject::Algorithm(algorithm) if !algorithm.stands_for_collective(&target) => {
                 Ok(calls.of_algorithm(algorithm, target, sizes)?.into_iter().map(keep).collect())
             }
-            &Subject::Collective(kind) => {
-                let call = |&bytes| calls.of_collective(kind, &target, bytes).map(&keep);
+            _ => {
+                let call = |&bytes| calls.of_collective(subject, &target, bytes).map(&keep);
                 sizes.iter().map(call).collect()
             }
         }
@@ -120,11 +120,16 @@ impl Calls<'_> {
     }
 
     /// Simulates a call as the selection would run it.
-    fn of_collective(&self, kind: Kind, target: &Target, bytes: u64) -> Result<Outcome, Error> {
+    fn of_collective(
+        &self,
+        subject: &Subject,
+        target: &Target,
+        bytes: u64,
+    ) -> Result<Outcome, Error> {
         let Simulation { ref form, data_type, operator, in_place, blocks, slice, .. } = *self.flags;
         let mut call = Arguments { data_type, operator, in_place, ..form.arguments(target, bytes) };
         (call.tuning.blocks, call.tuning.slice_bytes) = (blocks, slice);
-        let (choice, algorithm) = call.choose(kind, &hardware(&self.machine))?;
+        let (choice, algorithm) = call.choose(subject, &hardware(&self.machine))?;
         let launch = Launch { blocks: choice.blocks, slice_bytes: choice.slice_bytes };
         let schedule = self.model(&algorithm, &form.target_of(choice))?;
         let estimate = schedule.model.simulate(bytes, launch).map_err(refused)?;

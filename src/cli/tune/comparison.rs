@@ -102,7 +102,8 @@ pub fn find_fastest(
     let mut query = Query::new(&hardware, kind, case.trial.data_type, case.bytes());
     (query.root, query.tuning.max_blocks) = (case.root, options.max_blocks);
     query.max_blocks = query.tuning.budget(&hardware)?;
-    query.reduction_order = order.as_ref().filter(|_| kind.is_some_and(|kind| kind.reduces()));
+    query.reduction_order = order.as_ref().filter(|_| kind.is_none_or(|kind| kind.reduces()));
+    query.algorithm = case.is_algorithm.then_some(&case.subject);
     if case.buffers == Buffers::Registered {
         query.registered = Registered::all_of(kind);
         query.in_place = query.registered != Registered::BOTH;
@@ -152,8 +153,7 @@ impl Comparison<'_> {
         for pick in picks {
             let (name, tuning) = self.name_and_tuning(&pick);
             let call = Call::algorithm(&name).root(self.case.root).tuning(tuning);
-            let (input, output) = (Some(self.bench.input), Some(self.bench.output));
-            let choice = none_if_unsupported(self.communicator.choice(&call, input, output))?;
+            let choice = none_if_unsupported(self.bench.choice(self.communicator, &call))?;
             let pick =
                 choice.map(|it| candidates::fully_specified(&it, self.communicator.hardware()));
             if self.candidates.iter().all(|it| it.pick != pick) {

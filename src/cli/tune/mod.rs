@@ -67,10 +67,14 @@ impl Tune {
                        change a default in the algorithm's file, or use `set` in a table's row";
             return Err(Error::Usage(why.into()));
         }
-        let workload = self.call_flags.workload(&self.sweep)?;
         let algorithms: Vec<_> =
-            self.algorithms.iter().map(|it| load_candidate(it, &workload)).try_collect()?;
-        let untuned = algorithms.into_iter().fold(Library::new().without_files(), Library::with);
+            self.algorithms.iter().map(|it| Algorithm::load(it)).try_collect()?;
+        let untuned =
+            algorithms.iter().cloned().fold(Library::new().without_files(), Library::with);
+        let workload = self.call_flags.workload(&self.sweep, &untuned)?;
+        for (name, algorithm) in self.algorithms.iter().zip(&algorithms) {
+            check_candidate(name, algorithm, &workload)?;
+        }
         let (before, library) = match self.output.is_file() {
             true => (table::read(&self.output)?, untuned.clone().with_table(&self.output)?),
             false => (Table { version: VERSION, sections: Vec::new() }, untuned.clone()),
@@ -83,10 +87,13 @@ impl Tune {
         let (mut table, mut lines, mut done) = (before.clone(), Vec::new(), Vec::new());
         for ranks in job.ranks(&self.ranks(&job, &workload))? {
             let Target { ranks, root, .. } = self.instance.target(None, ranks)?;
+            let row = self.call_flags.row.map(usize::from);
             let work = |own: &mut Communicator| {
                 let hardware = own.hardware();
-                let (cases, recorded) =
-                    (workload.cases(hardware, root), workload.recorded_for(hardware));
+                let (cases, recorded) = (
+                    workload.cases(&untuned, hardware, (root, row))?,
+                    workload.recorded_for(hardware),
+                );
                 let options = Options {
                     method: Method { tunings: &[], uses_graph: !self.sweep.no_graph, peer: None },
                     rounds: self.rounds,
@@ -132,11 +139,10 @@ impl Tune {
     }
 }
 
-fn load_candidate(name: &str, workload: &Workload) -> Result<Algorithm, Error> {
-    let algorithm = Algorithm::load(name)?;
-    let fault = match algorithm.kind() {
+fn check_candidate(name: &str, algorithm: &Algorithm, workload: &Workload) -> Result<(), Error> {
+    let fault = match algorithm.collective_name() {
         _ if algorithm.compiled().is_some() => "is compiled, so it suits only some calls",
-        Some(kind) if workload.has(kind) => return Ok(algorithm),
+        collective if workload.has(&collective) => return Ok(()),
         _ => "computes none of the collectives to be tuned (see --collective)",
     };
     Err(Error::Usage(format!("{name} {fault}")))

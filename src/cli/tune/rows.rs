@@ -22,7 +22,7 @@ pub fn of(cases: &[Case], outcomes: &[Outcome], is_invariant: bool) -> Vec<Row> 
             Buffers::Plain => BufferKind::Plain,
             Buffers::Registered => BufferKind::Registered,
         }),
-        invariant: is_invariant && case.trial.collective.kind().is_some_and(Kind::reduces),
+        invariant: is_invariant && case.trial.collective.kind().is_none_or(Kind::reduces),
         ..Calls::default()
     };
     let log = |case: &Case| case.bytes().next_power_of_two().ilog2();

@@ -19,7 +19,7 @@ use inkwell::types::{AnyType, BasicTypeEnum};
 use inkwell::values::{FunctionValue, PointerValue};
 
 use super::interface::{Atomics, Backend, CachePolicies, Multimem, Order, TmaCopies, Wait};
-use crate::ir::{Ir, Val, Var};
+use crate::ir::{Ir, Val, Var, built};
 use accesses::Accesses;
 use multimem::GpuMultimem;
 use origin::with_origin;
@@ -92,6 +92,16 @@ impl<'i, 'a> Gpu<'i, 'a> {
 
     pub fn with_tma(self) -> Self {
         Self { tma: Some(Tma::new(self.ir, self.thread() / 32)), ..self }
+    }
+
+    /// Keeps the page's address in a register. NVIDIA's assembler otherwise computes that address
+    /// again before most uses, from a special register that is slow to read. A shuffle hides from it
+    /// where the address comes from.
+    pub fn with_page_in_register(self) -> Self {
+        let (ir, word) = (self.ir, self.ir.context.i32_type());
+        let address = ir.val(built(ir.builder.build_ptr_to_int(self.page, word, "")));
+        let hidden = self.shuffle(ir.u32(0), address).raw.into_int_value();
+        Self { page: built(ir.builder.build_int_to_ptr(hidden, self.page.get_type(), "")), ..self }
     }
 
     fn register(&self, name: &str) -> Val<'a> {

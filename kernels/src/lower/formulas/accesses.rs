@@ -3,7 +3,9 @@
 //! The packets of a span are ordered so that a warp's accesses are coalesced. The first packets of
 //! all 32 units come first, then their second packets, and so on.
 
-use hocket_plan::abi::{Access, SCALED_SPAN_BYTES, SPAN_ELEMENTS, UNIT_ELEMENTS};
+use std::ops::Range;
+
+use hocket_plan::abi::{Access, OwnSource, SCALED_SPAN_BYTES, SPAN_ELEMENTS, UNIT_ELEMENTS, flags};
 use hocket_plan::{DataType, Element};
 
 use super::Context;
@@ -30,18 +32,23 @@ pub struct Place {
 /// The words of a thread's unit. For scaled blocks, the span's two scales follow as a second item.
 pub type Held<'a> = Vec<Val<'a>>;
 
-/// One packet of a unit.
-struct Packet<'a> {
-    address: Val<'a>,
-    exists: Val<'a>,
+/// The packets of one item that a thread holds.
+struct Packets<'a> {
+    addresses: Vec<Val<'a>>,
+    exist: Val<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Accesses<'k, 'a>(pub Context<'k, 'a>);
+pub struct Accesses<'k, 'a> {
+    pub context: Context<'k, 'a>,
+    /// The number of the move's sources.
+    pub sources: u32,
+    pub own: Option<&'k OwnSource>,
+}
 
 impl<'k, 'a> Accesses<'k, 'a> {
     pub fn data_type(self, element: Element) -> DataType {
-        element.data_type(self.0.variant.reduction().0)
+        element.data_type(self.context.variant.reduction().0)
     }
 
     fn unit_words(self, element: Element) -> u32 {
@@ -55,13 +62,18 @@ impl<'k, 'a> Accesses<'k, 'a> {
         if access == Access::Packets { 2 * words } else { words }
     }
 
+    /// The tag of the place at a position in the move.
+    pub fn tag(self, strip: Strip<'a>, position: u32) -> Val<'a> {
+        Page::of(self.context.block).get(strip.first_place + u64::from(position)).tag()
+    }
+
     fn address(self, strip: Strip<'a>, place: Place) -> Val<'a> {
-        Page::of(self.0.block).reload_address(strip.first_place + u64::from(place.position))
+        Page::of(self.context.block).reload_address(strip.first_place + u64::from(place.position))
     }
 
     /// Prepares the accesses to a place without flags.
     fn runs(self, strip: Strip<'a>, place: Place) -> Runs<'k, 'a> {
-        let Context { block, variant, .. } = self.0;
+        let Context { block, variant, .. } = self.context;
         let cache = block.backend.cache_policies();
         let policy = cache.filter(|_| variant.is_long() && variant.is_aligned()).map(|cache| {
             let entry = Page::of(block).get(strip.first_place + u64::from(place.position));
@@ -69,12 +81,12 @@ impl<'k, 'a> Accesses<'k, 'a> {
         });
         let list = if let Access::List(operand) = place.access { Some(operand) } else { None };
         let element_bytes = self.data_type(place.element).bytes() as u32;
-        Runs { context: self.0, element_bytes, list, policy }
+        Runs { context: self.context, element_bytes, list, policy }
     }
 
     /// Returns a thread's unit in each span of a place without flags.
     fn units(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> Vec<Run<'a>> {
-        let (block, size) = (self.0.block, self.data_type(place.element).bytes() as u64);
+        let (block, size) = (self.context.block, self.data_type(place.element).bytes() as u64);
         let (column, span_bytes) = (strip.column_of(thread), u64::from(SPAN_ELEMENTS) * size);
         let (offset, stride) = match place.access {
             _ if place.element == Element::ScaledFp8 => {
@@ -100,7 +112,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
 
     /// Returns the bytes at `offset` in each span of scaled blocks. Such a span is stored whole.
     fn scaled(self, strip: Strip<'a>, place: Place, offset: Val<'a>) -> Vec<Run<'a>> {
-        let (ir, stride) = (self.0.block.ir, u64::from(SCALED_SPAN_BYTES));
+        let (ir, stride) = (self.context.block.ir, u64::from(SCALED_SPAN_BYTES));
         let offset = (strip.earlier_spans + strip.first_span()) * stride + offset;
         let first = self.address(strip, place) + offset.wide();
         let run = |span: u32| Run {
@@ -111,28 +123,30 @@ impl<'k, 'a> Accesses<'k, 'a> {
     }
 
     fn scales(self, strip: Strip<'a>, place: Place) -> Option<Vec<Run<'a>>> {
-        let offset = self.0.block.ir.u32(SPAN_ELEMENTS);
+        let offset = self.context.block.ir.u32(SPAN_ELEMENTS);
         (place.element == Element::ScaledFp8).then(|| self.scaled(strip, place, offset))
     }
 
     /// Returns the packets for each item that a thread [holds](Held) of each span.
-    fn packets(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> Vec<Vec<Vec<Packet<'a>>>> {
+    fn packets(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> Vec<Vec<Packets<'a>>> {
         let (count, pass) = (u64::from(self.unit_words(place.element) / 2), u64::from(THREADS));
         let has_scales = place.element == Element::ScaledFp8;
         let stride = ((count * pass + u64::from(has_scales)) * PACKET_BYTES)
             .next_multiple_of(CACHE_LINE_BYTES);
-        let (start, offset) =
-            (self.address(strip, place), (strip.earlier_spans + strip.first_span()) * stride);
+        // A strip without data gets the addresses of the slot's first span.
+        let first_span = strip.has_data(0).select(strip.earlier_spans + strip.first_span(), 0);
+        let (start, offset) = (self.address(strip, place), first_span * stride);
         let (shared, own) =
             (start + offset.wide(), start + (offset + thread * PACKET_BYTES).wide());
         let of_span = |span: u32| {
-            let packet = |first: Val<'a>, index: u64, exists| Packet {
-                address: first + (u64::from(span) * stride + index * pass * PACKET_BYTES),
-                exists,
+            let packets = |first: Val<'a>, indices: Range<u64>, exist| {
+                let address =
+                    |index| first + (u64::from(span) * stride + index * pass * PACKET_BYTES);
+                Packets { addresses: indices.map(address).collect(), exist }
             };
-            let exists = strip.remaining(span, thread).is_not(0);
-            let unit = (0..count).map(|index| packet(own, index, exists)).collect();
-            let scales = has_scales.then(|| vec![packet(shared, count, strip.has_data(span))]);
+            let unit = packets(own, 0..count, strip.remaining(span, thread).is_not(0));
+            let scales =
+                has_scales.then(|| packets(shared, count..count + 1, strip.has_data(span)));
             [unit].into_iter().chain(scales).collect()
         };
         (0..strip.spans).map(of_span).collect()
@@ -141,26 +155,79 @@ impl<'k, 'a> Accesses<'k, 'a> {
     /// Reads a thread's units of some sources, and waits for those that are packets. The result has
     /// an item for each source, which has one for each span.
     pub fn read(self, strip: Strip<'a>, thread: Val<'a>, places: &[Place]) -> Vec<Vec<Held<'a>>> {
-        let is_flagged = |place: &Place| place.access == Access::Packets;
-        let read_bare = |&place: &Place| match is_flagged(&place) {
+        let mut data = self.read_with_own(strip, thread, places);
+        for (place, spans) in places.iter().zip(&mut data) {
+            let tag = self.tag(strip, place.position);
+            for held in spans {
+                held[0] = self.context.premultiply(place.element, held[0], tag);
+            }
+        }
+        data
+    }
+
+    fn read_with_own(
+        self,
+        strip: Strip<'a>,
+        thread: Val<'a>,
+        places: &[Place],
+    ) -> Vec<Vec<Held<'a>>> {
+        let may_be_own = |it: &&Place| self.own.is_some_and(|own| own.among.contains(&it.position));
+        let Some((own, first)) = self.own.zip(places.iter().find(may_be_own)) else {
+            return self
+                .read_each(thread, &places.iter().map(|&it| (strip, it)).collect::<Vec<_>>());
+        };
+        let (block, tag) = (self.context.block, self.tag(strip, self.sources));
+        let turn = tag >> u64::from(flags::OWN_SOURCE_SHIFT) & u64::from(flags::OWN_SOURCE_MASK);
+        let is_own = |place: &Place| match may_be_own(&place) {
+            true => turn.is(u64::from(place.position)),
+            false => block.ir.bool(false),
+        };
+        let is_needed = places.iter().map(is_own).reduce(|a, b| a | b).expect("there are places");
+        let own_strip = Strip { first_place: strip.first_place + turn, ..strip.only_if(is_needed) };
+        let own_place = Place { position: 0, access: own.access, ..*first };
+        let own_data = self.read_bare(own_strip, thread, own_place);
+
+        let other = |place: &Place| match place.access {
+            // Polling a neighbour's packets again takes fewer instructions than skipping the loads.
+            Access::Packets => {
+                let is_first = place.position == own.among.start;
+                let neighbour =
+                    if is_first { strip.first_place + 1 } else { strip.first_place - 1 };
+                let first_place = is_own(place).select(neighbour, strip.first_place);
+                (Strip { first_place, ..strip }, *place)
+            }
+            _ => (strip.only_if(!is_own(place)), *place),
+        };
+        let others: Vec<_> = places.iter().map(other).collect();
+        let mut data = self.read_each(thread, &others);
+        for (place, spans) in places.iter().zip(&mut data).filter(|it| may_be_own(&it.0)) {
+            for (held, own) in spans.iter_mut().zip(&own_data) {
+                held[0] = is_own(place).select(own[0], held[0]);
+            }
+        }
+        data
+    }
+
+    fn read_each(self, thread: Val<'a>, places: &[(Strip<'a>, Place)]) -> Vec<Vec<Held<'a>>> {
+        let is_flagged = |(_, place): &(Strip, Place)| place.access == Access::Packets;
+        let read_bare = |it: &(Strip<'a>, Place)| match is_flagged(it) {
             true => Vec::new(),
-            false => self.read_bare(strip, thread, place),
+            false => self.read_bare(it.0, thread, it.1),
         };
         let mut data: Vec<_> = places.iter().map(read_bare).collect();
         if places.iter().any(is_flagged) {
-            let ir = self.0.block.ir;
-            self.0.waiter.wait(Scope::BusyWarp, || {
-                let (mut has_all, mut late_source) = (ir.bool(true), ir.u32(0));
-                for (&place, data) in places.iter().zip(&mut data).filter(|it| is_flagged(it.0)) {
-                    let mut has_arrived = ir.bool(true);
-                    let poll = |items: &Vec<Vec<Packet<'a>>>| {
-                        items.iter().map(|item| self.poll(item, &mut has_arrived)).collect()
-                    };
-                    *data = self.packets(strip, thread, place).iter().map(poll).collect();
-                    has_all = has_all & has_arrived;
-                    late_source = has_arrived.select(late_source, u64::from(place.position));
+            let ir = self.context.block.ir;
+            self.context.waiter.wait(Scope::BusyWarp, || {
+                let (mut has_all, mut late_entry) = (ir.bool(true), ir.u32(0));
+                let flagged = places.iter().zip(&mut data).filter(|it| is_flagged(it.0));
+                for (&(strip, place), data) in flagged {
+                    let has_arrived;
+                    (*data, has_arrived) = self.poll(strip, thread, place);
+                    let entry = strip.page_start + strip.first_place + u64::from(place.position);
+                    (has_all, late_entry) =
+                        (has_all & has_arrived, has_arrived.select(late_entry, entry));
                 }
-                (has_all, strip.page_start + strip.first_place + late_source)
+                (has_all, late_entry)
             });
         }
         data
@@ -177,23 +244,32 @@ impl<'k, 'a> Accesses<'k, 'a> {
         held
     }
 
-    fn poll(self, packets: &[Packet<'a>], has_arrived: &mut Val<'a>) -> Val<'a> {
-        let Context { block, flag, .. } = self.0;
-        let data = packets.iter().flat_map(|&Packet { address, exists }| {
-            let packet = block.backend.load_flagged(address, exists);
-            let is_new = packet.lane(1).is(flag) & packet.lane(3).is(flag);
-            *has_arrived = *has_arrived & (is_new | !exists);
-            [packet.lane(0), packet.lane(2)]
-        });
-        Val::join(&data.collect::<Vec<_>>())
+    /// Reads a thread's packets of each span once. Returns their data, and whether all have arrived.
+    fn poll(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> (Vec<Held<'a>>, Val<'a>) {
+        let Context { block, flag, .. } = self.context;
+        let mut has_arrived = block.ir.bool(true);
+        let mut poll = |Packets { addresses, exist }: &Packets<'a>| {
+            // A slot has whole spans, so the loads of a single span need no condition.
+            let is_read = if strip.spans == 1 { block.ir.bool(true) } else { *exist };
+            let load = |&address| block.backend.load_flagged(address, is_read);
+            let packets: Vec<_> = addresses.iter().map(load).collect();
+            let flags = packets.iter().flat_map(|packet| [packet.lane(1), packet.lane(3)]);
+            let are_new =
+                flags.map(|own| own.is(flag)).reduce(|a, b| a & b).expect("there are some");
+            has_arrived = has_arrived & (are_new | !*exist);
+            Val::join(&packets.iter().flat_map(|it| [it.lane(0), it.lane(2)]).collect::<Vec<_>>())
+        };
+        let spans = self.packets(strip, thread, place);
+        let data = spans.iter().map(|items| items.iter().map(&mut poll).collect()).collect();
+        (data, has_arrived)
     }
 
     /// Reads a thread's unit of an argument that is a row, in the strip's first span.
     pub fn read_row(self, strip: Strip<'a>, thread: Val<'a>, at: u8, element: Element) -> Val<'a> {
-        let (block, element_bytes) = (self.0.block, self.data_type(element).bytes() as u32);
+        let (block, element_bytes) = (self.context.block, self.data_type(element).bytes() as u32);
         let offset = (first_column(block) + strip.column_of(thread)) * u64::from(element_bytes);
         let start = parameters::argument(block, at) + offset.wide();
-        let runs = Runs { context: self.0, element_bytes, list: None, policy: None };
+        let runs = Runs { context: self.context, element_bytes, list: None, policy: None };
         runs.load(&[Run { start, remaining: strip.remaining(0, thread) }])[0]
     }
 
@@ -205,7 +281,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
         let (runs, units) = (self.runs(strip, place), self.units(strip, thread, place));
         let items = |item: usize| data.iter().map(|held| held[item]).collect::<Vec<_>>();
         if place.access == Access::PerRow {
-            let is_first = (first_column(self.0.block) + strip.column_of(thread)).is(0);
+            let is_first = (first_column(self.context.block) + strip.column_of(thread)).is(0);
             return runs.store_first(units[0].only_if(is_first), data[0][0]);
         }
         runs.store(&units, &items(0));
@@ -216,14 +292,14 @@ impl<'k, 'a> Accesses<'k, 'a> {
     }
 
     fn send(self, strip: Strip<'a>, thread: Val<'a>, place: Place, data: &[Held<'a>]) {
-        let Context { block, flag, .. } = self.0;
+        let Context { block, flag, .. } = self.context;
         let may_send = !block.backend.has_failed();
         for (items, held) in self.packets(strip, thread, place).iter().zip(data) {
             let senders = [may_send, may_send & thread.is(0)];
             for ((packets, words), is_sender) in items.iter().zip(held).zip(senders) {
-                for (pair, packet) in words.split().chunks(2).zip(packets) {
+                for (pair, &address) in words.split().chunks(2).zip(&packets.addresses) {
                     let words = Val::join(&[pair[0], flag, pair[1], flag]);
-                    block.backend.store_flagged(packet.address, words, packet.exists & is_sender);
+                    block.backend.store_flagged(address, words, packets.exist & is_sender);
                 }
             }
         }

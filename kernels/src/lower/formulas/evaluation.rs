@@ -3,6 +3,7 @@
 //! A node that has a type is held as the words in which it would be stored, so a copy keeps all its
 //! bits. Any other node is held as a vector of f32.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use hocket_plan::abi::{Access, UNIT_ELEMENTS};
@@ -12,10 +13,11 @@ use inkwell::values::InstructionOpcode as Opcode;
 
 use super::Context;
 use super::accesses::{Accesses, Held, Place};
+use super::scaling::Undivided;
 use super::teams::Strip;
 use super::warp::{PerThread, Warp};
 use crate::ir::Val;
-use crate::lower::arithmetic::{Arithmetic, Scalars};
+use crate::lower::arithmetic::{Arithmetic, divisor_of};
 use crate::lower::parameters::{self, typed_work};
 
 /// The number of threads whose elements share a scale.
@@ -45,7 +47,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn warp(&self) -> Warp<'k, 'a> {
-        self.accesses.0.warp()
+        self.accesses.context.warp()
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
@@ -55,7 +57,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     /// The type of a node's elements, if it is an argument that is a row.
     fn row_argument(&self, id: NodeId) -> Option<Element> {
         let Primitive::Argument(at) = self.node(id).0 else { return None };
-        self.accesses.0.variant.shape().typing()?.arguments[usize::from(at)]
+        self.accesses.context.variant.shape().typing()?.arguments[usize::from(at)]
     }
 
     pub fn is_row_argument(&self, id: NodeId) -> bool {
@@ -159,6 +161,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         let needed = self.needed(wanted, known);
         let wanted: Vec<_> = needed.iter().copied().filter(|id| wanted.contains(id)).collect();
         let results = self.warp().map_lists(|thread| {
+            let terms = LazyCell::new(|| self.terms(span));
             let mut values: BTreeMap<NodeId, Held> = BTreeMap::new();
             for &id in &needed {
                 if values.contains_key(&id) {
@@ -179,12 +182,20 @@ impl<'k, 'a> Evaluator<'k, 'a> {
                     continue;
                 }
                 let Node(primitive, operands) = self.node(id);
-                let operand = |&id: &NodeId| match values.get(&id) {
-                    Some(held) => self.decode(id, held, thread),
-                    None => self.floats(id, known, thread),
+                let held = |id: NodeId| match values.get(&id) {
+                    Some(held) => held.clone(),
+                    None => self.held(id, known, thread),
                 };
-                let operands: Vec<_> = operands.iter().map(operand).collect();
-                values.insert(id, vec![self.apply(*primitive, &operands, span, thread)]);
+                let result = if self.is_undivided(id) {
+                    let [a, b] = [0, 1].map(|at| operands[at]);
+                    let [a, b] =
+                        [a, b].map(|it| self.undivided(it, &held(it), terms[it.index()], thread));
+                    self.accesses.context.add(a, b).into_held()
+                } else {
+                    let floats = operands.iter().map(|&id| self.decode(id, &held(id), thread));
+                    vec![self.apply(*primitive, &floats.collect::<Vec<_>>(), span, thread)]
+                };
+                values.insert(id, result);
             }
             wanted.iter().map(|id| values[id].clone()).collect()
         });
@@ -201,7 +212,37 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         self.decode(id, &self.held(id, known, thread), thread)
     }
 
+    /// Whether a node is held as an [`Undivided`] sum.
+    fn is_undivided(&self, id: NodeId) -> bool {
+        self.node(id).0 == Primitive::Reduce
+            && self.accesses.context.variant.operator() == Operator::Avg
+    }
+
+    fn undivided(
+        &self,
+        id: NodeId,
+        held: &[Val<'a>],
+        terms: Val<'a>,
+        thread: Val<'a>,
+    ) -> Undivided<'a> {
+        match self.is_undivided(id) {
+            true => Undivided::from_held(held),
+            false => self.accesses.context.undivide(self.decode(id, held, thread), terms),
+        }
+    }
+
+    /// Returns the number of terms of which each node is the mean.
+    fn terms(&self, span: Strip<'a>) -> Vec<Val<'a>> {
+        let (accesses, one) = (self.accesses, self.accesses.context.block.ir.u32(1));
+        let sources =
+            (0..accesses.sources).map(|position| divisor_of(accesses.tag(span, position)));
+        self.formula.count_terms(sources, one, |a, b| a + b)
+    }
+
     fn decode(&self, id: NodeId, held: &[Val<'a>], thread: Val<'a>) -> Val<'a> {
+        if self.is_undivided(id) {
+            return self.accesses.context.mean(Undivided::from_held(held));
+        }
         match (self.formula.element_of(id).or(self.row_argument(id)), held) {
             (Some(element), &[words, scales]) => {
                 let scale = thread
@@ -215,7 +256,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn as_f32(&self, bits: Val<'a>) -> Val<'a> {
-        bits.reinterpret(self.accesses.0.block.ir.f32(0.0).ty())
+        bits.reinterpret(self.accesses.context.block.ir.f32(0.0).ty())
     }
 
     /// Fills a unit with one number.
@@ -224,13 +265,11 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn arithmetic(&self, element: Element) -> Arithmetic<'k, 'a> {
-        let (block, data_type) = (self.accesses.0.block, self.accesses.data_type(element));
-        let scalars = Scalars { ranks: block.ir.u32(1), factor: block.ir.u64(0) };
-        Arithmetic::new(block, (data_type, Operator::Sum), scalars)
+        self.accesses.context.arithmetic(self.accesses.data_type(element), Operator::Sum)
     }
 
     fn widen(&self, element: Element, words: Val<'a>) -> Val<'a> {
-        let parts = self.arithmetic(element).start(words, self.accesses.0.block.ir.u32(0));
+        let parts = self.arithmetic(element).start(words, self.accesses.context.block.ir.u32(0));
         let count = parts.len() as u32;
         let elements = (0..UNIT_ELEMENTS).map(|at| parts[(at % count) as usize].lane(at / count));
         Val::join(&elements.collect::<Vec<_>>())
@@ -242,7 +281,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
             Val::join(&all[first..].iter().copied().step_by(count).collect::<Vec<_>>())
         };
         self.arithmetic(element)
-            .finish((0..count).map(part).collect(), self.accesses.0.block.ir.u32(0))
+            .finish((0..count).map(part).collect(), self.accesses.context.block.ir.u32(0))
     }
 
     fn apply(
@@ -252,7 +291,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         span: Strip<'a>,
         thread: Val<'a>,
     ) -> Val<'a> {
-        let Context { block, variant, .. } = self.accesses.0;
+        let Context { block, variant, .. } = self.accesses.context;
         let ir = block.ir;
         match (primitive, variant.operator()) {
             (Primitive::Constant(number), _) => self.repeated(ir.f32(number.into())),
@@ -286,7 +325,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     }
 
     fn argument(&self, at: u8, span: Strip<'a>, thread: Val<'a>) -> Val<'a> {
-        let Context { block, variant, .. } = self.accesses.0;
+        let Context { block, variant, .. } = self.accesses.context;
         let typing = variant.shape().typing().expect("only a typed program has formulas");
         if let Some(element) = typing.arguments[usize::from(at)] {
             return self.accesses.read_row(span, thread, at, element);
@@ -309,7 +348,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
         let mask = |(number, at)| remaining.at_least(at).select(number, f64::from(neutral));
         let mut level = floats.split();
         // An aligned unit exists either whole or not at all.
-        if !self.accesses.0.variant.is_aligned() {
+        if !self.accesses.context.variant.is_aligned() {
             level = level.into_iter().zip(1..).map(mask).collect();
         }
         while level.len() > 1 {
@@ -321,7 +360,7 @@ impl<'k, 'a> Evaluator<'k, 'a> {
     /// Rounds a known node to scaled blocks. An element that is not finite becomes a NaN, and has
     /// no effect on its block's scale.
     fn quantise(&self, span: Strip<'a>, id: NodeId, known: &Known<'a>) -> Vec<PerThread<'a>> {
-        let (ir, warp) = (self.accesses.0.block.ir, self.warp());
+        let (ir, warp) = (self.accesses.context.block.ir, self.warp());
         let greater = |a, b| ir.intrinsic("llvm.maxnum", &[a, b]);
         let own = |thread| self.floats(id, known, thread);
         let magnitudes = |floats| ir.intrinsic("llvm.fabs", &[floats]);

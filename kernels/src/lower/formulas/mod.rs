@@ -11,6 +11,7 @@
 //! | `teams` | Dividing rows among teams, and a row among a team's warps |
 //! | `totals` | Reducing along a row |
 //! | `evaluation` | Computing the nodes of the formula for one span |
+//! | `scaling` | The operators `avg` and `premulsum` |
 //! | `accesses` | Reading and writing the units of one place |
 //! | `runs` | Accessing bytes that may be misaligned, or lie in a list of tensors |
 //! | `warp` | Running code in all threads of a warp, which the CPU does one after another |
@@ -19,6 +20,7 @@ mod accesses;
 mod evaluation;
 mod mover;
 mod runs;
+mod scaling;
 mod teams;
 mod totals;
 mod warp;
@@ -42,6 +44,8 @@ pub struct Context<'k, 'a> {
     pub flag: Val<'a>,
     /// The half of the workspace that the call uses.
     pub half: Val<'a>,
+    /// The factor of a pre-multiplied sum.
+    pub factor: Val<'a>,
 }
 
 impl<'k, 'a> Context<'k, 'a> {

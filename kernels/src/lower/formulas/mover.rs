@@ -5,7 +5,7 @@
 //! results as soon as it has it. Any further spans are computed again in every phase. They are
 //! written only in the last phase, so a call in place loses no source.
 
-use hocket_plan::abi::Access;
+use hocket_plan::abi::{Access, OwnSource};
 use hocket_plan::{Formula, Node, NodeId, Primitive};
 
 use super::Context;
@@ -29,16 +29,19 @@ pub struct FormulaMover<'k, 'a> {
     to: &'k [Access],
     /// For each node, the first phase in which it can be computed.
     phases: Vec<u32>,
+    /// For each node, whether it depends on a source.
+    has_sources: Vec<bool>,
 }
 
 impl<'k, 'a> FormulaMover<'k, 'a> {
     pub fn new(
         context: Context<'k, 'a>,
         formula: &'k Formula,
-        from: &'k [Access],
+        (from, own): (&'k [Access], Option<&'k OwnSource>),
         to: &'k [Access],
     ) -> Self {
-        let evaluator = Evaluator::new(Accesses(context), formula, from);
+        let evaluator =
+            Evaluator::new(Accesses { context, sources: from.len() as u32, own }, formula, from);
         let needs_rows = |access: &Access| match access {
             Access::Strided(_) | Access::PerRow => true,
             // Each row's packets start at a span.
@@ -47,13 +50,23 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         };
         let has_rows = formula.has_rows()
             || evaluator.nodes().any(|id| evaluator.is_row_argument(id))
-            || from.iter().chain(to).any(needs_rows);
+            || from.iter().chain(to).chain(own.map(|own| &own.access)).any(needs_rows);
         let Ok(phases) = formula.evaluate(from.iter().map(|_| 0), |primitive, operands| {
             let latest = operands.iter().copied().fold(0, u32::max);
             Ok::<_, std::convert::Infallible>(latest + u32::from(primitive.reduces_rows()))
         });
+        let Ok(has_sources) = formula.evaluate(from.iter().map(|_| true), |_, operands| {
+            Ok::<_, std::convert::Infallible>(operands.contains(&true))
+        });
         let reduces_rows = formula.primitives().any(Primitive::reduces_rows);
-        Self { context, teams: Teams { context, has_rows, reduces_rows }, evaluator, to, phases }
+        Self {
+            context,
+            teams: Teams { context, has_rows, reduces_rows },
+            evaluator,
+            to,
+            phases,
+            has_sources,
+        }
     }
 
     pub fn run(&self, batch: Batch<'a>) {
@@ -178,14 +191,13 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         all.filter(|(id, _)| self.phases[id.index()] == phase + 1).map(reduction).collect()
     }
 
-    /// The nodes, other than arguments, that can be computed in `phase` and that a later phase needs.
+    /// The nodes that `phase` can compute from the sources, and that a later phase needs.
     fn needed_after(&self, phase: u32) -> impl Iterator<Item = NodeId> {
         let nodes = self.evaluator.formula.nodes.iter().zip(&self.phases);
         let later =
             nodes.filter(move |(node, own)| *own - u32::from(node.0.reduces_rows()) > phase);
-        let is_due = move |&id: &NodeId| {
-            self.phases[id.index()] <= phase && !self.evaluator.is_row_argument(id)
-        };
+        let is_due =
+            move |&id: &NodeId| self.phases[id.index()] <= phase && self.has_sources[id.index()];
         later.flat_map(|(Node(_, operands), _)| operands).copied().filter(is_due)
     }
 

@@ -63,6 +63,11 @@ impl<'a> Strip<'a> {
         self.column / SPAN
     }
 
+    /// Returns a strip that has no data unless `condition` holds.
+    pub fn only_if(self, condition: Val<'a>) -> Self {
+        Self { row_length: condition.select(self.row_length, 0), ..self }
+    }
+
     /// A strip of `spans` spans, which starts `skipped` spans after this one.
     pub fn part(self, skipped: u32, spans: u32) -> Self {
         Self { column: self.column + u64::from(skipped) * SPAN, spans, ..self }

@@ -111,14 +111,14 @@ impl<'k, 'a> Mover<'k, 'a> {
                 let variant = Variant::new(&spec, self.variant.is_aligned());
                 Mover { variant, ..*self }.run_plain(shape, batch);
             }
-            Some(Routine::Formula { formula, from, to }) => {
+            Some(Routine::Formula { formula, from, to, own }) => {
                 let FlagSource::Clock(call) = self.flags else {
                     unreachable!("only a schedule has formulas")
                 };
-                let (&Self { block, variant, waiter, .. }, half) = (self, call.half());
+                let (&Self { block, variant, waiter, factor, .. }, half) = (self, call.half());
                 let flag = self.flags.flag(block, batch, batch.first);
-                let context = Context { block, variant, waiter, flag, half };
-                FormulaMover::new(context, formula, from, to).run(batch);
+                let context = Context { block, variant, waiter, flag, half, factor };
+                FormulaMover::new(context, formula, (from, own.as_ref()), to).run(batch);
             }
         }
     }
@@ -129,7 +129,8 @@ impl<'k, 'a> Mover<'k, 'a> {
         let open = |index| {
             block.mark_source(batch.entry_of(index));
             let places = Places::new(block, variant, self.waiter, self.flags, shape, batch, index);
-            (places, Scalars { ranks: work!(block, ranks), factor: self.factor })
+            let rounds_products = variant.shape().typing().is_some();
+            (places, Scalars { ranks: work!(block, ranks), factor: self.factor, rounds_products })
         };
         let move_all = || {
             segments.for_each(batch, open, |places, &scalars, units, only| {

@@ -95,14 +95,14 @@ impl<'k, 'a> Places<'k, 'a> {
     /// The position that the last source takes in the order of the reduction. The other sources are
     /// reduced in the order in which they are numbered.
     pub fn last_source_position(&self) -> Val<'a> {
-        self.first_source.tag() >> u64::from(flags::LAST_TURN_SHIFT)
+        self.batch.sources - 1 - (self.first_source.tag() >> u64::from(flags::LAST_TURN_SHIFT))
     }
 
     /// The tag that `Arithmetic::finish` needs for this move's result.
     pub fn result_tag(&self) -> Val<'a> {
-        let terms = u64::from(flags::TERMS_MASK << flags::TERMS_SHIFT);
+        let divisor = u64::from(flags::DIVISOR_MASK << flags::DIVISOR_SHIFT);
         self.first_source.tag() & u64::from(flags::COMPLETES)
-            | self.destination(self.block.ir.u32(0)).tag() & terms
+            | self.destination(self.block.ir.u32(0)).tag() & divisor
     }
 
     /// Waits until the units of every flagged source have arrived, and discards their data.

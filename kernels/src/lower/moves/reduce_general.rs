@@ -145,10 +145,11 @@ impl<'k, 'a> GeneralReducer<'k, 'a> {
         words: u32,
         case: impl Fn(Arithmetic<'_, 'a>, &[Val<'a>]) -> Val<'a>,
     ) -> Val<'a> {
-        let (block, ir, Scalars { ranks, factor }) = (self.block, self.block.ir, self.scalars);
+        let (block, ir, Scalars { ranks, factor, .. }) = (self.block, self.block.ir, self.scalars);
         let all = [&[work!(block, reduction), ranks, factor], arguments].concat();
         ir.subroutine(name, &all, ir.words(words).ty(), |given| {
-            let (code, scalars) = (given[0], Scalars { ranks: given[1], factor: given[2] });
+            let (code, scalars) =
+                (given[0], Scalars { ranks: given[1], factor: given[2], ..self.scalars });
             let result = ir.var(ir.words(words));
             ir.switch(code, reductions(), |reduction| {
                 result.set(case(Arithmetic::new(block, reduction, scalars), &given[3..]));
