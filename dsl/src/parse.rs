@@ -56,6 +56,7 @@ fn children(pair: Pair<'_>) -> impl Iterator<Item = Pair<'_>> {
                 child.as_rule(),
                 name | integer
                     | decimal
+                    | literal
                     | boolean
                     | string
                     | prefix

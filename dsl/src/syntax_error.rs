@@ -137,8 +137,8 @@ fn expectation(rule: Rule) -> Option<&'static str> {
         | collective_kw | constant => "`algorithm`, `collective`, `fn`, `let` or `import`",
         statement | hint | let_kw | step_kw | scratch_kw | require_kw | return_kw | on_kw
         | lane_kw | via_kw => "a statement",
-        expression | argument | prefix | decimal | integer | boolean | choice | tuple | list
-        | if_kw => "a value",
+        expression | argument | prefix | decimal | literal | integer | boolean | choice | tuple
+        | list | if_kw => "a value",
         name | pattern | parameter | side | declaration => "a name",
         operator => "an operator",
         string => "a text in double quotes",
