@@ -5,7 +5,8 @@
 //! is in the current group of each rank that takes part in it. If a program completes, its
 //! operations can be listed in the order in which they end. The test therefore generates programs
 //! from one such list of events. Each rank cuts its own events into groups at random points, and
-//! orders the channels within a group at random.
+//! orders the channels within a group at random. A group has at most one collective, because ranks
+//! have to group their collectives alike.
 
 use std::time::Duration;
 
@@ -82,7 +83,15 @@ fn run(communicator: &mut Communicator, seed: u64) -> Result<(), Error> {
     }
 
     let cuts = *[1.0, 0.3, 0.1, 0.0].choose(&mut random).unwrap();
-    let groups = own.chunk_by(|_, _| !random.random_bool(cuts)).collect_vec();
+    let mut has_collective = false;
+    let mut is_in_group = |earlier: Event, next: Event| {
+        has_collective |= matches!(earlier, Event::AllReduce);
+        let is_second = has_collective && matches!(next, Event::AllReduce);
+        let is_cut = random.random_bool(cuts) || is_second;
+        has_collective &= !is_cut;
+        !is_cut
+    };
+    let groups = own.chunk_by(|earlier, next| is_in_group(earlier.1, next.1)).collect_vec();
     for group in groups {
         // A member's channel, which is 0 for collectives.
         let mut members = Vec::new();

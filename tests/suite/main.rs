@@ -23,6 +23,7 @@ mod forks;
 mod formatting;
 mod formula_proofs;
 mod formulas;
+mod fused_groups;
 mod fuzzed;
 mod general_kernel;
 mod groups;

@@ -11,6 +11,7 @@
 //! | `variant` | What is known about the entry point at compile time |
 //! | `parameters`, `workspace` | Reading launch parameters, and addressing the workspace |
 //! | `table`, `resolve`, `page` | Reading the table, and turning its entries into addresses |
+//! | `segments` | Finding the block's call among those of a fused launch |
 //! | `call_state`, `sync_words` | The call's number, clock and history, and words made of them |
 //! | `prologue` | Synchronising with the peers at the start of a call |
 //! | `wait`, `failure` | Waiting, and giving up |
@@ -46,6 +47,7 @@ mod prologue;
 mod resolve;
 mod ring;
 mod schedule;
+mod segments;
 mod spill;
 mod sync_words;
 mod table;

@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use hocket_plan::abi::{CollectiveLaunch, ListLaunch, OperandMemory, Tensor};
+use hocket_plan::abi::{CollectiveLaunch, FusedLaunch, ListLaunch, OperandMemory, Tensor};
 
 use super::block::ThreadBlock;
 use crate::ir::Val;
@@ -44,11 +44,12 @@ macro_rules! typed_work {
 }
 pub(super) use typed_work;
 
-/// Brings the parameters into the cache, apart from any tensors. The first read of each cache line
+/// Brings the parameters into the cache, apart from long lists. The first read of each cache line
 /// would otherwise delay the call, one line after another.
 pub fn prefetch(block: ThreadBlock, bytes: u32) {
     const LINE_BYTES: usize = 64;
-    let lines = (0..size_of::<CollectiveLaunch>().min(bytes as usize)).step_by(LINE_BYTES);
+    let most = size_of::<CollectiveLaunch>().max(offset_of!(FusedLaunch, segments));
+    let lines = (0..most.min(bytes as usize)).step_by(LINE_BYTES);
     let words = lines.map(|offset| field(block, offset, 4));
     block.backend.spill(words.reduce(|a, b| a ^ b).expect("there are parameters"));
 }

@@ -14,6 +14,7 @@ use super::multicast::Multicast;
 use super::network::{Network, remote_address};
 use super::page::{Page, Resolved};
 use super::parameters::{self, typed_work, work, work_element};
+use super::segments::{Buffers, Segments};
 use super::table::LaneTable;
 use super::variant::Variant;
 use super::workspace::{self, Staging};
@@ -81,9 +82,10 @@ impl<'k, 'a> Resolver<'k, 'a> {
             (index, piece) = (index & ((1 << shift) - 1), piece & ((1 << shift) - 1));
             (Some(operand).filter(|_| !typing.operands.is_empty()), element)
         });
-        let (part_bytes, chunk_bytes) = (work!(block, part_bytes), work!(block, chunk_bytes));
         let slice_bytes = work!(block, slice_bytes).wide();
         let position = tile.wide() * work!(block, slices).wide() + slice.wide();
+        let Buffers { input, output, part_bytes, chunk_bytes, start } =
+            Segments { block, variant: self.variant }.buffers_at(position);
         // Blocks that share a row have the same group of granules, and start at different columns.
         let (group, column, in_chunk, most) = match self.variant.has_rows() {
             true => {
@@ -94,7 +96,7 @@ impl<'k, 'a> Resolver<'k, 'a> {
                 let most = granules_bytes.saturating_sub(skipped).wide().min(slice_bytes);
                 (group, column.wide(), group * granules_bytes.wide() + skipped.wide(), most)
             }
-            false => (position, block.ir.u64(0), position * slice_bytes, slice_bytes),
+            false => (position, block.ir.u64(0), (position - start) * slice_bytes, slice_bytes),
         };
         let in_part = piece.wide() * chunk_bytes + in_chunk;
         let length = (part_bytes.saturating_sub(in_part))
@@ -104,7 +106,7 @@ impl<'k, 'a> Resolver<'k, 'a> {
 
         // The address if the place is in one of the caller's buffers.
         let is_input = kind.is(EntryKind::Input as u64);
-        let base = is_input.select(work!(block, input), work!(block, output));
+        let base = is_input.select(input, output);
         let stride = is_input.select(work!(block, input_stride), work!(block, output_stride));
         let in_buffer = index.wide() * part_bytes + in_part;
         let callers = match typed {

@@ -33,6 +33,7 @@ use super::parameters::{self, work};
 use super::prologue::Prologue;
 use super::resolve::Resolver;
 use super::ring::ProxyRing;
+use super::segments::Segments;
 use super::table::{EntryRange, LaneTable};
 use super::timer::StageTimer;
 use super::variant::Variant;
@@ -73,7 +74,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
         page,
         entry,
     };
-    kernel.run_tiles(variant);
+    kernel.run_tiles(variant, &call, table.slice());
     call.save();
 }
 
@@ -104,8 +105,11 @@ struct Position<'a> {
 }
 
 impl<'a> Kernel<'_, 'a> {
-    fn run_tiles(&self, variant: Variant) {
+    fn run_tiles(&self, variant: Variant, call: &CallState<'_, 'a>, slice: Val<'a>) {
+        let segments = Segments { block: self.block, variant };
         self.block.ir.repeat(|| {
+            let position = || self.tile.get() * work!(self.block, slices) + slice;
+            segments.await_earlier((call, self.waiter), position, self.body.first);
             match variant.shape().walk() {
                 Walk::Unrolled(lane) => self.unrolled_tile(&lane.stages, variant.is_long()),
                 Walk::Looped(shapes) => self.looped_tile(shapes),
@@ -115,6 +119,7 @@ impl<'a> Kernel<'_, 'a> {
                 self.block.backend.checkpoint();
                 self.network.when_present(|| self.ring.flush(self.waiter));
             }
+            segments.announce(call, self.tile.get());
             self.tile.get().below(work!(self.block, tiles))
         });
     }

@@ -16,6 +16,7 @@ mod posts;
 mod probe;
 mod program;
 mod ring;
+mod segments;
 mod shape;
 mod slicing;
 mod spec;
@@ -32,6 +33,7 @@ pub use posts::{Post, posts};
 pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
 pub use ring::{Descriptor, Request, Ring};
+pub use segments::{FusedLaunch, MAX_SEGMENTS, Segment};
 pub use shape::{
     Access, Fan, Format, KernelShape, MoveShape, OwnSource, Routine, Stage, Typing, Unrolled, Walk,
 };

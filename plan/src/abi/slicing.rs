@@ -100,10 +100,8 @@ impl Slicing {
         granule: Option<Granule>,
     ) -> Option<Self> {
         let granule_bytes = granule.map(Granule::bytes);
-        // Longer lengths are rounded to whole cache lines, so that no two blocks share a line.
         let round = |bytes: u64| {
-            let unit = if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES };
-            bytes.max(1).next_multiple_of(granule_bytes.unwrap_or(unit))
+            granule_bytes.map_or_else(|| rounded(bytes), |unit| bytes.max(1).next_multiple_of(unit))
         };
         let chunk_bytes = round(part_bytes.div_ceil(program.pieces.into()));
         let shared = granule.filter(|it| it.is_on_gpu && program.can_share_rows).and_then(|row| {
@@ -129,11 +127,7 @@ impl Slicing {
         let slice_bytes = round(chunk_bytes.div_ceil(tiles * slices)).min(limit);
         let tiles = chunk_bytes.div_ceil(slices * slice_bytes);
 
-        let has_flags =
-            [Area::Packets, Area::Lines].iter().any(|&area| program.scratch.slots_of(area) > 0);
-        let most_ticks = if has_flags { Workspace::ERA_TICKS } else { u64::MAX };
-        (tiles * u64::from(program.steps) <= most_ticks).then_some(())?;
-        Some(Self {
+        let slicing = Self {
             part_bytes,
             chunk_bytes,
             slice_bytes: slice_bytes as u32,
@@ -142,7 +136,16 @@ impl Slicing {
             sharers: 1,
             padded_bytes: granule
                 .map_or(slice_bytes, |it| slice_bytes / it.bytes() * it.bytes_in(Area::Packets)),
-        })
+        };
+        slicing.if_flags_differ(program)
+    }
+
+    /// Returns this slicing, unless it has so many tiles that the values of its flags would repeat.
+    pub(super) fn if_flags_differ(self, program: &RankProgram) -> Option<Self> {
+        let has_flags =
+            [Area::Packets, Area::Lines].iter().any(|&area| program.scratch.slots_of(area) > 0);
+        let ticks = u64::from(self.tiles) * u64::from(program.steps);
+        (!has_flags || ticks <= Workspace::ERA_TICKS).then_some(self)
     }
 
     /// Makes one tile, in which each block has some spans of one row. Returns `None` if there are
@@ -198,6 +201,12 @@ impl Slicing {
         let bytes = if area == Area::Packets { self.padded_bytes } else { self.slice_bytes.into() };
         ((bytes * widening(program)).div_ceil(data) * stored).next_multiple_of(SLOT_ALIGNMENT)
     }
+}
+
+/// Rounds the length of a chunk or a slice up. Longer ones get whole cache lines, so that no two
+/// blocks share a line.
+pub(super) fn rounded(bytes: u64) -> u64 {
+    bytes.max(1).next_multiple_of(if bytes >= 1024 { SLOT_ALIGNMENT } else { VECTOR_BYTES })
 }
 
 /// Returns the longest slice for which every area of the scratch can hold all its slots.

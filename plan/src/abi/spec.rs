@@ -3,8 +3,8 @@
 use std::mem::offset_of;
 
 use super::{
-    CollectiveLaunch, Fan, Format, KernelShape, ListLaunch, MoveShape, ProbeLaunch, TransferLaunch,
-    Work,
+    CollectiveLaunch, Fan, Format, FusedLaunch, KernelShape, ListLaunch, MoveShape, ProbeLaunch,
+    TransferLaunch, Work,
 };
 use crate::{DataType, Operator, Sides};
 
@@ -43,6 +43,8 @@ pub struct KernelSpec {
     pub is_long: bool,
     /// Whether the kernel records a [`super::Timing`] for each stage.
     pub is_timed: bool,
+    /// Whether the kernel takes a [`FusedLaunch`]. The general kernel runs other calls too.
+    pub has_segments: bool,
 }
 
 impl KernelSpec {
@@ -57,6 +59,7 @@ impl KernelSpec {
             uses_multicast: false,
             is_long: false,
             is_timed: false,
+            has_segments: false,
         }
     }
 
@@ -80,7 +83,13 @@ impl KernelSpec {
             any(Format::Lines, false, false),
         ];
         let spec = Self::new(KernelShape::looping_over(shapes), DataType::U8, Operator::Sum);
-        Self { kind: KernelKind::General, uses_multicast: true, is_timed: true, ..spec }
+        Self {
+            kind: KernelKind::General,
+            uses_multicast: true,
+            is_timed: true,
+            has_segments: true,
+            ..spec
+        }
     }
 
     /// Describes the one kernel that runs all [sends and receives](KernelKind::Transfers).
@@ -101,6 +110,7 @@ impl KernelSpec {
         (match self.kind {
             KernelKind::Transfers => size_of::<TransferLaunch>(),
             KernelKind::Probe => size_of::<ProbeLaunch>(),
+            _ if self.has_segments => size_of::<FusedLaunch>(),
             _ if self.shape.typing().is_some_and(|it| it.has_lists) => size_of::<ListLaunch>(),
             _ if self.shape.typing().is_some() => size_of::<CollectiveLaunch>(),
             _ if needs_all => size_of::<Work>(),

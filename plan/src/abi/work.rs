@@ -104,6 +104,10 @@ pub struct Work {
     pub clock: u64,
     /// The multicast addresses of the input, the output and the workspace.
     pub multicast: [u64; 3],
+    /// The number of [segments](super::Segment), or zero unless the call is fused.
+    pub segments: u32,
+    /// Whether each segment has to wait on this rank until all earlier ones have ended.
+    pub is_ordered: u32,
 }
 
 /// Where an operand of a signature lies in this rank's memory.

@@ -2,7 +2,7 @@
 //! between calls. The layout is the same for every schedule, so that any call can follow any other.
 //!
 //! ```text
-//! | block states | poison | progress | posts 0 | posts 1 | counters | flags | signals | 2 halves |
+//! | poison | blocks | progress | posts 0 | posts 1 | counters | flags | signals | 2 halves |
 //! a half: | packets | lines | scratch |
 //! ```
 //!
@@ -50,7 +50,10 @@ impl Workspace {
     /// The offset of the row of progress words. The upper bits of a rank's word are the number of
     /// the last call that the rank has started. The lower bits are the top bits of the rank's
     /// [`BlockState::history`], including that call.
-    pub const PROGRESS: u64 = Self::STATES + MAX_LANES as u64 * size_of::<BlockState>() as u64;
+    pub const PROGRESS: u64 = Self::ENDED_TILES + MAX_LANES as u64 * 8;
+    /// The offset of a word for each block, which holds the clock at the end of the block's latest
+    /// tile. Only [ordered](super::Work::is_ordered) calls write it.
+    pub const ENDED_TILES: u64 = Self::STATES + MAX_LANES as u64 * size_of::<BlockState>() as u64;
     /// The offset of the array with each block's [`BlockState`].
     pub const STATES: u64 = LINE;
 

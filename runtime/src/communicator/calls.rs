@@ -4,11 +4,10 @@
 //! kernel's parameters. `start` then launches the kernel. A group prepares all of its members
 //! before it starts any of them.
 
-use hocket_plan::abi::{CollectiveLaunch, Way};
+use hocket_plan::abi::CollectiveLaunch;
 use hocket_plan::{Kind, Operator, Rank};
 
 use super::Communicator;
-use super::group::{Launchers, PreparedGroup};
 use crate::calls::{Arguments, Call, Label, Operation, View};
 use crate::error::{Result, usage};
 use crate::launcher::{Span, Timeline};
@@ -100,8 +99,9 @@ impl Communicator {
         self.group([Operation::Receive(output, from)])
     }
 
-    /// Runs a group's collectives in order, and its sends and receives at the same time. A transfer
-    /// never waits for a transfer with a different peer. If a transfer and a collective use the
+    /// Runs a group's collectives as if in order, and its sends and receives at the same time. All
+    /// ranks must put the same collectives in the group, because those that are alike share a launch.
+    /// A transfer never waits for a transfer with a different peer. If a transfer and a collective use the
     /// same elements, and either writes them, the collectives run first.
     ///
     /// What is received must not overlap any other transfer, except where a rank sends elements
@@ -274,7 +274,7 @@ impl Communicator {
     }
 
     #[inline]
-    fn try_prepare(
+    pub(super) fn try_prepare(
         &mut self,
         call: &Call,
         buffers: [Option<View>; 2],
@@ -308,73 +308,5 @@ impl Communicator {
                 &self.plans.tensors,
             )
         }
-    }
-
-    /// Prepares each member of a group. The result is `None` only if a call has no plan yet and
-    /// `on_miss` says to return.
-    pub(super) fn prepare_group<'v>(
-        &mut self,
-        tuning: Tuning,
-        tag: &str,
-        members: impl IntoIterator<Item = Operation<'v>>,
-        on_miss: OnMiss,
-    ) -> Result<Option<Box<PreparedGroup>>> {
-        self.check_usable()?;
-        let mut group = self.spare_group.take().unwrap_or_default();
-        for member in members {
-            match member {
-                Operation::Send(view, to) => {
-                    group.transfers.add(&self.resources, Way::Send, view, to)?
-                }
-                Operation::Receive(view, from) => {
-                    group.transfers.add(&self.resources, Way::Receive, view, from)?
-                }
-                Operation::Collective(call, input, output) => {
-                    let (call, buffers) = (call.tuning(call.tuning_over(&tuning)), [input, output]);
-                    let mut work = CollectiveLaunch::default();
-                    let Some(plan) = self.try_prepare(
-                        &call,
-                        buffers,
-                        &Arguments::default(),
-                        on_miss,
-                        &mut work,
-                    )?
-                    else {
-                        return Ok(None);
-                    };
-                    if self.plans[plan].loaded().program.collective.signature().is_some() {
-                        return usage(format!(
-                            "{} has a signature, and cannot be in a group",
-                            call.subject
-                        ));
-                    }
-                    let tag = if call.tag.is_empty() { tag } else { call.tag };
-                    let tag = self.defaults.tag_or_default(tag);
-                    group.add_call(&self.resources, (&call, tag), buffers, (plan, work));
-                }
-            }
-        }
-        group.transfers.finish(&self.resources, tuning.or(self.defaults.tuning))?;
-        if !group.transfers.is_empty() {
-            self.health.note_timeout(&self.resources, group.transfers.timeout());
-        }
-        Ok(Some(group))
-    }
-
-    /// # Safety
-    /// This communicator prepared the group, and the group's plain buffers are alive.
-    pub(super) unsafe fn start_group(&mut self, mut group: Box<PreparedGroup>) -> Result<()> {
-        let launchers = Launchers {
-            resources: &self.resources,
-            plans: &self.plans,
-            monitor: self.health.monitor(&self.resources, &self.plans),
-            collectives: &mut self.launcher,
-            transfers: &mut self.transfers,
-        };
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { group.start(launchers) };
-        group.clear();
-        self.spare_group = Some(group);
-        outcome
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hocket_plan::abi::CollectiveLaunch;
+use hocket_plan::abi::{CollectiveLaunch, Segment, TypedWork, Work};
 
 use crate::calls::{Call, Label, View};
 use crate::device::Owner;
@@ -13,23 +13,36 @@ use crate::p2p::{TransferLauncher, Transfers};
 use crate::plans::{PlanCache, PlanId};
 use crate::resources::Resources;
 
-struct PreparedCall {
+/// The launch of one collective, or of several that are fused.
+struct PreparedLaunch {
     plan: PlanId,
-    work: CollectiveLaunch,
-    /// The addresses of the input and of the output.
-    buffers: [Option<Range<u64>>; 2],
+    work: Work,
+    /// The position of a fused call's first segment among those of the group.
+    first_segment: usize,
     /// The subject and the tag, if a log or a profiler will show them.
     label: Option<(String, String)>,
+    typed: TypedWork,
 }
 
 /// A group whose members have all been checked and have their plans.
 #[derive(Default)]
 pub struct PreparedGroup {
-    calls: Vec<PreparedCall>,
+    launches: Vec<PreparedLaunch>,
+    pub(super) segments: Vec<Segment>,
+    /// The addresses of the input and of the output of each collective.
+    buffers: Vec<[Option<Range<u64>>; 2]>,
+    /// Room in which [`Self::share_memory`] sorts addresses.
+    sorted: Vec<Access>,
     pub(super) transfers: Transfers,
     /// Keeps the windows of the calls mapped, even if the program drops one before the group
     /// starts.
     windows: Vec<Owner>,
+}
+
+/// The addresses that a call reads or writes.
+struct Access {
+    addresses: Range<u64>,
+    writes: bool,
 }
 
 /// The parts of a communicator that start a group.
@@ -44,31 +57,71 @@ pub struct Launchers<'a> {
 impl PreparedGroup {
     /// Empties the group but keeps its vectors, so that the next group allocates nothing.
     pub(super) fn clear(&mut self) {
-        self.calls.clear();
+        self.launches.clear();
+        self.segments.clear();
+        self.buffers.clear();
         self.transfers.clear();
         self.windows.clear();
     }
 
     pub(super) fn is_one_collective(&self) -> bool {
-        self.calls.len() == 1 && self.transfers.is_empty()
+        self.buffers.len() == 1 && self.transfers.is_empty()
     }
 
-    pub(super) fn add_call(
-        &mut self,
-        resources: &Resources,
-        (call, tag): (&Call, &str),
-        buffers: [Option<View>; 2],
-        (plan, work): (PlanId, CollectiveLaunch),
-    ) {
+    /// Notes the buffers of the group's next collective.
+    pub(super) fn add_buffers(&mut self, resources: &Resources, buffers: [Option<View>; 2]) {
         let windows =
             buffers.iter().flatten().filter(|it| it.window_in(resources.team()).is_some());
         self.windows.extend(windows.map(|view| view.memory().owner.clone()));
-        self.calls.push(PreparedCall {
+        self.buffers.push(buffers.map(|view| view.as_ref().map(View::addresses)));
+    }
+
+    /// Adds a launch, after the buffers and any segments of its calls have been added.
+    pub(super) fn add_launch(
+        &mut self,
+        (call, tag): (&Call, &str),
+        plan: PlanId,
+        CollectiveLaunch { mut work, typed }: CollectiveLaunch,
+    ) {
+        let segments = work.segments as usize;
+        work.is_ordered = self.share_memory(segments).into();
+        self.launches.push(PreparedLaunch {
             plan,
             work,
-            buffers: buffers.map(|view| view.as_ref().map(View::addresses)),
+            first_segment: self.segments.len() - segments,
             label: Label::is_shown().then(|| (call.subject.to_string(), tag.into())),
+            typed,
         });
+    }
+
+    /// Whether any of the last `count` collectives writes what another of them reads or writes.
+    fn share_memory(&mut self, count: usize) -> bool {
+        self.sorted.clear();
+        for [input, output] in self.buffers[self.buffers.len() - count..].iter().cloned() {
+            match (input, output) {
+                // In place, one of the buffers contains the other.
+                (Some(input), Some(output))
+                    if input.start < output.end && output.start < input.end =>
+                {
+                    let addresses = input.start.min(output.start)..input.end.max(output.end);
+                    self.sorted.push(Access { addresses, writes: true });
+                }
+                (input, output) => {
+                    self.sorted.extend(input.map(|addresses| Access { addresses, writes: false }));
+                    self.sorted.extend(output.map(|addresses| Access { addresses, writes: true }));
+                }
+            }
+        }
+        self.sorted.sort_unstable_by_key(|access| access.addresses.start);
+        let (mut any_end, mut written_end) = (0, 0);
+        self.sorted.iter().filter(|it| !it.addresses.is_empty()).any(
+            |Access { addresses, writes }| {
+                let overlaps = addresses.start < if *writes { any_end } else { written_end };
+                any_end = any_end.max(addresses.end);
+                written_end = if *writes { written_end.max(addresses.end) } else { written_end };
+                overlaps
+            },
+        )
     }
 
     /// Starts the collectives in order. The transfers run at the same time, unless they share
@@ -77,25 +130,40 @@ impl PreparedGroup {
     /// # Safety
     /// The launchers belong to the communicator that prepared the group, and the plain buffers of
     /// the group's members are alive.
-    pub(super) unsafe fn start(&mut self, launchers: Launchers) -> Result<()> {
+    pub(super) unsafe fn start(&self, launchers: Launchers) -> Result<()> {
         let Launchers { resources, plans, monitor, collectives, transfers: launcher } = launchers;
-        let (calls, transfers) = (&mut self.calls, &self.transfers);
+        let Self { launches, segments, buffers, transfers, .. } = &*self;
         // Only ranks that share a GPU can lack the room.
         let has_room =
             |blocks: &u32| blocks + transfers.least_blocks() <= resources.device().most_blocks();
         let busy_blocks = match transfers.is_empty() {
             true => None,
-            false if calls.iter().any(|call| transfers.conflict_with(&call.buffers)) => None,
-            false => calls.iter().map(|call| call.work.work.blocks).max().filter(has_room),
+            false if buffers.iter().any(|own| transfers.conflict_with(own)) => None,
+            false => launches.iter().map(|launch| launch.work.blocks).max().filter(has_room),
         };
         let mut start_calls = || {
-            calls.iter_mut().try_for_each(|PreparedCall { plan, work, label, .. }| {
-                let _label = label
-                    .as_ref()
-                    .map(|(subject, tag)| Label::open(resources.rank(), subject, tag));
-                // SAFETY: the caller's promise.
-                unsafe { collectives.start(resources, monitor, &plans[*plan], work, &[]) }
-            })
+            launches.iter().try_for_each(
+                |&PreparedLaunch { plan, work, first_segment, ref label, typed }| {
+                    let _label = label
+                        .as_ref()
+                        .map(|(subject, tag)| Label::open(resources.rank(), subject, tag));
+                    let (plan, own) =
+                        (&plans[plan], &segments[first_segment..][..work.segments as usize]);
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        match own {
+                            [] => collectives.start(
+                                resources,
+                                monitor,
+                                plan,
+                                &mut CollectiveLaunch { work, typed },
+                                &[],
+                            ),
+                            _ => collectives.start_fused(resources, monitor, plan, work, own),
+                        }
+                    }
+                },
+            )
         };
         if transfers.is_empty() {
             return start_calls();

@@ -5,6 +5,7 @@
 
 mod calls;
 mod group;
+mod grouping;
 pub mod interop;
 mod setup;
 

@@ -26,7 +26,7 @@ pub fn diagnose(
     let (rank, call) = (resources.rank(), status.call);
     let program = plans.program_with_table(status.table);
     let peer = Rank(if status.failure == 0 { status.poison - 1 } else { status.peer } as u32);
-    let differs = "its collective, count, type, operator, root, window or tuning differs";
+    let differs = "its collective, count, type, operator, root, window, group or tuning differs";
     let (awaited, place, which) = match (program, Way::from_repr(status.entry as u32)) {
         (Some(program), _) => {
             let (awaited, origin) = program.blame(status.entry as usize);

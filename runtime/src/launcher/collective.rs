@@ -1,7 +1,9 @@
 //! Starts one collective.
 
 use hocket_plan::NicReach;
-use hocket_plan::abi::{CollectiveLaunch, ListLaunch, Tensor, VECTOR_BYTES};
+use hocket_plan::abi::{
+    CollectiveLaunch, FusedLaunch, ListLaunch, Segment, Tensor, VECTOR_BYTES, Work,
+};
 
 use super::copy_engine::CopyEngines;
 use super::kernel::launch_kernel;
@@ -18,6 +20,28 @@ pub struct Launcher {
 }
 
 impl Launcher {
+    /// Does the same as [`Self::start`] for a fused call.
+    ///
+    /// # Safety
+    /// The plan made `work` for these segments, whose buffers have not been dropped since.
+    pub unsafe fn start_fused(
+        &mut self,
+        resources: &Resources,
+        monitor: Monitor,
+        plan: &Plan,
+        work: Work,
+        segments: &[Segment],
+    ) -> Result<()> {
+        let Loaded { program, code, .. } = plan.loaded();
+        let code = code.as_ref().expect("a fused call has a kernel");
+        let table = code.table_address(resources.device(), program)?;
+        let mut launch = FusedLaunch::new(Work { table, ..work }, segments);
+        let attributes = attributes(plan, segments.iter().all(Segment::is_aligned));
+        // SAFETY: as in `start`.
+        unsafe { launch_kernel(resources, &code.kernel, &mut launch, attributes, &program.peers) }?;
+        monitor.check_calls()
+    }
+
     /// Queues a call on a GPU, or runs it to its end on the CPU.
     ///
     /// # Safety
@@ -39,15 +63,11 @@ impl Launcher {
             return monitor.check_calls();
         };
         work.table = code.table_address(resources.device(), program)?;
-        let attributes = LaunchAttributes {
-            threads: plan.choice().threads,
-            cluster: plan.cluster(),
-            is_aligned: match program.demands {
-                Some(_) => parameters.typed.is_aligned != 0,
-                None => (work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES),
-            },
-            is_on_side: false,
+        let is_aligned = match program.demands {
+            Some(_) => parameters.typed.is_aligned != 0,
+            None => (work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES),
         };
+        let attributes = attributes(plan, is_aligned);
         let bytes = |parts| u64::from(parts) * work.part_bytes;
         let buffers = [
             (work.input, bytes(program.collective.input_parts())),
@@ -78,4 +98,9 @@ impl Launcher {
             }
         }
     }
+}
+
+fn attributes(plan: &Plan, is_aligned: bool) -> LaunchAttributes {
+    let (threads, cluster) = (plan.choice().threads, plan.cluster());
+    LaunchAttributes { threads, cluster, is_aligned, is_on_side: false }
 }

@@ -1,19 +1,20 @@
 //! The plans that a communicator has made, by the keys of their calls.
 
-use hocket_plan::Protocol;
-use hocket_plan::abi::{CollectiveLaunch, RankProgram, Tensor, TypedWork};
-use rustc_hash::FxHashMap;
+use hocket_plan::abi::{CollectiveLaunch, RankProgram, Segment, Tensor, TypedWork, Work};
+use hocket_plan::{Engine, Protocol};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::algorithms::NamedAlgorithms;
 use super::choosing::choose;
 use super::error::PlanError;
+use super::fusion::{self, Fusible};
 use super::key::CallKey;
 use super::loader::Loader;
 use super::operands::Operands;
 use super::plan::Plan;
 use crate::calls::{Arguments, Call, Defaults, View};
 use crate::error::Error;
-use crate::programs::Choice;
+use crate::programs::{Choice, Objection, Unsuitable};
 use crate::resources::Resources;
 use crate::tuning::Tuning;
 
@@ -40,12 +41,23 @@ pub struct Request<'a, 'v> {
     pub defaults: &'a Defaults,
 }
 
+/// The outcome of [`PlanCache::fuse`].
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and a group must not allocate")]
+pub enum Fused {
+    Launch(PlanId, Work),
+    /// The calls have to run one by one.
+    Impossible,
+    NoPlanYet,
+}
+
 #[derive(Default)]
 pub struct PlanCache {
     plans: Vec<Plan>,
     by_key: FxHashMap<CallKey, PlanId>,
     /// The plan of the latest call. Comparing a key with this plan's is quicker than hashing it.
     latest: PlanId,
+    /// The keys of fused calls for which there can be no plan.
+    unfused: FxHashSet<CallKey>,
     algorithms: NamedAlgorithms,
     loader: Loader,
     /// The tensors in the lists of the latest call that has a signature. Such a call is never part
@@ -71,6 +83,54 @@ impl PlanCache {
         };
         self.plans[id.0].fill(resources, request.call, &operands, work)?;
         Ok(Some(id))
+    }
+
+    /// Checks a call, and returns what fusing it needs, unless it cannot be fused.
+    pub fn fusible(&mut self, resources: &Resources, request: Request) -> Option<Fusible> {
+        let Request { call, buffers, arguments, defaults } = request;
+        let lists = (&mut TypedWork::default(), &mut self.tensors);
+        let (key, operands) = CallKey::of_call(
+            resources,
+            defaults,
+            &mut self.algorithms,
+            call,
+            buffers,
+            arguments,
+            lists,
+        )
+        .ok()?;
+        Fusible::new(resources, key, &operands)
+    }
+
+    /// Finds the plan for calls with one fusion key, and adds their segments to `segments`.
+    pub fn fuse(
+        &mut self,
+        resources: &Resources,
+        calls: &[Fusible],
+        on_miss: OnMiss,
+        segments: &mut Vec<Segment>,
+    ) -> Result<Fused, Error> {
+        let Some((key, most_blocks)) = fusion::plan_key(resources, calls) else {
+            return Ok(Fused::Impossible);
+        };
+        if self.unfused.contains(&key) {
+            return Ok(Fused::Impossible);
+        }
+        let id = match self.find_key(resources, key, on_miss) {
+            Ok(Some(id)) => id,
+            Ok(None) => return Ok(Fused::NoPlanYet),
+            Err(PlanError::Failed(error)) => return Err(error),
+            Err(PlanError::Unsuitable(why)) => {
+                tracing::debug!("calls are not fused: {why}");
+                self.unfused.insert(key);
+                return Ok(Fused::Impossible);
+            }
+        };
+        let (plan, first) = (&self.plans[id.0], segments.len());
+        let program = &plan.loaded().program;
+        segments.extend(calls.iter().map(|it| Segment::new(program, it.addresses, it.part_bytes)));
+        let work = plan.fuse(resources, &segments[first..], most_blocks);
+        Ok(work.map_or(Fused::Impossible, |work| Fused::Launch(id, work)))
     }
 
     /// How a call would be run. This makes the call's plan if there is none.
@@ -162,6 +222,10 @@ impl PlanCache {
             resources.report_damage(error);
         }
         let (choice, program) = chosen?;
+        if key.is_fused && (program.demands.is_some() || choice.engine == Engine::Copy) {
+            let (name, objection) = (program.name, Objection::CannotBeFused);
+            return Err(Unsuitable::Schedule { name, objection }.into());
+        }
         let loaded = self.loader.load(resources, &key, &choice, program)?;
         tracing::info!(
             "rank {} of {}: {} of up to {} of {} runs {} ({}, {}, {} blocks)",

@@ -26,6 +26,8 @@ pub struct CallKey {
     pub data_type: DataType,
     pub operator: Operator,
     pub tuning: Tuning,
+    /// Whether the plan is for several calls in one launch. `bytes` is then the size of a tile.
+    pub is_fused: bool,
 }
 
 impl CallKey {
@@ -89,6 +91,7 @@ impl CallKey {
             data_type: operands.data_type,
             operator,
             tuning,
+            is_fused: false,
         };
         Ok((key, operands))
     }

@@ -10,7 +10,7 @@ use super::key::CallKey;
 use super::source_map::send_source_map;
 use crate::device::{Kernel, Memory, RankDevice};
 use crate::digest::digest;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::programs::{Choice, Kernels, Recipe, has_long_kernel, kernel_spec};
 use crate::resources::Resources;
 
@@ -24,6 +24,7 @@ struct LoadedKey {
     is_multicast: bool,
     is_long: bool,
     is_timed: bool,
+    is_fused: bool,
 }
 
 /// A program that is ready to run.
@@ -78,18 +79,26 @@ impl Loader {
         choice: &Choice,
         program: RankProgram,
     ) -> Result<Arc<Loaded>> {
-        let CallKey { data_type, operator, is_multicast, .. } = *call;
+        let CallKey { data_type, operator, is_multicast, is_fused, .. } = *call;
         let (recipe, engine, is_timed) =
             (choice.recipe.clone(), choice.engine, call.tuning.is_timed);
         let is_long = is_long(resources, call, choice, &program);
-        let key =
-            LoadedKey { recipe, engine, data_type, operator, is_multicast, is_long, is_timed };
+        let key = LoadedKey {
+            recipe,
+            engine,
+            data_type,
+            operator,
+            is_multicast,
+            is_long,
+            is_timed,
+            is_fused,
+        };
         if let Some(loaded) = self.0.get(&key) {
             return Ok(loaded.clone());
         }
         let spec_of = |program: &RankProgram| {
             let spec = kernel_spec(&program.shape, data_type, operator, engine, is_multicast);
-            KernelSpec { is_long, is_timed, ..spec }
+            KernelSpec { is_long, is_timed, has_segments: is_fused, ..spec }
         };
         // A typed program cannot run on the general kernel, and a kernel cannot be loaded while
         // another rank of this process waits for it on the same GPU. So the first of those ranks
@@ -106,7 +115,12 @@ impl Loader {
             let (spec, general) = (spec_of(&program), KernelSpec::general());
             let is_general =
                 resources.inputs().config.kernels == Kernels::General && program.demands.is_none();
-            resources.load_kernel(if is_general { &general } else { &spec }).map(|kernel| Code {
+            let kernel = match resources.load_kernel(if is_general { &general } else { &spec }) {
+                // A bundle has no kernels for fused calls.
+                Err(Error::Uncovered(_)) if is_fused => resources.load_kernel(&general),
+                outcome => outcome,
+            };
+            kernel.map(|kernel| Code {
                 kernel,
                 table: OnceLock::new(),
                 reduction: reduction_code(spec.data_type, spec.operator),

@@ -8,6 +8,7 @@ mod algorithms;
 mod cache;
 mod choosing;
 mod error;
+mod fusion;
 mod key;
 mod loader;
 mod operands;
@@ -16,6 +17,7 @@ mod signature;
 mod source_map;
 mod typed;
 
-pub use cache::{OnMiss, PlanCache, PlanId, Request};
+pub use cache::{Fused, OnMiss, PlanCache, PlanId, Request};
+pub use fusion::Fusible;
 pub use loader::Loaded;
 pub use plan::Plan;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hocket_plan::abi::{
-    CollectiveLaunch, Granule, Slicing, Staging, VECTOR_BYTES, Work, Workspace,
+    CollectiveLaunch, Granule, Segment, Slicing, Staging, VECTOR_BYTES, Work, Workspace,
 };
 use hocket_plan::{Area, Engine};
 
@@ -74,7 +74,8 @@ impl Plan {
         if (self.latest.part_bytes, self.typed.map(|it| it.1)) != (operands.part_bytes, granule)
             || self.latest.tiles == 0
         {
-            let slicing = self.slice(operands.part_bytes, granule, resources.layout())?;
+            let slicing =
+                self.slice(self.choice.blocks, operands.part_bytes, granule, resources.layout())?;
             self.latest = self.work_for(resources, &slicing);
             self.typed = granule.map(|granule| (slicing, granule));
         }
@@ -114,9 +115,35 @@ impl Plan {
         Ok(())
     }
 
+    /// Returns the kernel parameters that all segments of a fused call share, unless the segments do
+    /// not fit. The call takes further blocks, up to `most_blocks`, to give each segment one.
+    pub(super) fn fuse(
+        &self,
+        resources: &Resources,
+        segments: &[Segment],
+        most_blocks: u32,
+    ) -> Option<Work> {
+        let program = &self.loaded.program;
+        let blocks =
+            (segments.len() as u32 * program.widest).min(most_blocks).max(self.choice.blocks);
+        let chunks: u64 = segments.iter().map(|segment| u64::from(segment.chunk_bytes)).sum();
+        let whole =
+            self.slice(blocks, chunks * u64::from(program.pieces), None, resources.layout());
+        let work = self.work_for(resources, &whole.ok()?.of_segments(program, segments)?);
+        let lengths = segments.iter().fold(0, |hash, segment| digest((hash, segment.part_bytes)));
+        Some(Work {
+            segments: segments.len() as u32,
+            fingerprint: (digest((work.fingerprint, lengths)) >> 32) as u32,
+            uses_multicast: work.uses_multicast
+                & u32::from(segments.iter().all(Segment::is_aligned)),
+            ..work
+        })
+    }
+
     /// Divides a part of this size among blocks and tiles, so that it fits in the scratch memory.
     fn slice(
         &self,
+        blocks: u32,
         part_bytes: u64,
         granule: Option<Granule>,
         layout: &Workspace,
@@ -145,7 +172,7 @@ impl Plan {
             )
             .filter(keeps_forced_blocks)
         };
-        let Some(slicing) = slice(choice.blocks / unit).or_else(|| slice(least)) else {
+        let Some(slicing) = slice(blocks / unit).or_else(|| slice(least)) else {
             let (name, protocol) = (&program.name, choice.recipe.target.protocol);
             let blocks = if least > 1 { &format!(" and {} blocks", least * unit) } else { "" };
             return usage(format!(

@@ -66,6 +66,8 @@ pub enum Objection {
     NeedsPlainFloats,
     #[error("has a reduction of over {MAX_AVERAGED_TERMS} terms, which cannot be averaged")]
     TooManyTerms,
+    #[error("is typed or runs on the copy engines, so it takes one call at a time")]
+    CannotBeFused,
 }
 
 impl From<Unsuitable> for Error {

@@ -6,6 +6,7 @@ mod commands;
 mod detection;
 mod driver;
 mod formulas;
+mod groups;
 
 use std::path::PathBuf;
 use std::process::Command;

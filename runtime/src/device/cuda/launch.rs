@@ -76,6 +76,12 @@ pub unsafe fn start(
         ..
     } = launch;
     let function = kernel.functions[usize::from(is_aligned)] as _;
+    // The general kernel takes more parameters than the kernel in whose place it runs.
+    let (words, mut padded) = (kernel.parameter_bytes as usize / 8, Vec::new());
+    if parameters.len() < words {
+        padded.extend(parameters.iter().copied().chain(std::iter::repeat(0)).take(words));
+    }
+    let parameters = if padded.is_empty() { parameters } else { &mut padded };
     let mut parameters = [parameters.as_mut_ptr().cast()];
     let shared_bytes = if is_aligned { kernel.shared_bytes } else { 0 };
     configure(stream, [blocks, threads, cluster, shared_bytes], ordering, |config| {

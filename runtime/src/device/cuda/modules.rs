@@ -61,6 +61,8 @@ pub struct Entries {
     pub functions: [usize; 2],
     /// The bytes of dynamic shared memory that the function for aligned calls needs.
     pub shared_bytes: u32,
+    /// The bytes of parameters that the driver reads.
+    pub parameter_bytes: u32,
 }
 
 /// A kernel that can be launched. Until its module is loaded, the general kernel runs in its place.
@@ -118,7 +120,11 @@ impl Module {
                 tracing::debug!(kind = ?self.spec.kind, registers, is_aligned, "loaded a kernel");
                 Ok::<_, Error>(function as usize)
             };
-            let entries = Entries { functions: [function(false)?, function(true)?], shared_bytes };
+            let entries = Entries {
+                functions: [function(false)?, function(true)?],
+                shared_bytes,
+                parameter_bytes: self.spec.parameter_bytes(),
+            };
             *stage = Stage::Loaded { _owner: owner };
             Ok(*self.entries.get_or_init(|| entries))
         }
