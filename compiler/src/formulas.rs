@@ -1,8 +1,8 @@
 //! Gives every task of a typed program its formula, and fuses formulas into the tasks that already
 //! hold their data.
 //!
-//! After this pass, a task that is not a plain copy or reduction uses neither lines nor the switch.
-//! Copies of their own do that for it. Fusing keeps every rounding, so it changes no bit. A typed
+//! After this pass, a task that is not a plain copy or reduction does not use the switch.
+//! A copy of its own does that for it. Fusing keeps every rounding, so it changes no bit. A typed
 //! program has no symmetry, so the pass can take the tasks apart and put them together again.
 
 use std::collections::hash_map::Entry;
@@ -65,7 +65,7 @@ pub fn assign(old: Tasks, collective: &Collective, pieces: u32) -> Tasks {
     drafts.fuse();
     drafts.drop_unread();
     for draft in std::mem::take(&mut drafts.all) {
-        drafts.add_with_copies(draft);
+        drafts.add_with_copy(draft);
     }
     drafts.put_together()
 }
@@ -113,7 +113,7 @@ impl Drafts<'_> {
 
     /// Whether only a plain task can use a location at its best.
     fn needs_plain_task(&self, location: LocationId) -> bool {
-        self.old.area(location) == Area::Lines || self.old.pinned.contains_key(&location)
+        self.old.pinned.contains_key(&location)
     }
 
     fn fuse(&mut self) {
@@ -139,15 +139,8 @@ impl Drafts<'_> {
     /// the first does.
     fn fused(&self, host: usize, guest: &Draft) -> Option<Draft> {
         let host = &self.all[host];
-        // A formula's sources leave their lines in a copy of their own, whether or not it is fused.
         let is_free = |it: &Draft| {
-            let is_copied = |at: usize, location| {
-                at < it.from.len()
-                    && self.old.area(location) == Area::Lines
-                    && self.plain_element(it).is_none()
-            };
-            let is_usable = |(at, it)| !self.needs_plain_task(it) || is_copied(at, it);
-            !it.task.is_remote && it.locations().enumerate().all(is_usable)
+            !it.task.is_remote && !it.locations().any(|location| self.needs_plain_task(location))
         };
         let computes = [host, guest].iter().any(|draft| self.plain_element(draft).is_none());
         (computes && is_free(host) && is_free(guest) && host.task.lane == guest.task.lane)
@@ -201,32 +194,12 @@ impl Drafts<'_> {
         }
     }
 
-    /// Adds a draft, with copies that read and write those of its locations that it cannot use.
-    fn add_with_copies(&mut self, mut draft: Draft) {
+    /// Adds a draft, with a copy that writes those of its destinations that it cannot use.
+    fn add_with_copy(&mut self, mut draft: Draft) {
         if self.plain_element(&draft).is_some() {
             return self.all.push(draft);
         }
         let (task, piece) = (draft.task, draft.attributes.piece);
-        let copy = |element, from: Operand, to: Vec<Operand>| {
-            let attributes = Attributes { piece, origin: to[0].1, ..Attributes::default() };
-            let mut formula = Formula::plain(element, 1);
-            formula.results = vec![formula.result(0); to.len()];
-            Draft {
-                task,
-                attributes,
-                from: vec![from],
-                to,
-                formula,
-                absorbed: Vec::new(),
-                old: None,
-            }
-        };
-        for (source, element) in draft.from.iter_mut().zip(draft.formula.sources()) {
-            if self.old.area(source.0) == Area::Lines {
-                let landed = (self.old.add_location(Area::Scratch, task.rank, 0).of, source.1);
-                self.all.push(copy(element, std::mem::replace(source, landed), vec![landed]));
-            }
-        }
         // A draft with such destinations has not been fused, and so has only one result.
         let (element, result) = (draft.formula.result_element(0), draft.formula.result(0));
         let (special, others): (Vec<Operand>, Vec<Operand>) =
@@ -238,7 +211,12 @@ impl Drafts<'_> {
             (self.old.add_location(Area::Scratch, task.rank, 0).of, draft.attributes.origin);
         draft.to = chain(others, [staged]).collect();
         draft.formula.results = vec![result; draft.to.len()];
-        self.all.extend([draft, copy(element, staged, special)]);
+        let attributes = Attributes { piece, origin: special[0].1, ..Attributes::default() };
+        let mut formula = Formula::plain(element, 1);
+        formula.results = vec![formula.result(0); special.len()];
+        let (from, to, absorbed) = (vec![staged], special, Vec::new());
+        self.all
+            .extend([draft, Draft { task, attributes, from, to, formula, absorbed, old: None }]);
     }
 
     fn put_together(self) -> Tasks {

@@ -271,12 +271,21 @@ pub enum Access {
     Dense,
     /// The place holds packets.
     Packets,
+    /// The place holds lines.
+    Lines,
     /// The place is in the operand at this position, whose rows may be any distance apart.
     Strided(usize),
     /// The place has one element for each row.
     PerRow,
     /// The place is in the operand at this position, which is a list of [`Tensor`](super::Tensor)s.
     List(usize),
+}
+
+impl Access {
+    /// Whether the place holds packets or lines.
+    pub fn is_flagged(self) -> bool {
+        matches!(self, Self::Packets | Self::Lines)
+    }
 }
 
 /// The code that runs the moves of one [`MoveShape`], other than plain moves in the call's type.

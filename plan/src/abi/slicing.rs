@@ -14,6 +14,7 @@
 //! than its lane has blocks, several consecutive blocks *share* each row instead. They make the same
 //! moves in the same order, and exchange their sums along the row through words in the packet area.
 
+use super::typing::SPAN_BYTES_AS_LINES;
 use super::{Format, RankProgram, SPAN_ELEMENTS, Workspace, flags};
 use crate::Area;
 
@@ -59,9 +60,14 @@ impl Granule {
         u64::from(SPAN_ELEMENTS) * self.element_bytes
     }
 
-    /// The nominal length that a granule takes up in `area`. Packets are stored as whole spans.
+    /// The granule's nominal length, if it is padded to whole spans.
+    fn padded_bytes(self) -> u64 {
+        self.spans() * self.span_bytes()
+    }
+
+    /// The nominal length that a granule takes up in `area`.
     fn bytes_in(self, area: Area) -> u64 {
-        if area == Area::Packets { self.spans() * self.span_bytes() } else { self.bytes() }
+        typed_bytes_in(area, self.bytes(), self.padded_bytes())
     }
 }
 
@@ -81,7 +87,7 @@ pub struct Slicing {
     pub tiles: u32,
     /// The number of blocks that share each row, which is a power of two.
     pub sharers: u32,
-    /// The length of a slice, with any padding that it has in the packet area.
+    /// The length of a slice, if each granule is padded to whole spans.
     pub padded_bytes: u64,
 }
 
@@ -135,7 +141,7 @@ impl Slicing {
             tiles: tiles.try_into().ok()?,
             sharers: 1,
             padded_bytes: granule
-                .map_or(slice_bytes, |it| slice_bytes / it.bytes() * it.bytes_in(Area::Packets)),
+                .map_or(slice_bytes, |it| slice_bytes / it.bytes() * it.padded_bytes()),
         };
         slicing.if_flags_differ(program)
     }
@@ -161,9 +167,10 @@ impl Slicing {
         let most = (u64::from(clusters * cluster) / rows).min(row.spans().next_power_of_two());
         let sharers = 1 << most.checked_ilog2().filter(|&log| log > 0)?;
         let slices = rows * sharers;
+        let span = Granule { elements: SPAN_ELEMENTS.into(), ..row };
         let slice_bytes = row.spans().div_ceil(sharers) * row.span_bytes();
         (slices.is_multiple_of(cluster.into())
-            && slice_bytes <= largest_slice(program, workspace, slices, None))
+            && slice_bytes <= largest_slice(program, workspace, slices, Some(span)))
         .then_some(())?;
         let slicing = Self {
             part_bytes,
@@ -198,8 +205,21 @@ impl Slicing {
     /// Returns the distance in bytes between consecutive slots of `area`.
     pub fn slot_bytes(&self, program: &RankProgram, area: Area) -> u64 {
         let (data, stored) = Format::of(area).unit_bytes();
-        let bytes = if area == Area::Packets { self.padded_bytes } else { self.slice_bytes.into() };
+        let bytes = match program.demands {
+            Some(_) => typed_bytes_in(area, self.slice_bytes.into(), self.padded_bytes),
+            None => self.slice_bytes.into(),
+        };
         ((bytes * widening(program)).div_ceil(data) * stored).next_multiple_of(SLOT_ALIGNMENT)
+    }
+}
+
+/// The nominal length that data takes up in an area of a typed program, whose packets and lines are
+/// stored as whole spans.
+fn typed_bytes_in(area: Area, bytes: u64, padded_bytes: u64) -> u64 {
+    match area {
+        Area::Packets => padded_bytes,
+        Area::Lines => padded_bytes / u64::from(2 * SPAN_ELEMENTS) * SPAN_BYTES_AS_LINES,
+        _ => bytes,
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
 };
 
 use super::entry::flags;
-use super::shape::{Access, MoveShape, OwnSource, Routine, Typing};
+use super::shape::{Access, Format, MoveShape, OwnSource, Routine, Typing};
 
 /// The most elements in a row that a formula reduces. Each warp's share of it needs shared memory.
 pub const MAX_REDUCED_ROW: u64 = 1 << 16;
@@ -33,11 +33,10 @@ pub const SPAN_ELEMENTS: u32 = 32 * UNIT_ELEMENTS;
 pub const SCALED_SPAN_BYTES: u32 = SPAN_ELEMENTS + 4 * SPAN_ELEMENTS / Element::BLOCK;
 
 /// Returns the type of a move's places, if a kernel runs the move without a formula. A typed program
-/// orders the packets of each span so that a warp's accesses to its units are coalesced. Only the
-/// code for formulas knows that order.
+/// stores packets and lines span by span, and only the code for formulas knows that form.
 pub(super) fn plain_routine(schedule: &Schedule, one: &Move) -> Option<Element> {
-    let has_packets = || one.from.iter().chain(&one.to).any(|place| place.area == Area::Packets);
-    schedule.plain_element(one).filter(|_| !(schedule.is_typed() && has_packets()))
+    let has_flags = || one.from.iter().chain(&one.to).any(|place| place.area.is_flagged());
+    schedule.plain_element(one).filter(|_| !(schedule.is_typed() && has_flags()))
 }
 
 pub(super) fn formula_of(schedule: &Schedule, one: &Move) -> Formula {
@@ -78,7 +77,8 @@ impl Typing {
     pub(super) fn shape_of(&mut self, schedule: &Schedule, one: &Move) -> MoveShape {
         let shape = MoveShape::of(one);
         let access = |&place: &Place| match schedule.operand_at(place) {
-            _ if place.area.is_flagged() => Access::Packets,
+            _ if place.area == Area::Packets => Access::Packets,
+            _ if place.area == Area::Lines => Access::Lines,
             Some(it) if it.operand.layout == Layout::PerRow => Access::PerRow,
             Some(it) if it.operand.layout == Layout::List => Access::List(it.index),
             Some(it) if it.operand.layout != Layout::Dense => Access::Strided(it.index),
@@ -153,13 +153,27 @@ pub fn relative_size(element: Element) -> f64 {
     bytes / ASSUMED_TYPE.bytes() as f64
 }
 
-/// Returns the [`relative_size`] of each source of a move, and then of each destination.
+/// The bytes that a span of 16-bit elements takes up as lines, without their flags. That is five
+/// lines, and no type takes fewer.
+pub(super) const SPAN_BYTES_AS_LINES: u64 = 5 * Format::Lines.unit_bytes().0;
+
+/// Returns the [`relative_size`] of each source of a move, and then of each destination. For lines,
+/// that includes the padding of a typed program's spans.
 pub fn relative_sizes<'a>(
     schedule: &'a Schedule,
     one: &'a Move,
 ) -> (impl Iterator<Item = f64> + 'a, impl Iterator<Item = f64> + 'a) {
+    let padded = |(size, place): (f64, &Place)| match place.area {
+        Area::Lines if schedule.is_typed() => {
+            size.max(1.0) * SPAN_BYTES_AS_LINES as f64 / f64::from(2 * SPAN_ELEMENTS)
+        }
+        _ => size,
+    };
     let formula = schedule.formula_of(one);
     let sources = formula.into_iter().flat_map(Formula::sources).map(relative_size);
     let destination = move |at| formula.map_or(1.0, |it| relative_size(it.result_element(at)));
-    (sources.chain(std::iter::repeat(1.0)).take(one.from.len()), (0..one.to.len()).map(destination))
+    (
+        sources.chain(std::iter::repeat(1.0)).zip(&one.from).map(padded),
+        (0..).map(destination).zip(&one.to).map(padded),
+    )
 }

@@ -56,11 +56,11 @@ pub(super) fn check_move(schedule: &Schedule, rank: Rank, one: &Move) -> Result<
         return Ok(());
     }
     let element = schedule.plain_element(one);
-    let uses_lines = one.from.iter().chain(&one.to).any(|place| place.area == Area::Lines);
-    if element.is_none() && (uses_lines || schedule.crosses_network(rank, one)) {
-        return Err("needs a plain move to use lines or the network".into());
+    if element.is_none() && schedule.crosses_network(rank, one) {
+        return Err("needs a plain move to use the network".into());
     }
-    if element.is_none() && 2 * one.from.len() > MAX_NODES {
+    let has_flags = one.from.iter().chain(&one.to).any(|place| place.area.is_flagged());
+    if (element.is_none() || has_flags) && 2 * one.from.len() > MAX_NODES {
         return Err(format!("computes with more than {} sources", MAX_NODES / 2));
     }
     match (one.multicast.from || one.multicast.to) && element != Some(Element::OfCall) {

@@ -9,9 +9,10 @@ use crate::support::{protocols, typed_algorithms};
 
 fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
     on_machine(topology, &[], |communicator| {
-        for algorithm in typed_algorithms().filter(|it| is_wanted(it.name())) {
+        let wanted = typed_algorithms().filter(|it| is_wanted(it.name()));
+        for (algorithm, &odd) in wanted.zip(protocols(communicator).iter().cycle()) {
             for &protocol in protocols(communicator) {
-                let (row, offset) = if protocol == Protocol::Lines { (301, 1) } else { (1280, 0) };
+                let (row, offset) = if protocol == odd { (301, 1) } else { (1280, 0) };
                 let case = Case { protocol, row, offset, rows: 5, ..Case::new(DataType::Bf16) };
                 check_case(communicator, &algorithm, case)?;
                 // Several blocks share each row.
@@ -64,11 +65,11 @@ fn lists_of_tensors_stay_in_bounds() {
 }
 
 #[test]
-fn a_row_that_is_too_long_for_packets_takes_another_protocol() {
-    on_machine("dgx-h100:1", &[], |communicator| {
-        let buffers = [(); 4].map(|()| communicator.allocate(DataType::F32, 1 << 15).unwrap());
+fn a_row_that_is_too_long_for_flags_takes_the_bulk_protocol() {
+    on_machine("dgx-h100", &[], |communicator| {
+        let buffers = [(); 4].map(|()| communicator.allocate(DataType::F32, 1 << 16).unwrap());
         let mut protocol = |row: usize| {
-            let [data, residual, _, total] = buffers.each_ref().map(|it| it.slice(0..1 << 15));
+            let [data, residual, _, total] = buffers.each_ref().map(|it| it.view());
             let named = [
                 ("residual", residual.into()),
                 ("new_residual", total.into()),
@@ -80,7 +81,8 @@ fn a_row_that_is_too_long_for_packets_takes_another_protocol() {
             let choice = communicator.choice_with(&call, Some(data), Some(data), &arguments);
             choice.map(|choice| choice.recipe.target.protocol)
         };
-        assert_eq!([protocol(4096)?, protocol(1 << 15)?], [Protocol::Packets, Protocol::Bulk]);
+        assert_ne!(protocol(4096)?, Protocol::Bulk);
+        assert_eq!(protocol(1 << 16)?, Protocol::Bulk);
         Ok(())
     });
 }

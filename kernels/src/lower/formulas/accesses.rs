@@ -1,24 +1,17 @@
 //! Reads and writes one thread's units of a place, as the words in which they are stored.
-//!
-//! The packets of a span are ordered so that a warp's accesses are coalesced. The first packets of
-//! all 32 units come first, then their second packets, and so on.
-
-use std::ops::Range;
 
 use hocket_plan::abi::{Access, OwnSource, SCALED_SPAN_BYTES, SPAN_ELEMENTS, UNIT_ELEMENTS, flags};
 use hocket_plan::{DataType, Element};
 
 use super::Context;
+use super::flagged::Flagged;
 use super::runs::{Run, Runs};
 use super::teams::{Strip, first_column};
-use super::warp::THREADS;
 use crate::ir::Val;
+use crate::lower::block::ThreadBlock;
 use crate::lower::page::Page;
 use crate::lower::parameters;
 use crate::lower::wait::Scope;
-
-const PACKET_BYTES: u64 = 16;
-const CACHE_LINE_BYTES: u64 = 128;
 
 /// A source or a destination.
 #[derive(Clone, Copy)]
@@ -31,12 +24,6 @@ pub struct Place {
 
 /// The words of a thread's unit. For scaled blocks, the span's two scales follow as a second item.
 pub type Held<'a> = Vec<Val<'a>>;
-
-/// The packets of one item that a thread holds.
-struct Packets<'a> {
-    addresses: Vec<Val<'a>>,
-    exist: Val<'a>,
-}
 
 #[derive(Clone, Copy)]
 pub struct Accesses<'k, 'a> {
@@ -56,10 +43,14 @@ impl<'k, 'a> Accesses<'k, 'a> {
     }
 
     /// The registers that a thread needs to read one unit of a place.
-    pub fn registers(self, Place { access, element, .. }: Place) -> u32 {
-        let words = self.unit_words(element) + if element == Element::ScaledFp8 { 2 } else { 0 };
-        // Polling needs registers for the flags too.
-        if access == Access::Packets { 2 * words } else { words }
+    pub fn registers(self, place: Place) -> u32 {
+        let scales = if place.element == Element::ScaledFp8 { 2 } else { 0 };
+        self.flagged(place).map_or(self.unit_words(place.element) + scales, Flagged::registers)
+    }
+
+    fn flagged(self, Place { access, element, .. }: Place) -> Option<Flagged<'k, 'a>> {
+        let (words, has_scales) = (self.unit_words(element), element == Element::ScaledFp8);
+        access.is_flagged().then_some(Flagged { context: self.context, access, words, has_scales })
     }
 
     /// The tag of the place at a position in the move.
@@ -100,7 +91,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
                 (strip.row.wide() * row_stride + (column * size).wide(), span_bytes)
             }
             Access::PerRow => ((strip.row * size).wide(), 0),
-            Access::Packets => unreachable!("packets have flags"),
+            Access::Packets | Access::Lines => unreachable!("the place has no flags"),
         };
         let first = self.address(strip, place) + offset;
         let unit = |span: u32| Run {
@@ -127,32 +118,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
         (place.element == Element::ScaledFp8).then(|| self.scaled(strip, place, offset))
     }
 
-    /// Returns the packets for each item that a thread [holds](Held) of each span.
-    fn packets(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> Vec<Vec<Packets<'a>>> {
-        let (count, pass) = (u64::from(self.unit_words(place.element) / 2), u64::from(THREADS));
-        let has_scales = place.element == Element::ScaledFp8;
-        let stride = ((count * pass + u64::from(has_scales)) * PACKET_BYTES)
-            .next_multiple_of(CACHE_LINE_BYTES);
-        // A strip without data gets the addresses of the slot's first span.
-        let first_span = strip.has_data(0).select(strip.earlier_spans + strip.first_span(), 0);
-        let (start, offset) = (self.address(strip, place), first_span * stride);
-        let (shared, own) =
-            (start + offset.wide(), start + (offset + thread * PACKET_BYTES).wide());
-        let of_span = |span: u32| {
-            let packets = |first: Val<'a>, indices: Range<u64>, exist| {
-                let address =
-                    |index| first + (u64::from(span) * stride + index * pass * PACKET_BYTES);
-                Packets { addresses: indices.map(address).collect(), exist }
-            };
-            let unit = packets(own, 0..count, strip.remaining(span, thread).is_not(0));
-            let scales =
-                has_scales.then(|| packets(shared, count..count + 1, strip.has_data(span)));
-            [unit].into_iter().chain(scales).collect()
-        };
-        (0..strip.spans).map(of_span).collect()
-    }
-
-    /// Reads a thread's units of some sources, and waits for those that are packets. The result has
+    /// Reads a thread's units of some sources, and waits for those that have flags. The result has
     /// an item for each source, which has one for each span.
     pub fn read(self, strip: Strip<'a>, thread: Val<'a>, places: &[Place]) -> Vec<Vec<Held<'a>>> {
         let mut data = self.read_with_own(strip, thread, places);
@@ -188,8 +154,8 @@ impl<'k, 'a> Accesses<'k, 'a> {
         let own_data = self.read_bare(own_strip, thread, own_place);
 
         let other = |place: &Place| match place.access {
-            // Polling a neighbour's packets again takes fewer instructions than skipping the loads.
-            Access::Packets => {
+            // Polling a neighbour's slot again takes fewer instructions than skipping the loads.
+            Access::Packets | Access::Lines => {
                 let is_first = place.position == own.among.start;
                 let neighbour =
                     if is_first { strip.first_place + 1 } else { strip.first_place - 1 };
@@ -209,20 +175,24 @@ impl<'k, 'a> Accesses<'k, 'a> {
     }
 
     fn read_each(self, thread: Val<'a>, places: &[(Strip<'a>, Place)]) -> Vec<Vec<Held<'a>>> {
-        let is_flagged = |(_, place): &(Strip, Place)| place.access == Access::Packets;
+        let is_flagged = |(_, place): &(Strip, Place)| place.access.is_flagged();
         let read_bare = |it: &(Strip<'a>, Place)| match is_flagged(it) {
             true => Vec::new(),
             false => self.read_bare(it.0, thread, it.1),
         };
         let mut data: Vec<_> = places.iter().map(read_bare).collect();
         if places.iter().any(is_flagged) {
-            let ir = self.context.block.ir;
+            let ThreadBlock { ir, backend, .. } = self.context.block;
+            if places.iter().any(|it| it.1.access == Access::Lines) {
+                // A line's flag vouches for its data only if its threads load at the same time.
+                backend.sync_warp();
+            }
             self.context.waiter.wait(Scope::BusyWarp, || {
                 let (mut has_all, mut late_entry) = (ir.bool(true), ir.u32(0));
-                let flagged = places.iter().zip(&mut data).filter(|it| is_flagged(it.0));
-                for (&(strip, place), data) in flagged {
+                for (&(strip, place), data) in places.iter().zip(&mut data) {
+                    let Some(flagged) = self.flagged(place) else { continue };
                     let has_arrived;
-                    (*data, has_arrived) = self.poll(strip, thread, place);
+                    (*data, has_arrived) = flagged.poll(self.address(strip, place), strip, thread);
                     let entry = strip.page_start + strip.first_place + u64::from(place.position);
                     (has_all, late_entry) =
                         (has_all & has_arrived, has_arrived.select(late_entry, entry));
@@ -244,26 +214,6 @@ impl<'k, 'a> Accesses<'k, 'a> {
         held
     }
 
-    /// Reads a thread's packets of each span once. Returns their data, and whether all have arrived.
-    fn poll(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> (Vec<Held<'a>>, Val<'a>) {
-        let Context { block, flag, .. } = self.context;
-        let mut has_arrived = block.ir.bool(true);
-        let mut poll = |Packets { addresses, exist }: &Packets<'a>| {
-            // A slot has whole spans, so the loads of a single span need no condition.
-            let is_read = if strip.spans == 1 { block.ir.bool(true) } else { *exist };
-            let load = |&address| block.backend.load_flagged(address, is_read);
-            let packets: Vec<_> = addresses.iter().map(load).collect();
-            let flags = packets.iter().flat_map(|packet| [packet.lane(1), packet.lane(3)]);
-            let are_new =
-                flags.map(|own| own.is(flag)).reduce(|a, b| a & b).expect("there are some");
-            has_arrived = has_arrived & (are_new | !*exist);
-            Val::join(&packets.iter().flat_map(|it| [it.lane(0), it.lane(2)]).collect::<Vec<_>>())
-        };
-        let spans = self.packets(strip, thread, place);
-        let data = spans.iter().map(|items| items.iter().map(&mut poll).collect()).collect();
-        (data, has_arrived)
-    }
-
     /// Reads a thread's unit of an argument that is a row, in the strip's first span.
     pub fn read_row(self, strip: Strip<'a>, thread: Val<'a>, at: u8, element: Element) -> Val<'a> {
         let (block, element_bytes) = (self.context.block, self.data_type(element).bytes() as u32);
@@ -275,8 +225,8 @@ impl<'k, 'a> Accesses<'k, 'a> {
 
     /// Writes a thread's unit of each span.
     pub fn write(self, strip: Strip<'a>, thread: Val<'a>, place: Place, data: &[Held<'a>]) {
-        if place.access == Access::Packets {
-            return self.send(strip, thread, place, data);
+        if let Some(flagged) = self.flagged(place) {
+            return flagged.send(self.address(strip, place), strip, thread, data);
         }
         let (runs, units) = (self.runs(strip, place), self.units(strip, thread, place));
         let items = |item: usize| data.iter().map(|held| held[item]).collect::<Vec<_>>();
@@ -288,20 +238,6 @@ impl<'k, 'a> Accesses<'k, 'a> {
         if let Some(scales) = self.scales(strip, place) {
             let own: Vec<_> = scales.iter().map(|run| run.only_if(thread.is(0))).collect();
             runs.store(&own, &items(1));
-        }
-    }
-
-    fn send(self, strip: Strip<'a>, thread: Val<'a>, place: Place, data: &[Held<'a>]) {
-        let Context { block, flag, .. } = self.context;
-        let may_send = !block.backend.has_failed();
-        for (items, held) in self.packets(strip, thread, place).iter().zip(data) {
-            let senders = [may_send, may_send & thread.is(0)];
-            for ((packets, words), is_sender) in items.iter().zip(held).zip(senders) {
-                for (pair, &address) in words.split().chunks(2).zip(&packets.addresses) {
-                    let words = Val::join(&[pair[0], flag, pair[1], flag]);
-                    block.backend.store_flagged(address, words, packets.exist & is_sender);
-                }
-            }
         }
     }
 }

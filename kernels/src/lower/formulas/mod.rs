@@ -13,11 +13,13 @@
 //! | `evaluation` | Computing the nodes of the formula for one span |
 //! | `scaling` | The operators `avg` and `premulsum` |
 //! | `accesses` | Reading and writing the units of one place |
+//! | `flagged` | Accessing packets and lines |
 //! | `runs` | Accessing bytes that may be misaligned, or lie in a list of tensors |
 //! | `warp` | Running code in all threads of a warp, which the CPU does one after another |
 
 mod accesses;
 mod evaluation;
+mod flagged;
 mod mover;
 mod runs;
 mod scaling;
@@ -40,7 +42,7 @@ pub struct Context<'k, 'a> {
     pub block: ThreadBlock<'k, 'a>,
     pub variant: Variant<'k>,
     pub waiter: &'k Waiter<'k, 'a>,
-    /// The flag that marks packets as new.
+    /// The flag that marks packets and lines as new.
     pub flag: Val<'a>,
     /// The half of the workspace that the call uses.
     pub half: Val<'a>,

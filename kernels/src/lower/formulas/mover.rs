@@ -44,8 +44,8 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
             Evaluator::new(Accesses { context, sources: from.len() as u32, own }, formula, from);
         let needs_rows = |access: &Access| match access {
             Access::Strided(_) | Access::PerRow => true,
-            // Each row's packets start at a span.
-            Access::Packets => context.variant.has_rows(),
+            // In a slot with flags, each row starts at a span.
+            Access::Packets | Access::Lines => context.variant.has_rows(),
             Access::Dense | Access::List(_) => false,
         };
         let has_rows = formula.has_rows()
@@ -220,11 +220,11 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         }
     }
 
-    /// Writes the destinations whose results `is_due` accepts. Peers get their packets first.
+    /// Writes the destinations whose results `is_due` accepts. Those that peers poll come first.
     fn write(&self, strip: Strip<'a>, known: &[Known<'a>], is_due: impl Fn(NodeId) -> bool) {
         let Evaluator { accesses, formula, sources, .. } = &self.evaluator;
         let mut due: Vec<_> = (0..self.to.len()).filter(|&at| is_due(formula.result(at))).collect();
-        due.sort_by_key(|&at| self.to[at] != Access::Packets);
+        due.sort_by_key(|&at| !self.to[at].is_flagged());
         self.context.warp().each(|thread| {
             for at in due {
                 let (position, element) = ((sources.len() + at) as u32, formula.result_element(at));

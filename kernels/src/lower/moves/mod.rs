@@ -28,5 +28,6 @@ mod segments;
 mod shifting;
 mod tma;
 
+pub use layout::{THREADS_IN_LINE, carries_flag};
 pub use mover::Mover;
 pub use tma::prepare as prepare_tma;
