@@ -223,8 +223,10 @@ impl Drafts<'_> {
         let old = &self.old;
         let mut new = Tasks::with_capacity(old.rank_count(), old.action().clone(), self.all.len());
         let used: FxHashSet<LocationId> = self.all.iter().flat_map(Draft::locations).collect();
-        // The switch takes only the call's type, and only from plain tasks.
-        let unfit = self.all.iter().filter(|it| self.plain_element(it) != Some(Element::OfCall));
+        // The switch takes only whole chunks in the call's type, and only from plain tasks.
+        let unfit = self.all.iter().filter(|it| {
+            self.collective.is_routed() || self.plain_element(it) != Some(Element::OfCall)
+        });
         let pin = |location| old.pinned.get(&location).copied();
         let batch = |it: Image<Multicast>| it.of.batch;
         let unpinned: FxHashSet<_> = (unfit.flat_map(|draft| {

@@ -95,7 +95,8 @@ fn run_passes(mut trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<Str
     let written = std::mem::take(&mut trace.formulas);
     let (name, collective, pieces, origins) = trace.into_header();
 
-    let mut tasks = pass("placing values", move || placement::place(&graph, target));
+    let is_routed = collective.is_routed();
+    let mut tasks = pass("placing values", move || placement::place(&graph, target, is_routed));
     tasks.set_formulas(written);
     stop.after(Pass::Placement, |print| print.tasks(&tasks, None))?;
     if is_typed {

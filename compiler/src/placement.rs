@@ -29,13 +29,14 @@ type Origins = SmallVec<[OriginId; 12]>;
 /// waking a thread, and small enough to stay in that thread's cache.
 const ANALYSED_AT_ONCE: usize = 1 << 14;
 
-pub fn place(graph: &Graph, target: &Target) -> Tasks {
+pub fn place(graph: &Graph, target: &Target, is_routed: bool) -> Tasks {
     let analysis = &UseAnalysis::new(graph, target);
     let multicasts = multicast::assign(graph, target);
     let action = multicast::action(graph, target, &multicasts);
     let mut placer = Placer {
         graph,
         target,
+        is_routed,
         analysis,
         multicasts,
         tasks: Tasks::with_capacity(target.ranks, action, graph.bound()),
@@ -63,6 +64,8 @@ fn transfer_origins(graph: &Graph, transfers: &[Transfer]) -> impl Iterator<Item
 struct Placer<'a> {
     graph: &'a Graph,
     target: &'a Target,
+    /// Whether the collective is routed, so that a location holds only some of a value's tokens.
+    is_routed: bool,
     analysis: &'a UseAnalysis<'a>,
     multicasts: FxHashMap<BatchId, Multicast>,
     tasks: Tasks,
@@ -99,11 +102,20 @@ impl Placer<'_> {
             message_sources.push(shared.unwrap_or_else(|| self.add(Area::Network, id, &mut to)));
         }
 
+        // A put sends all tokens that its source holds, so each receiver gets a source of its own.
+        let (own_puts, shared_puts) =
+            uses.puts.split_at(usize::from(self.is_routed) * uses.puts.len());
+        let put_sources: Locations =
+            own_puts.iter().map(|_| self.add(Area::Network, id, &mut to)).collect();
+
         // A pulled value is read from the peer only once. If it has a single user, that user reads
         // it directly. Otherwise it is first copied into local memory.
         let later_reads = uses.reductions + by_lane(uses.other_lanes).count();
         let is_read_once = later_reads == 1 && to.is_empty() && uses.pushes.is_empty();
-        let read_from = local.or(arrival.filter(|_| is_read_once)).or(to.first().copied());
+        let is_readable =
+            |it: &LocationRef| !self.is_routed || self.tasks.area(it.of) == Area::Scratch;
+        let stored = to.iter().copied().find(is_readable);
+        let read_from = local.or(arrival.filter(|_| is_read_once)).or(stored);
         let read_from =
             read_from.or_else(|| (later_reads > 0).then(|| self.add(Area::Scratch, id, &mut to)));
         self.location_of[id.index()] = read_from;
@@ -125,8 +137,9 @@ impl Placer<'_> {
             self.credit(task, is_computed.then_some(id), origins);
         }
         let later =
-            [(read_from, multicasts), (read_from, uses.other_lanes), (send_buffer, uses.puts)];
-        for (from, transfers) in later {
+            [(read_from, multicasts), (read_from, uses.other_lanes), (send_buffer, shared_puts)];
+        let own_puts = put_sources.into_iter().map(Some).zip(own_puts.chunks(1));
+        for (from, transfers) in later.into_iter().chain(own_puts) {
             for pushes in by_lane(transfers) {
                 let to: Locations =
                     pushes.iter().map(|push| self.add_destination(rank, push.id)).collect();
@@ -217,7 +230,8 @@ impl Placer<'_> {
         to: &mut Locations,
     ) -> Option<LocationRef> {
         let has_unpacked_messages = !uses.messages.is_empty() && !self.tasks.packs_messages;
-        (uses.puts.len() + uses.gets.len() > 0 || has_unpacked_messages).then_some(())?;
+        let has_shared_puts = !uses.puts.is_empty() && !self.is_routed;
+        (has_shared_puts || !uses.gets.is_empty() || has_unpacked_messages).then_some(())?;
         // The aliasing pass may move an output into scratch, and no area of scratch is reachable
         // both by peers and by the network. So an output qualifies only if no peer accesses it.
         let is_suitable = |&location: &LocationRef| {

@@ -7,11 +7,13 @@ use strum::VariantNames;
 use crate::ast::{Declaration, Expr, Name, Predefined, Role};
 use crate::diagnostic::{Diagnostic, did_you_mean};
 
-const LAYOUTS: [(&str, Layout); 4] = [
+const LAYOUTS: [(&str, Layout); 6] = [
     ("strided", Layout::Strided),
     ("columns", Layout::Columns),
     ("per_row", Layout::PerRow),
     ("list", Layout::List),
+    ("routed", Layout::Routed),
+    ("weighted", Layout::Weighted),
 ];
 
 fn fail<T>(at: &Name, message: impl Into<String>, hint: &str) -> Result<T, Diagnostic> {

@@ -28,13 +28,13 @@ pub mod trial;
 
 pub use algorithm::Algorithm;
 pub use hocket_plan::{
-    Capability, Costs, DataType, Direction, Engine, Kind, NicReach, NotInvariant, Operator,
-    Partition, Protocol, Rank, ReductionOrder, Registered, Target, Verified,
+    Capability, Costs, DataType, Direction, Engine, Experts, Kind, NicReach, NotInvariant,
+    Operator, Partition, Protocol, Rank, ReductionOrder, Registered, RowFor, Target, Verified,
 };
 pub use hocket_runtime::{
     Activity, Arguments, Backend, Buffer, Call, Communicator, Config, Element, Error, Factor,
-    Family, Filter, Given, Graph, Kernels, MemoryUse, NetworkConfig, Operation, Pkey, Span, Stream,
-    Transport, Tuning, UniqueId, VerbsConfig, View, load_topology,
+    Family, Filter, Given, Graph, Kernels, MemoryUse, NetworkConfig, Operation, Pkey, Routing,
+    Span, Stream, Transport, Tuning, UniqueId, VerbsConfig, View, load_topology,
 };
 pub use hocket_topology::{Distance, Hardware, NetworkKind, Site, Topology};
 pub use library::{Library, cache_folder};

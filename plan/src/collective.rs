@@ -159,10 +159,15 @@ impl Collective {
             || self.signature().is_some_and(Signature::has_rows)
     }
 
+    /// Whether the collective has a signature that [is routed](Signature::is_routed).
+    pub fn is_routed(&self) -> bool {
+        self.signature().is_some_and(Signature::is_routed)
+    }
+
     /// The type of a part of the input or of the output.
     pub fn element(&self, area: Area, part: u32) -> Element {
         let located = self.signature().and_then(|signature| signature.locate(area, part));
-        located.map_or(Element::OfCall, |it| it.operand.element)
+        located.map_or(Element::OfCall, |it| it.operand.value_element())
     }
 
     /// Names a chunk of the input or of the output as a program would.

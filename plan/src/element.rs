@@ -34,7 +34,7 @@ pub enum Element {
     F16,
     Bf16,
     /// [`Element::F8E4M3`], with an f32 scale for every [`Element::BLOCK`] elements. Only scratch
-    /// can have this type.
+    /// and a [routed](crate::Layout::Routed) output can have this type.
     #[strum(serialize = "scaled_fp8")]
     ScaledFp8,
     F8E4M3,

@@ -12,8 +12,8 @@ use crate::defaults::is_default;
 use crate::digest::digest;
 use crate::{
     Action, Area, Collective, Definition, Lane, Layout, Links, MAX_AVERAGED_TERMS, Move,
-    NotInvariant, Partition, Place, Rank, ReductionOrder, Renumbering, Schedule, Step, Symmetry,
-    Verified,
+    NotInvariant, Partition, Place, Presence, Rank, ReductionOrder, Renumbering, Schedule, Step,
+    Symmetry, Verified,
 };
 
 /// The facts about a verified schedule that every rank needs in order to run its [`Part`].
@@ -57,6 +57,9 @@ pub struct Part {
     /// inputs that have been reduced into that source.
     #[serde(default)]
     pub(crate) terms: Vec<u32>,
+    /// The rank's [`Verified::presence`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) presence: Vec<Presence>,
 }
 
 impl Preamble {
@@ -155,6 +158,7 @@ impl Part {
             peers,
             rounds: verified.rounds(position).map(|(count, of_step)| (count, of_step.to_vec())),
             terms: verified.terms(position).to_vec(),
+            presence: verified.presence(rank).to_vec(),
         }
     }
 

@@ -231,6 +231,12 @@ impl Schedule {
         one.applies.formula(&self.formulas)
     }
 
+    /// The formula of a move, or else one that does the same as the move.
+    pub(crate) fn whole_formula(&self, one: &Move) -> Formula {
+        let plain = || Formula::plain(Element::OfCall, one.from.len());
+        self.formula_of(one).cloned().unwrap_or_else(plain)
+    }
+
     /// The operand to which a place belongs, if the collective has a signature.
     pub fn operand_at(&self, place: Place) -> Option<Located<'_>> {
         let signature = self.collective.signature().filter(|_| place.area.is_callers())?;

@@ -31,6 +31,19 @@ pub enum Layout {
     /// The operand is a list of tensors. Each tensor is cut into a piece for each part, and a part
     /// consists of its pieces of all tensors. The last pieces of a tensor may be padded.
     List,
+    /// The operand has a part for each rank's tokens, but holds only the tokens that the call's
+    /// [routing](crate::Experts) sends to this rank, in the rows that the routing gives them.
+    Routed,
+    /// An input that is routed, and may have several rows for a token. Its value for a token is the
+    /// sum of those rows in f32, each multiplied by its weight.
+    Weighted,
+}
+
+impl Layout {
+    /// Whether a routing says where the rows are.
+    pub fn is_routed(self) -> bool {
+        matches!(self, Self::Routed | Self::Weighted)
+    }
 }
 
 /// A buffer that the caller of a collective passes.
@@ -53,6 +66,13 @@ pub struct Operand {
     /// to a type that is coarser than all of these and than the output's own type is *lossy*.
     #[serde(default, skip_serializing_if = "is_default")]
     pub roundings: Vec<Element>,
+}
+
+impl Operand {
+    /// The type of the operand's chunks in a program.
+    pub fn value_element(&self) -> Element {
+        if self.layout == Layout::Weighted { Element::F32 } else { self.element }
+    }
 }
 
 /// A value that the caller passes, that is the same on all ranks, and that formulas only read.
@@ -93,6 +113,17 @@ pub struct Located<'a> {
 }
 
 impl Signature {
+    /// The name under which a call of a [routed](Self::is_routed) collective gives its routing.
+    pub const ROUTING: &str = "routing";
+    /// The name under which a call gives the scales of an output in [`Element::ScaledFp8`].
+    pub const SCALES: &str = "scales";
+
+    /// Whether any operand is routed. Each other operand then has a row for each of its rank's own
+    /// tokens.
+    pub fn is_routed(&self) -> bool {
+        self.operands().any(|operand| operand.layout.is_routed())
+    }
+
     /// Returns all operands, with the inputs before the outputs.
     pub fn operands(&self) -> impl Iterator<Item = &Operand> + Clone {
         self.inputs.iter().chain(&self.outputs)
@@ -117,12 +148,13 @@ impl Signature {
 
     /// Returns the input that a call may pass as the output at `index` too. That is the input with
     /// the same parts, if it also has the same type and layout. An element of a `per_row` input is
-    /// read by many threads, so no output may replace it.
+    /// read by many threads, so no output may replace it. A routed collective is never in place.
     pub fn input_under(&self, index: usize) -> Option<usize> {
         let (output, parts) = self.side(Area::Output).nth(index.checked_sub(self.inputs.len())?)?;
         self.side(Area::Input).position(|(input, own)| {
             (own, input.element, input.layout) == (parts.clone(), output.element, output.layout)
                 && input.layout != Layout::PerRow
+                && !self.is_routed()
         })
     }
 
@@ -145,7 +177,8 @@ impl Signature {
     /// Checks the rules that every signature has to keep.
     pub fn check(&self) -> Result<(), String> {
         let rows = self.arguments.iter().filter_map(|argument| argument.row);
-        let mut elements = self.operands().map(|operand| operand.element).chain(rows);
+        let unrouted = self.outputs.iter().filter(|operand| operand.layout != Layout::Routed);
+        let mut elements = self.inputs.iter().chain(unrouted).map(|it| it.element).chain(rows);
         let is_per_row = |operand: &Operand| operand.layout == Layout::PerRow;
         Err(if self.operands().count() > MAX_OPERANDS {
             format!("a collective has at most {MAX_OPERANDS} operands")
@@ -154,13 +187,37 @@ impl Signature {
         } else if self.operands().any(|operand| operand.parts == 0) {
             "every operand needs at least one part".into()
         } else if elements.any(|element| element == Element::ScaledFp8) {
-            format!("only scratch can hold {}", Element::ScaledFp8)
+            format!("only scratch and a `routed` output can hold {}", Element::ScaledFp8)
         } else if self.arguments.iter().any(|it| it.row.is_some() && it.default.is_some()) {
             "only a scalar can have a default".into()
         } else if self.outputs.iter().any(|operand| operand.is_same) {
             "only an input can be declared `same`".into()
         } else if self.inputs.first().is_none_or(is_per_row) {
             "the first input cannot be `per_row`".into()
+        } else {
+            return if self.is_routed() { self.check_routed() } else { Ok(()) };
+        })
+    }
+
+    fn check_routed(&self) -> Result<(), String> {
+        let has_own_tokens = |it: &Operand| {
+            it.parts == 1 && matches!(it.layout, Layout::Dense | Layout::Strided | Layout::PerRow)
+        };
+        let names = self.operands().map(|it| &it.name);
+        let mut names = names.chain(self.arguments.iter().map(|it| &it.name));
+        Err(if self.outputs.iter().any(|it| it.layout == Layout::Weighted) {
+            "only an input can be declared `weighted`".into()
+        } else if self.outputs.iter().filter(|it| it.element == Element::ScaledFp8).count() > 1 {
+            format!("at most one output can hold {}", Element::ScaledFp8)
+        } else if self.operands().any(|it| it.is_same) {
+            "no operand of a routed collective can be declared `same`".into()
+        } else if !self.operands().all(|it| it.layout.is_routed() || has_own_tokens(it)) {
+            "beside a routed operand, each other operand has one part, and is neither `list` nor \
+             `columns`"
+                .into()
+        } else if let Some(name) = names.find(|it| [Self::ROUTING, Self::SCALES].contains(&&***it))
+        {
+            format!("`{name}` has a meaning already in a routed collective")
         } else {
             return Ok(());
         })

@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::{ArgPredicate, PossibleValuesParser, TypedValueParser};
 use hocket::{
-    Algorithm, Backend, Config, DataType, Engine, Error, Kind, Operator, Rank, Target, Transport,
-    Tuning,
+    Algorithm, Backend, Config, DataType, Engine, Error, Kind, Operator, Rank, RowFor, Target,
+    Transport, Tuning,
 };
 use hocket_engine::registry;
 use hocket_engine::trial::Trial;
@@ -277,6 +277,17 @@ pub struct Execution {
     /// The number of elements in a row, for a collective that has rows [default: 4096]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     row: Option<u32>,
+    /// The number of experts, for a routed collective [default: 8 on each rank]
+    #[arg(long)]
+    experts: Option<u32>,
+    /// The number of experts that a token chooses [default: 8]
+    #[arg(long)]
+    top_k: Option<u32>,
+    /// What a rank that gets a token has a row for [default: expert, if the collective allows it]
+    #[arg(long, value_parser = named::<RowFor>())]
+    row_for: Option<RowFor>,
+    #[command(flatten)]
+    skew: Skew,
     /// How elements are reduced
     #[arg(long = "op", default_value = "sum", value_parser = named::<Operator>())]
     pub operator: Operator,
@@ -316,7 +327,24 @@ impl Execution {
         self.row.map(|row| row as usize)
     }
 
-    pub fn trial(&self, trial: Trial) -> Trial {
+    pub fn trial(&self, mut trial: Trial) -> Trial {
+        if let Some(routing) = trial.typed.as_mut().and_then(|typed| typed.routing.as_mut()) {
+            routing.experts = self.experts.unwrap_or(routing.experts);
+            routing.choices = self.top_k.unwrap_or(routing.choices);
+            (routing.row_for, routing.skew) =
+                (self.row_for.unwrap_or(routing.row_for), self.skew.skew);
+        }
         Trial { operator: self.operator, in_place: self.in_place, ..trial }
     }
+}
+
+#[derive(Args, Clone, Copy, Default)]
+pub struct Skew {
+    /// The share of the tokens of a routed collective that choose expert 0, from 0 to 1
+    #[arg(long, default_value = "0", value_parser = share)]
+    pub skew: f64,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|it| (0.0..=1.0).contains(it)).ok_or("give a number from 0 to 1")
 }

@@ -82,7 +82,12 @@ fn ptx_assembles_without_spills() {
     }
 
     specs.extend(iproduct!(
-        [KernelSpec::general(), KernelSpec::transfers(), KernelSpec::probe()],
+        [
+            KernelSpec::general(),
+            KernelSpec::transfers(),
+            KernelSpec::probe(),
+            KernelSpec::routing()
+        ],
         [80, 90]
     ));
 

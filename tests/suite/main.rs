@@ -15,6 +15,7 @@ mod departures;
 mod editor;
 mod engines;
 mod exec;
+mod experts;
 mod explorer;
 mod fault_runs;
 mod faults;

@@ -11,6 +11,7 @@ use hocket_plan::abi::Ring;
 use hocket_testing::ignore;
 use itertools::{Itertools, iproduct};
 
+use crate::experts::{CASE, Case, check_case};
 use crate::support::*;
 
 on_both!(
@@ -22,6 +23,9 @@ on_both!(
     a_timeline_follows_each_lane,
     every_pair_over_libfabric,
     every_pair_over_verbs,
+    experts_over_tcp,
+    experts_over_libfabric,
+    experts_over_verbs,
 );
 
 fn over(backend: Backend, transport: Transport, nodes: Option<u32>) -> Config {
@@ -125,6 +129,25 @@ fn every_pair_over_libfabric(backend: Backend) {
 
 fn every_pair_over_verbs(backend: Backend) {
     everything(&over(backend, Transport::Verbs, None), &[PUSH, PULL]);
+}
+
+fn experts_over(backend: Backend, transport: Transport) {
+    on_four(&over(backend, transport, Some(2)), |communicator| {
+        let case = Case { capacity: 70, row: 256, experts: (2, 2), ..CASE };
+        routed_algorithms().try_for_each(|algorithm| check_case(communicator, &algorithm, case))
+    });
+}
+
+fn experts_over_tcp(backend: Backend) {
+    experts_over(backend, Transport::Tcp);
+}
+
+fn experts_over_libfabric(backend: Backend) {
+    experts_over(backend, Transport::Libfabric);
+}
+
+fn experts_over_verbs(backend: Backend) {
+    experts_over(backend, Transport::Verbs);
 }
 
 fn puts_and_signals_from_the_host(backend: Backend) {

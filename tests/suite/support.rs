@@ -79,8 +79,17 @@ pub fn untyped_algorithms() -> impl Iterator<Item = Algorithm> {
     built_in(false)
 }
 
+fn is_routed(algorithm: &Algorithm) -> bool {
+    algorithm.collective(&Target::new(4)).unwrap().is_routed()
+}
+
+/// The built-in algorithms that have types or formulas, and need no routing.
 pub fn typed_algorithms() -> impl Iterator<Item = Algorithm> {
-    built_in(true)
+    built_in(true).filter(|it| !is_routed(it))
+}
+
+pub fn routed_algorithms() -> impl Iterator<Item = Algorithm> {
+    built_in(true).filter(is_routed)
 }
 
 /// The protocols that the communicator's hardware can run.

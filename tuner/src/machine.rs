@@ -29,6 +29,7 @@ pub struct SimulatedMachine {
     pub(crate) hardware: Hardware,
     pub(crate) constants: Constants,
     pub(crate) is_ideal: bool,
+    pub(crate) skew: f64,
     topology: Arc<Topology>,
     /// The topology's GPU for each rank.
     rank_gpus: Arc<[Rank]>,
@@ -71,7 +72,8 @@ impl SimulatedMachine {
             ..usual
         };
         let (routes, orbits, intact) = Default::default();
-        Self { hardware, constants, is_ideal: false, topology, rank_gpus, routes, orbits, intact }
+        let (is_ideal, skew) = (false, 0.0);
+        Self { hardware, constants, is_ideal, skew, topology, rank_gpus, routes, orbits, intact }
     }
 
     /// Makes the machine ideal: its links reach their nominal rates and have no latency, and its
@@ -79,6 +81,13 @@ impl SimulatedMachine {
     #[must_use]
     pub fn ideal(self) -> Self {
         Self { constants: Constants::IDEAL, is_ideal: true, intact: Arc::default(), ..self }
+    }
+
+    /// Sets the share of the tokens of a routed collective that choose an expert of rank 0, besides
+    /// their random choices.
+    #[must_use]
+    pub fn with_skew(self, skew: f64) -> Self {
+        Self { skew, intact: Arc::default(), ..self }
     }
 
     /// Replaces the machine's constants.

@@ -16,9 +16,12 @@ from ._errors import UsageError
 
 # An array's address, its length, its GPU or else -1, and the name of its type.
 Elements = tuple[int, int, int, str]
-# What a call gives for a name: a row stride, a scalar, an array, or one tensor of a list with its
-# elements in each part.
-Given = int | float | Elements | tuple[int, int, int, str, int]
+# The array of a routing, its experts, choices and capacity, whether it has a row for each expert,
+# and whether it is weighted.
+Routing = tuple[int, int, int, str, int, int, int, bool, bool]
+# What a call gives for a name: a row stride, a scalar, an array, one tensor of a list with its
+# elements in each part, or a routing.
+Given = int | float | Elements | tuple[int, int, int, str, int] | Routing
 
 AnyRank = TypeVar("AnyRank", bound="Rank")
 

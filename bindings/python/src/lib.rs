@@ -14,7 +14,7 @@ use libloading::Library;
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
-use interface::{Array, Call, Given, Named, Names, Reply, Request, Run, Text};
+use interface::{Array, Call, Given, Named, Names, Reply, Request, Routed, Run, Text};
 
 /// An array's address, length, device and type.
 type Elements<'a> = (u64, usize, i32, &'a str);
@@ -26,6 +26,7 @@ enum Value {
     Scalar(f32),
     Elements(u64, usize, i32, String),
     Tensor(u64, usize, i32, String, usize),
+    Routing(u64, usize, i32, String, u32, u32, u32, bool, bool),
 }
 
 fn array((address, len, device, data_type): Elements) -> Array {
@@ -37,6 +38,21 @@ fn named((name, value): &(String, Value)) -> Named<'_> {
         Value::RowStride(stride) => Given::RowStride(stride),
         Value::Tensor(address, len, device, ref of, piece) => {
             Given::Tensor(array((address, len, device, of)), piece)
+        }
+        Value::Routing(
+            address,
+            len,
+            device,
+            ref of,
+            experts,
+            choices,
+            capacity,
+            each,
+            weighted,
+        ) => {
+            let (has_row_for_expert, is_weighted) = (each, weighted);
+            let routed = Routed { experts, choices, capacity, has_row_for_expert, is_weighted };
+            Given::Routing(array((address, len, device, of)), routed)
         }
         Value::Scalar(number) => Given::Scalar(number),
         Value::Elements(address, len, device, ref of) => {

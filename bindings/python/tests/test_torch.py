@@ -26,6 +26,11 @@ def test_calls(device):
     torchrun(3, Path(__file__).with_name("torch_job.py"), device)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_experts(device):
+    torchrun(3, Path(__file__).with_name("experts_job.py"), device)
+
+
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=needs_gpu)])
 def test_ring_attention_trains_as_one_process_does(checkout, mode, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "graphs"))

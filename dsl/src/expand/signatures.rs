@@ -73,6 +73,7 @@ pub fn simplify(custom: &mut Custom) {
 pub fn is_callable(signature: &Signature) -> bool {
     signature.operands().count() == 2
         && signature.arguments.is_empty()
+        && !signature.is_routed()
         && signature.operands().all(|operand| operand.layout != Layout::PerRow)
 }
 
@@ -90,7 +91,7 @@ pub fn values(
             let region = Region {
                 chunks: List::range(start, end),
                 is_input: area == Area::Input,
-                element: operand.element,
+                element: operand.value_element(),
                 ..whole.rename(&operand.name, unit)
             };
             (&operand.name, Value::Chunks(Rc::new(region)))

@@ -1,6 +1,8 @@
 //! One rank's buffers in a trial, and the check of their contents.
 
-use hocket_plan::{DataType, Encoding, Float};
+use std::ops::Range;
+
+use hocket_plan::{DataType, Element, Encoding, Float};
 use hocket_runtime::Choice;
 
 use super::numbers::decode;
@@ -90,45 +92,66 @@ impl Extent {
         self.start + self.len * self.data_type.bytes()
     }
 
+    /// Returns the bytes of one row of a part.
+    pub fn row(self, part: u32, row: usize) -> Range<usize> {
+        let first = part as usize * self.part_stride + row * self.row_stride;
+        let [start, end] = [first, first + self.width.min(self.count - row * self.width)]
+            .map(|element| self.start + element * self.data_type.bytes());
+        start..end
+    }
+
     /// Returns the bytes of each row of a part.
-    pub fn rows(self, part: u32) -> impl Iterator<Item = std::ops::Range<usize>> {
-        (0..self.count.div_ceil(self.width)).map(move |row| {
-            let first = part as usize * self.part_stride + row * self.row_stride;
-            let [start, end] = [first, first + self.width.min(self.count - row * self.width)]
-                .map(|element| self.start + element * self.data_type.bytes());
-            start..end
-        })
+    pub fn rows(self, part: u32) -> impl Iterator<Item = Range<usize>> {
+        (0..self.count.div_ceil(self.width)).map(move |row| self.row(part, row))
     }
 }
 
 /// What one part of an output has to hold.
 pub struct Output {
-    pub(super) extent: Extent,
-    pub(super) part: u32,
+    pub(super) data_type: DataType,
+    pub(super) rows: Vec<OutputRow>,
     /// For each row of a period, each element's value and the error that it may have.
     pub(super) expected: Vec<Vec<(f64, f64)>>,
     /// Whether an infinity may have become a NaN, or the largest finite number.
     pub(super) loses_infinities: bool,
 }
 
+/// Where a row of an output lies in the buffer.
+pub struct OutputRow {
+    pub(super) bytes: Range<usize>,
+    /// The row's position in its part.
+    pub(super) position: usize,
+    /// The offset of each of the row's scales, if it has any.
+    pub(super) scales: Vec<usize>,
+}
+
 impl Output {
     /// Counts the wrong elements in `found`, and then replaces all elements with those of `filler`.
     pub fn take_wrong(&self, found: &mut [u8], filler: &[u8]) -> usize {
-        let (float, size) = (float(self.extent.data_type), self.extent.data_type.bytes());
-        let is_wrong = |&(bytes, &(value, error)): &(&[u8], &(f64, f64))| {
-            let own = decode(float, bytes);
-            let saturated =
-                if size == 1 { value.clamp(-float.largest(), float.largest()) } else { value };
-            let is_lost = own.is_nan() && value.is_infinite() && self.loses_infinities;
-            !(own == saturated
-                || (own - saturated).abs() <= error
-                || own.is_nan() && value.is_nan()
-                || is_lost)
-        };
+        let (float, size) = (float(self.data_type), self.data_type.bytes());
         let mut wrong = 0;
-        for (bytes, expected) in self.extent.rows(self.part).zip(self.expected.iter().cycle()) {
-            wrong += found[bytes.clone()].chunks(size).zip(expected).filter(is_wrong).count();
-            found[bytes.clone()].copy_from_slice(&filler[bytes]);
+        for OutputRow { bytes, position, scales } in &self.rows {
+            let scale =
+                |&at: &usize| f64::from(bytemuck::pod_read_unaligned::<f32>(&found[at..at + 4]));
+            let is_wrong = |&(column, (bytes, &(value, error))): &(usize, (&[u8], &(f64, f64)))| {
+                let scale = scales.get(column / Element::BLOCK as usize).map(scale);
+                let own = decode(float, bytes) * scale.unwrap_or(1.0);
+                let saturated = match size == 1 && scale.is_none() {
+                    true => value.clamp(-float.largest(), float.largest()),
+                    false => value,
+                };
+                let is_lost = own.is_nan() && value.is_infinite() && self.loses_infinities;
+                !(own == saturated
+                    || (own - saturated).abs() <= error
+                    || own.is_nan() && value.is_nan()
+                    || is_lost)
+            };
+            let expected = &self.expected[position % self.expected.len()];
+            let elements = found[bytes.clone()].chunks(size).zip(expected).enumerate();
+            wrong += elements.filter(is_wrong).count();
+            for bytes in scales.iter().map(|&at| at..at + 4).chain([bytes.clone()]) {
+                found[bytes.clone()].copy_from_slice(&filler[bytes]);
+            }
         }
         wrong
     }

@@ -2,6 +2,8 @@
 
 use hocket_plan::{Collective, DataType, Operator, Roundings};
 
+use super::routing::RandomRouting;
+
 /// The number of elements after the output that are checked to be unchanged.
 pub const GUARD: usize = 64;
 /// The byte that fills the output buffer before the call.
@@ -35,5 +37,8 @@ pub struct Typed {
     pub row: usize,
     /// Whether some rows have an infinity, a NaN or only zeros.
     pub has_special_values: bool,
+    /// How the tokens choose their experts, if the collective is routed. The trial's count is then
+    /// that of a rank that has as many tokens as it may.
+    pub routing: Option<RandomRouting>,
     pub(super) roundings: Vec<Roundings>,
 }

@@ -12,6 +12,7 @@ mod checking;
 mod description;
 mod numbers;
 mod reference;
+pub mod routing;
 mod typed;
 
 use hocket_plan::{Area, Collective, DataType, Encoding, Operator, Rank, Sum, Target};
@@ -21,6 +22,7 @@ pub use checking::TrialBuffers;
 use description::{GUARD, POISON};
 pub use description::{Trial, Typed};
 use numbers::{encode, hash};
+use typed::RankTrial;
 
 /// The number of elements after which the values in a part repeat.
 const PERIOD: usize = 16_381;
@@ -85,7 +87,9 @@ impl Trial {
     /// The number of elements to allocate for each of a rank's two buffers.
     pub fn capacity(&self) -> usize {
         match &self.typed {
-            Some(typed) => typed.bytes(self).div_ceil(self.data_type.bytes()),
+            // Setting an impossible trial up fails before it needs any room.
+            Some(typed) => RankTrial::new(self, typed, Rank(0))
+                .map_or(0, |first| first.bytes().div_ceil(self.data_type.bytes())),
             None => self.elements().saturating_add(self.offset + GUARD),
         }
     }
@@ -118,7 +122,7 @@ impl Trial {
         [first, last]: &'b [Buffer; 2],
     ) -> Result<TrialBuffers<'b>, Error> {
         if let Some(typed) = &self.typed {
-            return typed.set_up(self, rank, last);
+            return RankTrial::new(self, typed, rank)?.set_up(last);
         }
         let (collective, count, size) = (&self.collective, self.count, self.data_type.bytes());
         let shift = if self.in_place { collective.in_place_shift(rank) * count as i64 } else { 0 };

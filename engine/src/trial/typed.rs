@@ -5,19 +5,28 @@
 //! buffer, with gaps that are checked to be unchanged. The rows of a part repeat after a short
 //! period.
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use hocket_plan::abi::{DEFAULT_ROW, Demands, SPAN_ELEMENTS};
 use hocket_plan::{
-    Area, DataType, Element, Layout, Operand, Operator, Rank, Roundings, Signature, Target,
+    Area, Argument, DataType, Element, Layout, Operand, Operator, Rank, Roundings, RowFor,
+    Signature, Target,
 };
 
-use super::checking::{Extent, Output, TrialBuffers, float};
+use super::checking::{Extent, Output, OutputRow, TrialBuffers, float};
 use super::description::{GUARD, POISON, Trial, Typed};
 use super::numbers::{decode, encode, hash};
 use super::reference::{Number, Reference};
-use crate::{Algorithm, Buffer, Error, Given};
+use super::routing::{self, Choices, RandomRouting, Row};
+use crate::{Algorithm, Buffer, Error, Given, Routing};
 
 /// The number of rows after which the values in a part repeat.
 const PERIOD: usize = 7;
+const _: () = assert!(routing::PERIOD.is_multiple_of(PERIOD));
+
+/// The number of experts on each rank, and the number that a token chooses, unless they are given.
+const DEFAULT_EXPERTS: u32 = 8;
 
 /// The number of elements between the rows of an operand that may have gaps.
 const GAP: usize = 16;
@@ -48,10 +57,19 @@ pub fn complete(
     if has_rows && trial.count > 0 {
         trial.count = (trial.count / row).max(1) * row;
     }
-    let data_type = signature(&trial).call_type(|_| Some(trial.data_type));
+    let signature = signature(&trial);
+    let data_type = signature.call_type(|_| Some(trial.data_type));
+    let needs_one_row = signature.inputs.iter().any(|it| it.layout == Layout::Routed);
+    let routing = signature.is_routed().then_some(RandomRouting {
+        experts: DEFAULT_EXPERTS * target.ranks,
+        choices: DEFAULT_EXPERTS,
+        row_for: if needs_one_row { RowFor::Rank } else { RowFor::Expert },
+        skew: 0.0,
+        has_gaps: false,
+    });
     Ok(Trial {
         data_type,
-        typed: Some(Typed { row, has_special_values: false, roundings }),
+        typed: Some(Typed { row, has_special_values: false, routing, roundings }),
         ..trial
     })
 }
@@ -69,23 +87,50 @@ fn signature(trial: &Trial) -> Signature {
     })
 }
 
-impl Typed {
-    /// The number of elements in a row, or in the runs that serve as rows if the call has none.
-    fn width(&self) -> usize {
-        if self.row == 0 { SPAN_ELEMENTS as usize } else { self.row }
+/// One rank's part in a typed trial.
+pub struct RankTrial<'a> {
+    trial: &'a Trial,
+    typed: &'a Typed,
+    signature: Signature,
+    rank: Rank,
+    choices: Option<Choices>,
+    /// The rows of the rank's routed operands that hold tokens.
+    routed_rows: Vec<Row>,
+}
+
+/// Where everything lies in a rank's buffer.
+struct Extents {
+    operands: Vec<Extent>,
+    /// A scalar takes no room.
+    arguments: Vec<Extent>,
+    routing: Extent,
+    scales: Extent,
+    end: usize,
+}
+
+impl<'a> RankTrial<'a> {
+    pub fn new(trial: &'a Trial, typed: &'a Typed, rank: Rank) -> Result<Self, Error> {
+        let choose = |routing: RandomRouting| {
+            let layout = routing.layout(trial.collective.ranks, trial.count / typed.row);
+            Ok::<_, Error>(routing.choose(layout.map_err(Error::Usage)?, trial.seed))
+        };
+        let choices = typed.routing.map(choose).transpose()?;
+        let routed_rows = choices.as_ref().map(|it| it.rows(rank)).unwrap_or_default();
+        Ok(Self { trial, typed, signature: signature(trial), rank, choices, routed_rows })
     }
 
-    /// Lays out the operands and then the arguments, of which a scalar takes no room.
-    fn extents(&self, trial: &Trial, signature: &Signature) -> Vec<Extent> {
-        let (row, count, mut all) = (self.width(), trial.count, Vec::<Extent>::new());
-        let operands =
-            signature.operands().map(|it| (it.element, it.parts as usize, it.layout, count));
-        let arguments = signature.arguments.iter();
-        let arguments = arguments.map(|it| {
-            (it.row.unwrap_or(Element::F32), 1, Layout::Dense, it.row.map_or(0, |_| row))
-        });
-        for (index, (element, parts, layout, count)) in operands.chain(arguments).enumerate() {
-            let (data_type, rows) = (element.data_type(trial.data_type), count / row);
+    /// The number of elements in a row, or in the runs that serve as rows if the call has none.
+    fn width(&self) -> usize {
+        if self.typed.row == 0 { SPAN_ELEMENTS as usize } else { self.typed.row }
+    }
+
+    fn extents(&self) -> Extents {
+        let (Self { trial, signature, choices, .. }, row) = (self, self.width());
+        let own = choices.as_ref().map_or(trial.count, |it| it.tokens(self.rank) * row);
+        let routed = choices.as_ref().map_or(0, |it| it.layout.most_rows() * row);
+        let mut end = 0;
+        let mut add = |data_type: DataType, parts: usize, layout: Layout, count: usize| {
+            let rows = count / row;
             let (part_stride, row_stride, len, count, width) = match layout {
                 Layout::Dense | Layout::List => (count, row, parts * count, count, row),
                 Layout::PerRow => (rows, 1, parts * rows, rows, 1),
@@ -93,21 +138,41 @@ impl Typed {
                     (rows * (row + GAP), row + GAP, parts * rows * (row + GAP), count, row)
                 }
                 Layout::Columns => (row, parts * row + GAP, rows * (parts * row + GAP), count, row),
+                Layout::Routed | Layout::Weighted => (0, row, routed, routed, row),
             };
-            let end = all.iter().map(|it| it.end()).fold(0, usize::max);
-            let start = match signature.input_under(index).filter(|_| trial.in_place) {
-                Some(input) => all[input].start,
-                None => (end + GUARD).next_multiple_of(256) + trial.offset * data_type.bytes(),
-            };
-            all.push(Extent { data_type, start, len, part_stride, row_stride, count, width });
+            let offset = if data_type == DataType::I32 { 0 } else { trial.offset };
+            let start = (end + GUARD).next_multiple_of(256) + offset * data_type.bytes();
+            let extent = Extent { data_type, start, len, part_stride, row_stride, count, width };
+            end = extent.end();
+            extent
+        };
+        let mut operands = Vec::<Extent>::new();
+        for (index, it) in signature.operands().enumerate() {
+            let data_type = it.element.data_type(trial.data_type);
+            operands.push(match signature.input_under(index).filter(|_| trial.in_place) {
+                Some(input) => operands[input],
+                None => add(data_type, it.parts as usize, it.layout, own),
+            });
         }
-        all
+        let argument = |it: &Argument| {
+            let data_type = it.row.unwrap_or(Element::F32).data_type(trial.data_type);
+            add(data_type, 1, Layout::Dense, it.row.map_or(0, |_| row))
+        };
+        let arguments = signature.arguments.iter().map(argument).collect();
+        let words = choices.as_ref().map_or(0, |it| it.layout.words());
+        let scales = if self.has_scales() { routed / Element::BLOCK as usize } else { 0 };
+        let [routing, scales] = [(DataType::I32, words), (DataType::F32, scales)]
+            .map(|(data_type, len)| add(data_type, 1, Layout::Dense, len));
+        Extents { operands, arguments, routing, scales, end }
     }
 
-    /// The number of bytes that a rank's buffer needs.
-    pub(super) fn bytes(&self, trial: &Trial) -> usize {
-        let ends = self.extents(trial, &signature(trial)).into_iter().map(Extent::end);
-        (ends.fold(0, usize::max) + GUARD).next_multiple_of(8)
+    fn has_scales(&self) -> bool {
+        self.signature.outputs.iter().any(|it| it.element == Element::ScaledFp8)
+    }
+
+    /// The number of bytes that the rank's buffer needs. No rank needs more than the first.
+    pub fn bytes(&self) -> usize {
+        (self.extents().end + GUARD).next_multiple_of(8)
     }
 
     /// Returns a row of random numbers between -1 and 1, which the type holds exactly.
@@ -119,21 +184,15 @@ impl Typed {
         bytes.chunks(data_type.bytes()).map(|element| decode(float(data_type), element)).collect()
     }
 
-    fn input_row(
-        &self,
-        trial: &Trial,
-        signature: &Signature,
-        rank: Rank,
-        part: u32,
-        row: usize,
-    ) -> Vec<f64> {
-        let operand = signature.locate(Area::Input, part).expect("the part exists").operand;
+    fn input_row(&self, rank: Rank, part: u32, row: usize) -> Vec<f64> {
+        let (trial, row) = (self.trial, row % PERIOD);
+        let operand = self.signature.locate(Area::Input, part).expect("the part exists").operand;
         let (rank, data_type) =
             (if operand.is_same { 0 } else { rank.0 }, operand.element.data_type(trial.data_type));
         let seed = hash(trial.seed ^ u64::from(rank) << 32 ^ u64::from(part)) ^ row as u64;
         let mut values = self.random_row(data_type, seed);
         let column = seed as usize % values.len();
-        match (self.has_special_values, row, rank) {
+        match (self.typed.has_special_values, row, rank) {
             (true, 1, 0) if float(data_type).has_infinity => values[column] = f64::INFINITY,
             (true, 3, 0) => values[column] = f64::NAN,
             (true, 5, _) => values.fill(0.0),
@@ -142,115 +201,171 @@ impl Typed {
         if operand.layout == Layout::PerRow { vec![values[0]; values.len()] } else { values }
     }
 
-    fn argument(&self, trial: &Trial, signature: &Signature, position: u8) -> Vec<f64> {
-        match signature.arguments[usize::from(position)].row {
-            Some(element) => self
-                .random_row(element.data_type(trial.data_type), !trial.seed ^ u64::from(position)),
+    /// The value that the definition reads for a row of an input.
+    fn input_value(&self, rank: Rank, part: u32, row: usize) -> Vec<f64> {
+        let located = self.signature.locate(Area::Input, part).expect("the part exists");
+        let home = Rank(located.part);
+        let factor = match (&self.choices, located.operand.layout) {
+            (Some(choices), layout) if layout.is_routed() => {
+                let weight = |(choice, _)| match layout {
+                    Layout::Weighted => {
+                        multiple(choice) * f64::from(Choices::weight(home, row, choice))
+                    }
+                    _ => 1.0,
+                };
+                choices.on_rank(rank, home, row).into_iter().map(weight).sum()
+            }
+            _ if located.index == 0 => self.trial.factor(rank.0),
+            _ => 1.0,
+        };
+        match factor {
+            0.0 => vec![0.0; self.width()],
+            _ => self.input_row(rank, part, row).into_iter().map(|it| it * factor).collect(),
+        }
+    }
+
+    fn argument(&self, position: u8) -> Vec<f64> {
+        let (data_type, seed) = (self.trial.data_type, !self.trial.seed ^ u64::from(position));
+        match self.signature.arguments[usize::from(position)].row {
+            Some(element) => self.random_row(element.data_type(data_type), seed),
             None => vec![f64::from(position + 1) / 16.0; self.width()],
         }
     }
 
-    pub(super) fn set_up<'b>(
-        &self,
-        trial: &Trial,
-        rank: Rank,
-        buffer: &'b Buffer,
-    ) -> Result<TrialBuffers<'b>, Error> {
-        let signature = &signature(trial);
-        let (extents, mut before) =
-            (self.extents(trial, signature), vec![POISON; self.bytes(trial)]);
-        let mut fill = |extent: Extent, part, rows: &[Vec<f64>]| {
-            let encoded = |row: &Vec<f64>| {
-                let mut bytes = Vec::new();
-                row.iter().for_each(|&value| encode(extent.data_type, value, &mut bytes));
-                bytes
-            };
-            let period: Vec<_> = rows.iter().map(encoded).collect();
-            for (bytes, row) in extent.rows(part).zip(period.iter().cycle()) {
-                before[bytes.clone()].copy_from_slice(&row[..bytes.len()]);
-            }
+    /// Returns the bytes of each row of a part of an operand, with the row's position in the part
+    /// and its choice.
+    fn rows(&self, operand: &Operand, extent: Extent, part: u32) -> Vec<(Range<usize>, Row)> {
+        if operand.layout.is_routed() {
+            let own = self.routed_rows.iter().filter(|it| it.home == Rank(part));
+            return own.map(|&it| (extent.row(0, it.row), it)).collect();
+        }
+        let row = |row| Row { row, home: self.rank, token: row, choice: 0 };
+        extent.rows(part).zip((0..).map(row)).collect()
+    }
+
+    /// The buffer's contents before the call.
+    fn contents(&self, extents: &Extents) -> Vec<u8> {
+        let mut all = vec![POISON; self.bytes()];
+        let encoded = |data_type, row: Vec<f64>, factor: f64| {
+            let mut bytes = Vec::new();
+            row.into_iter().for_each(|value| encode(data_type, value * factor, &mut bytes));
+            bytes
         };
-        let period = 0..trial.count.div_ceil(self.width()).min(PERIOD);
-        for ((_, parts), &extent) in signature.side(Area::Input).zip(&extents) {
+        for ((operand, parts), &extent) in self.signature.side(Area::Input).zip(&extents.operands) {
             for (part, own) in parts.zip(0..) {
-                let rows =
-                    period.clone().map(|row| self.input_row(trial, signature, rank, part, row));
-                fill(extent, own, &rows.collect::<Vec<_>>());
+                let mut known = HashMap::new();
+                for (bytes, Row { token, choice, .. }) in self.rows(operand, extent, own) {
+                    let row = known.entry((token % PERIOD, choice)).or_insert_with(|| {
+                        let values = self.input_row(self.rank, part, token);
+                        encoded(extent.data_type, values, multiple(choice))
+                    });
+                    all[bytes.clone()].copy_from_slice(&row[..bytes.len()]);
+                }
             }
         }
+        for (extent, position) in extents.arguments.iter().zip(0..).filter(|it| it.0.len > 0) {
+            let row = encoded(extent.data_type, self.argument(position), 1.0);
+            all[extent.start..extent.end()].copy_from_slice(&row);
+        }
+        let tables = self.choices.as_ref().map(|it| it.tables(self.rank)).unwrap_or_default();
+        all[extents.routing.start..extents.routing.end()]
+            .copy_from_slice(bytemuck::cast_slice(&tables));
+        all
+    }
+
+    pub fn set_up<'b>(&self, buffer: &'b Buffer) -> Result<TrialBuffers<'b>, Error> {
+        let (signature, extents, mut named) = (&self.signature, self.extents(), Vec::new());
         let view = |it: Extent| {
             buffer.elements_at(it.start as u64, it.data_type, it.len).expect("the buffer has room")
         };
-        let (operands, arguments) = extents.split_at(signature.operands().count());
-        let mut named = Vec::new();
-        for ((argument, &extent), position) in signature.arguments.iter().zip(arguments).zip(0..) {
-            let values = self.argument(trial, signature, position);
-            let given =
-                argument.row.map_or(Given::Scalar(values[0] as f32), |_| view(extent).into());
-            named.push((argument.name.clone(), given));
-            fill(extent, 0, &[values]);
+        for ((it, &extent), position) in signature.arguments.iter().zip(&extents.arguments).zip(0..)
+        {
+            let scalar = || Given::Scalar(self.argument(position)[0] as f32);
+            named.push((it.name.clone(), it.row.map_or_else(scalar, |_| view(extent).into())));
         }
-        for (Operand { name, layout, .. }, &extent) in signature.operands().zip(operands) {
+        for (Operand { name, layout, .. }, &extent) in signature.operands().zip(&extents.operands) {
             named.extend(
                 (name != "input" && name != "output").then(|| (name.clone(), view(extent).into())),
             );
             let has_gaps = matches!(layout, Layout::Strided | Layout::Columns);
             named.extend(has_gaps.then(|| (name.clone(), Given::RowStride(extent.row_stride))));
         }
+        if let Some(Choices { layout, .. }) = &self.choices {
+            let (memory, is_weighted) = (view(extents.routing), !layout.weights.is_empty());
+            let routing = Routing::in_memory(layout.experts, layout.ranks, memory, is_weighted)?;
+            named.push((Signature::ROUTING.into(), routing.into()));
+            let scales = || (Signature::SCALES.into(), view(extents.scales).into());
+            named.extend(self.has_scales().then(scales));
+        }
+        let before = self.contents(&extents);
         let buffers = TrialBuffers {
-            input: view(operands[0]),
-            output: view(operands[signature.inputs.len()]),
+            input: view(extents.operands[0]),
+            output: view(extents.operands[signature.inputs.len()]),
             checked_range: buffer
                 .elements_at(0, DataType::U8, before.len())
                 .expect("the buffer has room"),
             after: before.clone(),
             before,
-            row: self.row,
+            row: self.typed.row,
             named,
-            rounded: self.outputs(trial, signature, rank, &operands[signature.inputs.len()..]),
+            rounded: self.outputs(&extents),
         };
         buffers.reset().map(|()| buffers)
     }
 
-    fn outputs(
-        &self,
-        trial: &Trial,
-        signature: &Signature,
-        rank: Rank,
-        extents: &[Extent],
-    ) -> Vec<Output> {
-        let mut all = Vec::new();
-        for (((_, parts), &extent), &roundings) in
-            signature.side(Area::Output).zip(extents).zip(&self.roundings)
+    /// The offsets of the scales of a row of a routed output.
+    fn scales(&self, scales: Extent, row: usize) -> Vec<usize> {
+        let height = self.choices.as_ref().map_or(1, |it| it.layout.work(0, 0, 0).scale_rows);
+        let (height, columns) = (height as usize, self.width() / Element::BLOCK as usize);
+        let index = |column| (row / height * columns + column) * height + row % height;
+        (0..columns).map(|column| scales.start + 4 * index(column)).collect()
+    }
+
+    fn outputs(&self, extents: &Extents) -> Vec<Output> {
+        let Self { trial, signature, .. } = self;
+        let has_routed_input = signature.inputs.iter().any(|it| it.layout.is_routed());
+        let period = if has_routed_input { routing::PERIOD } else { PERIOD };
+        let (outputs, mut all) = (&extents.operands[signature.inputs.len()..], Vec::new());
+        for (((operand, parts), &extent), &roundings) in
+            signature.side(Area::Output).zip(outputs).zip(&self.typed.roundings)
         {
             for (part, own) in parts.zip(0..) {
-                let required = trial.collective.required(rank, part);
+                let required = trial.collective.required(self.rank, part);
                 let expected = |row| {
                     let mut reference = Reference {
                         collective: &trial.collective,
                         operator: trial.operator,
                         row: self.width(),
-                        input: &|rank, part| {
-                            let takes_factor = part < signature.inputs[0].parts;
-                            let factor = if takes_factor { trial.factor(rank.0) } else { 1.0 };
-                            let values = self.input_row(trial, signature, rank, part, row);
-                            values.into_iter().map(|value| value * factor).collect()
-                        },
-                        argument: &|position| self.argument(trial, signature, position),
+                        input: &|rank, part| self.input_value(rank, part, row),
+                        argument: &|position| self.argument(position),
                         known: Default::default(),
                     };
                     with_errors(&reference.sum(&required), roundings, trial)
                 };
+                let row = |(bytes, Row { row, token, .. })| {
+                    let is_scaled = operand.element == Element::ScaledFp8;
+                    let scales = if is_scaled { self.scales(extents.scales, row) } else { vec![] };
+                    OutputRow { bytes, position: token, scales }
+                };
                 if !required.is_empty() {
-                    let expected =
-                        (0..extent.rows(own).count().min(PERIOD)).map(expected).collect();
-                    let loses_infinities = roundings.iter().any(|it| it.0 == Element::ScaledFp8);
-                    all.push(Output { extent, part: own, expected, loses_infinities });
+                    let rows = trial.count.div_ceil(self.width()).min(period);
+                    all.push(Output {
+                        data_type: extent.data_type,
+                        rows: self.rows(operand, extent, own).into_iter().map(row).collect(),
+                        expected: (0..rows).map(expected).collect(),
+                        loses_infinities: roundings.iter().any(|it| it.0 == Element::ScaledFp8),
+                    });
                 }
             }
         }
         all
     }
+}
+
+/// The factor by which the row for a token's choice differs from the token's random row. Rows that
+/// are swapped then give a wrong sum.
+fn multiple(choice: usize) -> f64 {
+    f64::from(1 << (choice % 4))
 }
 
 /// Returns each value of a row with the error that `roundings` allow it.

@@ -1,9 +1,10 @@
 //! Turns a kernel's specification into LLVM IR. The same code serves every backend.
 //!
-//! There are three kinds of entry point. `schedule` emits one that runs a rank's part of a
-//! schedule, either specialised or general. `transfers` emits one that runs sends and receives, and
-//! `probe` one that tries the links at set-up. They are put together from the parts below. A part
-//! keeps its state private, and is given the other parts that it needs.
+//! There are four kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
+//! either specialised or general. `transfers` emits one that runs sends and receives, `probe` one
+//! that tries the links at set-up, and `routing` one that routes tokens to experts. They are put
+//! together from the parts below. A part keeps its state private, and is given the other parts that
+//! it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |
@@ -17,6 +18,7 @@
 //! | `wait`, `failure` | Waiting, and giving up |
 //! | `moves`, `multicast` | Moving data |
 //! | `formulas` | Moving data to which a formula is applied, or which is not dense |
+//! | `routing` | Finding the tokens that a place of a routed program holds |
 //! | `arithmetic` | Reducing data |
 //! | `network`, `ring` | Reaching peers in other domains through the proxy |
 //! | `timer` | Recording when each stage ran |
@@ -46,6 +48,7 @@ mod probe;
 mod prologue;
 mod resolve;
 mod ring;
+mod routing;
 mod schedule;
 mod segments;
 mod spill;
@@ -95,6 +98,7 @@ fn emit<'a>(ir: &Ir<'a>, backend: &dyn Backend<'a>, spec: &KernelSpec, is_aligne
         KernelKind::Specialised | KernelKind::General => schedule::emit(block, variant),
         KernelKind::Transfers => transfers::emit(block, variant),
         KernelKind::Probe => probe::emit(block),
+        KernelKind::Routing => routing::emit(block, variant),
     }
     backend.finish();
 }

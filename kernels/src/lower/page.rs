@@ -15,6 +15,7 @@ pub struct Resolved<'a> {
     pub address: Val<'a>,
     /// For a counter, this is the value to wait for or to store, or zero if there is nothing to do.
     /// For a place, the low half is the length of this block's slice, and the high half is the tag.
+    /// A routed program has a [mask](super::routing) instead of a length, except in its posts.
     pub value: Val<'a>,
 }
 

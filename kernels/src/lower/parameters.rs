@@ -44,6 +44,18 @@ macro_rules! typed_work {
 }
 pub(super) use typed_work;
 
+/// Reads a field of the launch's [`hocket_plan::abi::RoutingWork`].
+macro_rules! routing {
+    ($block:expr, $field:ident) => {
+        $crate::lower::parameters::field(
+            $block,
+            std::mem::offset_of!(hocket_plan::abi::CollectiveLaunch, typed.routing.$field),
+            size_of_val(&hocket_plan::abi::RoutingWork::default().$field),
+        )
+    };
+}
+pub(super) use routing;
+
 /// Brings the parameters into the cache, apart from long lists. The first read of each cache line
 /// would otherwise delay the call, one line after another.
 pub fn prefetch(block: ThreadBlock, bytes: u32) {

@@ -14,6 +14,7 @@ use super::multicast::Multicast;
 use super::network::{Network, remote_address};
 use super::page::{Page, Resolved};
 use super::parameters::{self, typed_work, work, work_element};
+use super::routing::{SliceTokens, count_ones, own_columns};
 use super::segments::{Buffers, Segments};
 use super::table::LaneTable;
 use super::variant::Variant;
@@ -82,6 +83,11 @@ impl<'k, 'a> Resolver<'k, 'a> {
             (index, piece) = (index & ((1 << shift) - 1), piece & ((1 << shift) - 1));
             (Some(operand).filter(|_| !typing.operands.is_empty()), element)
         });
+        let tokens = self.variant.is_routed().then(|| {
+            let kinds = [EntryKind::Counter, EntryKind::Scratch].map(|it| kind.below(it as u64));
+            SliceTokens::find(block, [index, piece], kinds.into(), (tile, slice))
+        });
+        index = tokens.as_ref().map_or(index, |tokens| tokens.index);
         let slice_bytes = work!(block, slice_bytes).wide();
         let position = tile.wide() * work!(block, slices).wide() + slice.wide();
         let Buffers { input, output, part_bytes, chunk_bytes, start } =
@@ -102,7 +108,15 @@ impl<'k, 'a> Resolver<'k, 'a> {
         let length = (part_bytes.saturating_sub(in_part))
             .min(chunk_bytes.saturating_sub(in_chunk))
             .min(most);
-        let length = typed.map_or(length, |(_, element)| self.stored_length(length, element));
+        let stored = |length| typed.map_or(length, |it| self.stored_length(length, it.1));
+        let length = match &tokens {
+            Some(SliceTokens { mask, .. }) => {
+                let elements = count_ones(block, *mask) * own_columns(block, column.narrow());
+                let bytes = || stored(elements.wide() * u64::from(self.variant.element_bytes()));
+                self.network.select(tag, flags::IS_POSTED, bytes, mask.wide())
+            }
+            None => stored(length),
+        };
 
         // The address if the place is in one of the caller's buffers.
         let is_input = kind.is(EntryKind::Input as u64);
@@ -113,10 +127,19 @@ impl<'k, 'a> Resolver<'k, 'a> {
             Some((Some(operand), _)) => {
                 let [address, part_stride, granule_stride, element_stride] =
                     parameters::operand(block, operand);
-                let granules = piece.wide() * typed_work!(block, chunk_granules)
-                    + group * typed_work!(block, slice_granules).wide();
-                let row = address + index.wide() * part_stride + granules * granule_stride;
-                row + column * element_stride
+                match &tokens {
+                    // The routing has the rows of a routed operand, so it gets a token's number.
+                    Some(tokens) => tokens.has_all.select(
+                        address + tokens.first.wide() * granule_stride + column * element_stride,
+                        tokens.first_of_all.wide(),
+                    ),
+                    None => {
+                        let granules = piece.wide() * typed_work!(block, chunk_granules)
+                            + group * typed_work!(block, slice_granules).wide();
+                        let row = address + index.wide() * part_stride + granules * granule_stride;
+                        row + column * element_stride
+                    }
+                }
             }
             _ => base + distance.signed_wide() * stride + in_buffer,
         };

@@ -33,6 +33,7 @@ use super::parameters::{self, work};
 use super::prologue::Prologue;
 use super::resolve::Resolver;
 use super::ring::ProxyRing;
+use super::routing;
 use super::segments::Segments;
 use super::table::{EntryRange, LaneTable};
 use super::timer::StageTimer;
@@ -61,6 +62,9 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     let ring = ProxyRing::new(block, posted);
     let timer = StageTimer::new(block, variant, table.slice(), timed_stages);
     Prologue::new(block, variant, &table, &call, &waiter, &ring, entry).emit(&timer);
+    if variant.is_routed() {
+        routing::check_room(block, &waiter);
+    }
     let kernel = Kernel {
         block,
         network,

@@ -58,6 +58,10 @@ impl<'k> Variant<'k> {
         self.spec.shape.typing().is_some_and(|typing| typing.has_rows)
     }
 
+    pub fn is_routed(self) -> bool {
+        self.spec.shape.is_routed()
+    }
+
     pub fn move_shapes(self) -> BTreeSet<MoveShape> {
         self.spec.shape.moves()
     }

@@ -49,8 +49,8 @@ impl<'k, 'a> Waiter<'k, 'a> {
         Self { block, check, has_table: true }
     }
 
-    /// The transfer kernel has no list of peers and no call number, so it passes zeros for them.
-    pub fn for_transfers(block: ThreadBlock<'k, 'a>, network: Network<'k, 'a>) -> Self {
+    /// A kernel without a table has no list of peers and no call number, so it passes zeros.
+    pub fn without_table(block: ThreadBlock<'k, 'a>, network: Network<'k, 'a>) -> Self {
         let ir = block.ir;
         let peers = EntryRange { first: ir.u32(0), count: ir.u32(0) };
         let [number, history] = [ir.u64(0), ir.u32(0)].map(Spillable::InRegister);

@@ -13,11 +13,12 @@ use super::entry::{Entry, LocalRanks, PAGE_ENTRIES, flags};
 use super::lines::{LineSetId, LineSets};
 use super::posts::{Post, posts};
 use super::ring::Ring;
+use super::routing::RoutedEntry;
 use super::shape::{Fan, MoveShape, Stage, Typing};
-use super::typing::{formula_of, own_source, plain_routine};
+use super::typing::{own_source, plain_routine};
 use crate::{
-    Area, Element, Function, Lane, LaneId, MAX_AVERAGED_TERMS, Move, Origin, OriginId, Place, Rank,
-    Schedule, Signal, SignalKind, Step, StepId, Wait,
+    Area, Element, Function, Lane, LaneId, MAX_AVERAGED_TERMS, Move, Origin, OriginId, Place,
+    Presence, Rank, Schedule, Signal, SignalKind, Step, StepId, StepPresence, Wait,
 };
 
 /// The most waits in one stage, and likewise the most signals and the most posts. A step with more
@@ -50,6 +51,9 @@ pub struct LaneEncoder<'a> {
     senders: &'a FxHashMap<Place, Rank>,
     /// The part's [`terms`](crate::Part::terms) for the moves that have not been encoded yet.
     pub terms: &'a [u32],
+    /// Likewise, the rest of the part's presence. It is empty until the caller sets it.
+    pub presence: &'a [Presence],
+    step_presence: StepPresence,
     lines: &'a mut LineSets,
     typing: Option<&'a mut Typing>,
     pub body: Vec<Row>,
@@ -90,6 +94,8 @@ impl<'a> LaneEncoder<'a> {
             lane,
             senders,
             terms,
+            presence: &[],
+            step_presence: StepPresence::default(),
             lines,
             typing,
             body,
@@ -132,6 +138,7 @@ impl<'a> LaneEncoder<'a> {
 
     fn step(&mut self, id: StepId, step: &Step) -> Result<(), TooWide> {
         let origin = self.lines.add(step.moves.iter().flat_map(Move::origins));
+        self.step_presence = StepPresence::take(step, &mut self.presence);
         let mut stages: Vec<StageRows> = Vec::new();
         for waits in step.waits.chunks(MAX_COUNTERS) {
             let rows = waits.iter().map(|wait| self.wait(wait, 0, origin)).collect();
@@ -195,6 +202,7 @@ impl<'a> LaneEncoder<'a> {
             let Post { from, to, slots, piece, element, origin } = post;
             let [mut from, to] = [from, to].map(|place| self.place(place, piece, element, origin));
             from.0.tag |= (slots - 1) << flags::MORE_SLOTS_SHIFT;
+            from.0.tag |= if self.schedule.collective.is_routed() { flags::IS_POSTED } else { 0 };
             [from, to]
         });
         let stage_rows = |pairs: &[[Row; 2]]| {
@@ -248,6 +256,9 @@ impl<'a> LaneEncoder<'a> {
         entry.detail |= (element as u32) << flags::TYPED_SHIFT;
         if let Some(located) = self.schedule.operand_at(place) {
             entry.index = located.part | (located.index as u32) << flags::TYPED_SHIFT;
+        }
+        if let Some(presence) = self.step_presence.of(place) {
+            RoutedEntry::add(&mut entry, presence);
         }
         (entry, (self.senders.get(&place).copied(), self.lines.add([origin])))
     }
@@ -308,7 +319,7 @@ impl<'a> LaneEncoder<'a> {
 
     /// Returns the fields of the first destination of the lane's next move with a formula.
     fn formula_tag(&mut self, one: &Move) -> u32 {
-        let own = own_source(&formula_of(self.schedule, one), one).map_or(0, |it| it.0 as u32);
+        let own = own_source(&self.schedule.whole_formula(one), one).map_or(0, |it| it.0 as u32);
         let earlier = self.row_reductions;
         self.row_reductions += self.schedule.row_reductions(one);
         own << flags::OWN_SOURCE_SHIFT | earlier << flags::ROW_REDUCTIONS_SHIFT

@@ -76,6 +76,8 @@ pub mod flags {
     /// On the source of a put or a get: the position of the number of further slots that the post
     /// carries.
     pub const MORE_SLOTS_SHIFT: u32 = 16;
+    /// On the source of a put or a get in a routed program, where nothing else has this flag.
+    pub const IS_POSTED: u32 = 1 << 4;
     /// On the first destination of a move that reduces along rows: the position of the number of
     /// such reductions that come before the move in its lane.
     pub const ROW_REDUCTIONS_SHIFT: u32 = 16;

@@ -10,8 +10,9 @@ use strum::VariantArray;
 
 use super::entry::{Entry, EntryKind, PAGE_ENTRIES, flags};
 use super::program::RankProgram;
+use super::routing::RoutedEntry;
 use super::shape::Walk;
-use crate::{Area, Place, Rank};
+use crate::{Area, Place, Presence, Rank};
 
 impl RankProgram {
     /// Returns the table as text, with a numbered line for each entry.
@@ -132,8 +133,20 @@ impl Listing<'_> {
         verb: &str,
         mut notes: Vec<String>,
     ) -> fmt::Result {
-        let entry @ Entry { tag, index, detail: piece, .. } = self.program.table[at];
-        let area = Area::VARIANTS[(tag & flags::KIND) as usize];
+        let (mut entry, signature) = (self.program.table[at], self.program.collective.signature());
+        if self.program.shape.is_routed() {
+            let Presence { home, routed_to } = RoutedEntry::take(&mut entry);
+            let ranks = routed_to.map(|it| format!(" for ranks {} to {}", it.first, it.last));
+            notes.push(format!("tokens of rank {home}{}", ranks.unwrap_or_default()));
+        }
+        let area = Area::VARIANTS[(entry.tag & flags::KIND) as usize];
+        let [mut index, piece] =
+            [entry.index, entry.detail].map(|word| word & ((1 << flags::TYPED_SHIFT) - 1));
+        if let Some(signature) = signature.filter(|_| area.is_callers()) {
+            let first = if area == Area::Input { 0 } else { signature.inputs.len() };
+            let operand = (entry.index >> flags::TYPED_SHIFT) as usize - first;
+            index += signature.side(area).nth(operand).map_or(0, |(_, parts)| parts.start);
+        }
         let chunk = if area.is_callers() { index * self.program.pieces + piece } else { index };
         if !area.is_callers() && self.program.pieces > 1 {
             notes.push(format!("piece {piece}"));

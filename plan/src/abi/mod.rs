@@ -16,6 +16,7 @@ mod posts;
 mod probe;
 mod program;
 mod ring;
+mod routing;
 mod segments;
 mod shape;
 mod slicing;
@@ -33,6 +34,9 @@ pub use posts::{Post, posts};
 pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
 pub use ring::{Descriptor, Request, Ring};
+pub use routing::{
+    BAD_CHOICE, CHOICE_GROUP, RoutedEntry, RoutingLayout, RoutingPhase, RoutingWork,
+};
 pub use segments::{FusedLaunch, MAX_SEGMENTS, Segment};
 pub use shape::{
     Access, Fan, Format, KernelShape, MoveShape, OwnSource, Routine, Stage, Typing, Unrolled, Walk,
@@ -46,8 +50,8 @@ pub use typing::{
 };
 pub use work::{
     BlockState, CollectiveLaunch, Failure, Frame, HostCode, HostFunction, ListLaunch, MAX_TENSORS,
-    MAX_THREADS, MIN_THREADS, OperandMemory, Staging, Status, TMA_BUFFER_BYTES, TMA_SHARED_BYTES,
-    Tensor, Timing, TypedWork, Work, is_block_size,
+    MAX_THREADS, MIN_THREADS, OperandMemory, RoutingLaunch, Staging, Status, TMA_BUFFER_BYTES,
+    TMA_SHARED_BYTES, Tensor, Timing, TypedWork, Work, is_block_size,
 };
 pub use workspace::Workspace;
 

@@ -40,7 +40,8 @@ impl Post {
 }
 
 /// Turns moves that cross the network into posts. Consecutive moves become one post if both their
-/// sources and their destinations are consecutive slots of the network's scratch.
+/// sources and their destinations are consecutive slots of the network's scratch. The slots of
+/// a routed schedule are not full, so each of them is a post.
 pub fn posts<'a>(
     schedule: &Schedule,
     moves: impl Iterator<Item = &'a Move>,
@@ -52,7 +53,8 @@ pub fn posts<'a>(
             Post { from: one.from[0], to, slots: 1, piece: one.piece, element, origin }
         })
     });
-    singles.coalesce(|run, next| match run.is_followed_by(&next) {
+    let are_full = !schedule.collective.is_routed();
+    singles.coalesce(move |run, next| match are_full && run.is_followed_by(&next) {
         true => Ok(Post { slots: run.slots + 1, piece: run.piece.min(next.piece), ..run }),
         false => Err((run, next)),
     })

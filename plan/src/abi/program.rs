@@ -82,7 +82,7 @@ impl RankProgram {
         let local_ranks = LocalRanks::new(*rank, schedule.collective.ranks, &schedule.domains);
         let (senders, mut stages) = (part.senders.iter().copied().collect(), Vec::new());
         let (mut terms, mut lines) = (&part.terms[..], LineSets::new(schedule.origins.clone()));
-        let mut typing = Typing::of(schedule);
+        let (mut typing, mut presence) = (Typing::of(schedule), &part.presence[..]);
         for (index, lane) in lanes.iter().enumerate() {
             let id = LaneId::at(index);
             let mut encoder = LaneEncoder::new(
@@ -94,7 +94,9 @@ impl RankProgram {
                 &mut lines,
                 typing.as_mut(),
             );
+            encoder.presence = presence;
             encoder.lane(lane)?;
+            presence = &presence[presence.len() - encoder.presence.len()..];
             terms = &terms[terms.len() - encoder.terms.len()..];
             rows[index].0 = Entry::lane(rows.len(), peers.len(), encoder.body.len());
             let agree_first: FxHashSet<Rank> = lane.agree_first.iter().copied().collect();

@@ -244,6 +244,11 @@ impl KernelShape {
         self.typing.as_ref()
     }
 
+    /// Whether the program's collective is routed.
+    pub fn is_routed(&self) -> bool {
+        self.typing.as_ref().is_some_and(|typing| typing.is_routed)
+    }
+
     /// Whether there is a kernel of this shape for a data type.
     pub fn takes(&self, data_type: DataType) -> bool {
         self.typing.is_none() || Element::CALL_TYPES.contains(&data_type)
@@ -279,6 +284,10 @@ pub enum Access {
     PerRow,
     /// The place is in the operand at this position, which is a list of [`Tensor`](super::Tensor)s.
     List(usize),
+    /// The place is in the operand at this position, which is [routed](crate::Layout::Routed).
+    Routed(usize),
+    /// The place is in the operand at this position, which is [weighted](crate::Layout::Weighted).
+    Weighted(usize),
 }
 
 impl Access {
@@ -328,6 +337,8 @@ pub struct Typing {
     pub has_rows: bool,
     /// Whether an operand is a list, so that the kernel takes a [`ListLaunch`](super::ListLaunch).
     pub has_lists: bool,
+    /// Whether the collective is routed.
+    pub is_routed: bool,
     /// The routines, each with the shape that its moves would have without it.
     pub routines: Vec<(MoveShape, Routine)>,
 }

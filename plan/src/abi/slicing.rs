@@ -13,7 +13,11 @@
 //! The slices of a typed program consist of whole [granules](Granule). If a chunk has far fewer rows
 //! than its lane has blocks, several consecutive blocks *share* each row instead. They make the same
 //! moves in the same order, and exchange their sums along the row through words in the packet area.
+//!
+//! In a routed program, the blocks take the tokens of a tile in turn. A rank often has far fewer
+//! tokens than the capacity, and they would otherwise all fall to its first blocks.
 
+use super::routing::MAX_SLICE_TOKENS;
 use super::typing::SPAN_BYTES_AS_LINES;
 use super::{Format, RankProgram, SPAN_ELEMENTS, Workspace, flags};
 use crate::Area;
@@ -246,8 +250,10 @@ fn largest_slice(
     };
     let areas = Area::STAGING.into_iter().zip(program.scratch.slots);
     let bytes = areas.filter_map(room).fold(MAX_SLICE_BYTES, u64::min);
+    let is_routed = program.shape.is_routed();
+    let most_granules = if is_routed { MAX_SLICE_TOKENS } else { MAX_SLICE_GRANULES };
     match granule.map(Granule::bytes) {
-        Some(unit) => (bytes / unit).min(MAX_SLICE_GRANULES) * unit,
+        Some(unit) => (bytes / unit).min(most_granules) * unit,
         None if bytes >= 1024 => bytes / SLOT_ALIGNMENT * SLOT_ALIGNMENT,
         None => bytes / VECTOR_BYTES * VECTOR_BYTES,
     }

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use super::{
     CollectiveLaunch, Fan, Format, FusedLaunch, KernelShape, ListLaunch, MoveShape, ProbeLaunch,
-    TransferLaunch, Work,
+    RoutingLaunch, TransferLaunch, Work,
 };
 use crate::{DataType, Operator, Sides};
 
@@ -20,6 +20,8 @@ pub enum KernelKind {
     Transfers,
     /// The kernel tries the paths between ranks at set-up.
     Probe,
+    /// The kernel makes the tables of a routing.
+    Routing,
 }
 
 /// Everything that a kernel is compiled from.
@@ -104,15 +106,28 @@ impl KernelSpec {
         Self { kind: KernelKind::Probe, ..spec }
     }
 
+    /// Describes the [routing kernel](KernelKind::Routing).
+    pub fn routing() -> Self {
+        Self { kind: KernelKind::Routing, ..Self::probe() }
+    }
+
+    /// Whether a launch has to wait until this kernel is loaded, although a job may already be
+    /// running when it is first needed. The general kernel cannot take its place.
+    pub fn is_awaited(&self) -> bool {
+        self.kind == KernelKind::Routing || self.shape.typing().is_some()
+    }
+
     /// Returns the size of the argument that a launch has to pass to the kernel.
     pub fn parameter_bytes(&self) -> u32 {
         let needs_all = self.shape.uses_network() || self.uses_multicast || self.is_timed;
         (match self.kind {
             KernelKind::Transfers => size_of::<TransferLaunch>(),
             KernelKind::Probe => size_of::<ProbeLaunch>(),
+            KernelKind::Routing => size_of::<RoutingLaunch>(),
             _ if self.has_segments => size_of::<FusedLaunch>(),
             _ if self.shape.typing().is_some_and(|it| it.has_lists) => size_of::<ListLaunch>(),
-            _ if self.shape.typing().is_some() => size_of::<CollectiveLaunch>(),
+            _ if self.shape.is_routed() => size_of::<CollectiveLaunch>(),
+            _ if self.shape.typing().is_some() => offset_of!(CollectiveLaunch, typed.routing),
             _ if needs_all => size_of::<Work>(),
             _ => offset_of!(Work, network),
         }) as u32

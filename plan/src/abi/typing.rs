@@ -9,8 +9,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use crate::{
-    Area, Argument, DataType, Element, Formula, Layout, Move, NodeId, Operand, Place, Primitive,
-    Schedule,
+    Area, Argument, DataType, Element, Formula, Layout, Located, Move, NodeId, Operand, Place,
+    Primitive, Schedule,
 };
 
 use super::entry::flags;
@@ -33,15 +33,12 @@ pub const SPAN_ELEMENTS: u32 = 32 * UNIT_ELEMENTS;
 pub const SCALED_SPAN_BYTES: u32 = SPAN_ELEMENTS + 4 * SPAN_ELEMENTS / Element::BLOCK;
 
 /// Returns the type of a move's places, if a kernel runs the move without a formula. A typed program
-/// stores packets and lines span by span, and only the code for formulas knows that form.
+/// stores packets and lines span by span, and only the code for formulas knows that form. Only
+/// that code can skip tokens, too.
 pub(super) fn plain_routine(schedule: &Schedule, one: &Move) -> Option<Element> {
     let has_flags = || one.from.iter().chain(&one.to).any(|place| place.area.is_flagged());
-    schedule.plain_element(one).filter(|_| !(schedule.is_typed() && has_flags()))
-}
-
-pub(super) fn formula_of(schedule: &Schedule, one: &Move) -> Formula {
-    let plain = || Formula::plain(Element::OfCall, one.from.len());
-    schedule.formula_of(one).cloned().unwrap_or_else(plain)
+    let needs_formula = schedule.collective.is_routed() || schedule.is_typed() && has_flags();
+    schedule.plain_element(one).filter(|_| !needs_formula)
 }
 
 /// If a move reduces consecutive sources of one type, of which exactly one is in the caller's
@@ -67,6 +64,7 @@ impl Typing {
         Demands::of(schedule).map(|demands| Self {
             has_rows: demands.has_rows,
             has_lists: operands.clone().any(|operand| operand.layout == Layout::List),
+            is_routed: demands.is_routed,
             operands: operands.map(|operand: &Operand| operand.element).collect(),
             arguments: arguments.map(|argument: &Argument| argument.row).collect(),
             routines: Vec::new(),
@@ -75,20 +73,26 @@ impl Typing {
 
     /// Returns the shape of a move, and adds the routine that it needs.
     pub(super) fn shape_of(&mut self, schedule: &Schedule, one: &Move) -> MoveShape {
-        let shape = MoveShape::of(one);
+        let (shape, is_routed) = (MoveShape::of(one), self.is_routed);
         let access = |&place: &Place| match schedule.operand_at(place) {
             _ if place.area == Area::Packets => Access::Packets,
             _ if place.area == Area::Lines => Access::Lines,
-            Some(it) if it.operand.layout == Layout::PerRow => Access::PerRow,
-            Some(it) if it.operand.layout == Layout::List => Access::List(it.index),
-            Some(it) if it.operand.layout != Layout::Dense => Access::Strided(it.index),
-            _ => Access::Dense,
+            None => Access::Dense,
+            Some(Located { index, operand, .. }) => match operand.layout {
+                // The tokens of a routed slice are not consecutive.
+                Layout::Dense if !is_routed => Access::Dense,
+                Layout::Dense | Layout::Strided | Layout::Columns => Access::Strided(index),
+                Layout::PerRow => Access::PerRow,
+                Layout::List => Access::List(index),
+                Layout::Routed => Access::Routed(index),
+                Layout::Weighted => Access::Weighted(index),
+            },
         };
         let entry = match plain_routine(schedule, one) {
             Some(Element::OfCall) => return shape,
             Some(element) => (shape, Routine::Plain(element)),
             None => {
-                let formula = formula_of(schedule, one);
+                let formula = schedule.whole_formula(one);
                 let [mut from, to] =
                     [&one.from, &one.to].map(|places| places.iter().map(access).collect_vec());
                 let own = own_source(&formula, one).and_then(|(at, among)| {
@@ -122,6 +126,8 @@ pub struct Demands {
     pub has_blocks: bool,
     /// Whether a slot may have to hold f32 elements, and so be twice as long as a nominal slice.
     pub has_wide_slots: bool,
+    /// Whether a call has to give a routing.
+    pub is_routed: bool,
 }
 
 impl Demands {
@@ -136,6 +142,7 @@ impl Demands {
             reduces_rows: formulas.iter().flat_map(Formula::primitives).any(|it| it.reduces_rows()),
             has_blocks: elements().any(|element| element == Element::ScaledFp8),
             has_wide_slots: elements().any(|element| element == Element::F32),
+            is_routed: collective.is_routed(),
         })
     }
 }

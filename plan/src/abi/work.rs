@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::PAGE_ENTRIES;
+use super::routing::RoutingWork;
 use crate::{MAX_ARGUMENTS, MAX_OPERANDS};
 
 /// The fewest threads in a block. An unrolled kernel needs a thread for each entry of its table.
@@ -157,6 +158,8 @@ pub struct TypedWork {
     pub by_value: u32,
     /// Whether the call may use the aligned entry point. Only the host reads this.
     pub is_aligned: u32,
+    /// The routing. Only the kernels of routed programs are sure to be given it.
+    pub routing: RoutingWork,
 }
 
 /// The argument of any collective's kernel. Only a typed program's kernel is given the second part.
@@ -166,6 +169,20 @@ pub struct TypedWork {
 pub struct CollectiveLaunch {
     pub work: Work,
     pub typed: TypedWork,
+}
+
+/// The argument of the [routing kernel](super::KernelKind::Routing).
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct RoutingLaunch {
+    /// The kernel uses the routing, the numbers of blocks and of ranks, and what a failure needs.
+    pub launch: CollectiveLaunch,
+    /// The address of the caller's choices or weights.
+    pub given: u64,
+    /// The [`RoutingPhase`](super::RoutingPhase).
+    pub phase: u32,
+    /// The rank that runs the kernel.
+    pub rank: u32,
 }
 
 /// The most tensors in all lists of a call. They have to fit in a kernel's 4 KiB of parameters.
@@ -247,6 +264,12 @@ pub enum Failure {
     PeerFailed,
     /// [`Status::peer`] has left without making this call.
     PeerLeft,
+    /// A token of [`Status::peer`] has chosen the expert [`Status::call`], but there are only
+    /// [`Status::entry`] experts.
+    NoSuchExpert,
+    /// A routing gives this rank or one of its experts [`Status::peer`] rows, but there is room for
+    /// only [`Status::entry`].
+    TooManyRows,
 }
 
 /// Host memory through which a kernel reports a failure, and the host controls the kernel's waits.

@@ -20,7 +20,8 @@
 //! - **Result** ([`contents`]): Each output chunk holds the required multiset of input chunks.
 //!
 //! For a schedule with types or formulas, the multiset may also hold [terms](crate::Terms), and
-//! [`precision`] proves a fifth claim about the roundings.
+//! [`precision`] proves a fifth claim about the roundings. For a routed collective, [`presence`]
+//! finds the tokens that each place has to hold.
 //!
 //! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs
 //! visit only the representatives. The first proof shows that every shift maps the domains, the
@@ -38,6 +39,7 @@ mod happens_before;
 mod history;
 mod order;
 mod precision;
+mod presence;
 mod races;
 mod reduction_order;
 mod reductions;
@@ -53,7 +55,7 @@ use itertools::Itertools;
 
 use crate::digest::digest;
 use crate::effort::{pass, with_threads};
-use crate::{Rank, Schedule};
+use crate::{Presence, Rank, Schedule};
 use events::Events;
 use finding::Findings;
 use order::Rounds;
@@ -71,6 +73,7 @@ pub struct Verified {
     /// The most terms in any reduction.
     pub(crate) most_terms: u32,
     precision: Option<Precision>,
+    presence: Vec<Vec<Presence>>,
     digest: OnceLock<u64>,
     reduction_order: Result<ReductionOrder, NotInvariant>,
 }
@@ -97,6 +100,12 @@ impl Verified {
     /// Returns how the outputs are rounded, if the schedule is [typed](Schedule::is_typed).
     pub fn precision(&self) -> Option<&Precision> {
         self.precision.as_ref()
+    }
+
+    /// Returns the presence of each place of each of a rank's moves, in the order of its lanes. The
+    /// list is empty unless the collective is routed.
+    pub fn presence(&self, rank: Rank) -> &[Presence] {
+        self.presence.get(rank.index()).map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn digest(&self) -> u64 {
@@ -157,6 +166,10 @@ fn prove(schedule: Schedule) -> Result<Verified, Rejection> {
     };
     let (races, others) = pass("checking races and the result", || rayon::join(races, others));
     let (terms, most_terms, reduction_order, precision) = races.and(others)?;
+    let presence = match schedule.collective.is_routed() {
+        true => Findings::collect(|findings| presence::find(&events, &order, findings))?,
+        false => Vec::new(),
+    };
     let depth = order.depth.iter().max().map_or(0, |last| last + 1);
     let (rounds, digest) = (order.rounds(&events), OnceLock::new());
     Ok(Verified {
@@ -167,6 +180,7 @@ fn prove(schedule: Schedule) -> Result<Verified, Rejection> {
         terms,
         most_terms,
         precision,
+        presence,
         digest,
         reduction_order,
     })

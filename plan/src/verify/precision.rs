@@ -22,7 +22,7 @@ use super::order::Order;
 use super::reduction_order::NotInvariant;
 use crate::digest::digest;
 use crate::{
-    Area, Element, Formula, Layout, Move, OriginId, Place, Primitive, Rank, ReductionOrder,
+    Area, Element, Layout, MAX_CHOICES, Move, OriginId, Place, Primitive, Rank, ReductionOrder,
     Schedule,
 };
 
@@ -149,8 +149,10 @@ impl Memory<'_> {
         let layout = located.map(|it| it.operand.layout);
         Value {
             exact: self.id(Exact::Input(rank, place.chunk / self.schedule.pieces)),
-            element: located.map_or(Element::OfCall, |it| it.operand.element),
-            roundings: Roundings::default(),
+            element: located.map_or(Element::OfCall, |it| it.operand.value_element()),
+            // A weighted row is multiplied once, and then added up with the token's other rows.
+            roundings: Roundings::default()
+                .and(Element::F32, if layout == Some(Layout::Weighted) { MAX_CHOICES } else { 0 }),
             rounded_at: Default::default(),
             is_row_uniform: layout == Some(Layout::PerRow),
             cut_from: (located
@@ -161,8 +163,7 @@ impl Memory<'_> {
     }
 
     fn run(&mut self, one: &Move) -> Result<(), String> {
-        let plain = || Formula::plain(Element::OfCall, one.from.len());
-        let formula = &self.schedule.formula_of(one).cloned().unwrap_or_else(plain);
+        let formula = &self.schedule.whole_formula(one);
         let sources = one.from.iter().map(|&place| self.read(place, one.origin)).collect_vec();
         for ((place, source), due) in one.from.iter().zip(&sources).zip(formula.sources()) {
             if source.element != due {

@@ -1,8 +1,9 @@
 //! Proves that a schedule's signature and formulas are well formed, and that kernels can run them.
 
+use crate::abi::RoutedEntry;
 use crate::{
-    Area, Definition, Element, Function, MAX_CELLS, MAX_NODES, Move, NicReach, Primitive, Rank,
-    Registered, Schedule,
+    Area, Definition, Element, Function, MAX_CELLS, MAX_NODES, Move, NicReach, Operand, Primitive,
+    Rank, Registered, Schedule,
 };
 
 pub(super) fn check_header(schedule: &Schedule) -> Result<(), String> {
@@ -37,6 +38,13 @@ pub(super) fn check_header(schedule: &Schedule) -> Result<(), String> {
     {
         return Err(format!("the operands of {} do not add up to its parts", custom.name));
     }
+    if signature.is_routed() {
+        let is_short = |it: &&Operand| it.layout.is_routed() && it.parts != collective.ranks;
+        if let Some(Operand { name, .. }) = signature.operands().find(is_short) {
+            return Err(format!("`{name}` is routed, and so needs a part for each rank"));
+        }
+        RoutedEntry::check_limits(schedule)?;
+    }
     match (schedule.registered, schedule.nic_reach) {
         (Registered::NEITHER, NicReach::Scratch) => Ok(()),
         _ => Err("neither peers nor the network can address the operands of a signature".into()),
@@ -63,8 +71,11 @@ pub(super) fn check_move(schedule: &Schedule, rank: Rank, one: &Move) -> Result<
     if (element.is_none() || has_flags) && 2 * one.from.len() > MAX_NODES {
         return Err(format!("computes with more than {} sources", MAX_NODES / 2));
     }
-    match (one.multicast.from || one.multicast.to) && element != Some(Element::OfCall) {
-        true => Err("needs a plain move in the call's type to use the switch".into()),
+    let suits_switch = element == Some(Element::OfCall) && !schedule.collective.is_routed();
+    match (one.multicast.from || one.multicast.to) && !suits_switch {
+        true => {
+            Err("needs a plain move of whole chunks in the call's type to use the switch".into())
+        }
         false => Ok(()),
     }
 }

@@ -61,6 +61,9 @@ impl Assembly<'_> {
         );
         let store = |section| store(section, &mut writer, &mut specs, threads);
         let shapes = self.shapes.iter().map(store).try_collect()?;
+        if specs.iter().any(|spec| spec.shape.is_routed()) {
+            specs.insert(KernelSpec::routing());
+        }
         let specs: BTreeMap<_, _> = specs.into_iter().map(|it| (kernel_name(&it), it)).collect();
 
         let mut platforms = Vec::new();

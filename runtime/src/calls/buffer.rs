@@ -135,8 +135,20 @@ impl<'a> View<'a> {
         self.len * self.data_type().bytes()
     }
 
+    /// A view of some of the elements, which must be in bounds.
+    pub(crate) fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        let address = self.address + (range.start * self.data_type.bytes()) as u64;
+        Self { address, len: range.len(), ..self }
+    }
+
     pub(crate) fn addresses(&self) -> Range<u64> {
         self.address..self.address + self.bytes() as u64
+    }
+
+    pub(crate) fn overlaps(&self, other: View) -> bool {
+        let (own, other) = (self.addresses(), other.addresses());
+        own.start.max(other.start) < own.end.min(other.end)
     }
 
     /// The memory of the whole buffer.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use hocket_plan::{DataType, Kind, Operator, Rank};
 
 use super::buffer::{Element, View};
+use super::routing::Routing;
 use crate::tuning::Tuning;
 
 /// What a call computes.
@@ -59,6 +60,14 @@ pub enum Given<'a> {
     /// The number of elements from the start of one row to the start of the next, in an operand
     /// that is declared `strided` or `columns`. Without this, there is no gap between rows.
     RowStride(usize),
+    /// The routing of a collective with a `routed` or `weighted` operand. Its name is `routing`.
+    Routing(Routing<'a>),
+}
+
+impl<'a> From<Routing<'a>> for Given<'a> {
+    fn from(routing: Routing<'a>) -> Self {
+        Self::Routing(routing)
+    }
 }
 
 impl<'a> From<View<'a>> for Given<'a> {

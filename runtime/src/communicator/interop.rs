@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 pub use hocket_bootstrap::{Attempt, Process};
 use hocket_plan::Rank;
-use hocket_plan::abi::CollectiveLaunch;
+use hocket_plan::abi::{CollectiveLaunch, RoutingPhase};
 
 use super::{Communicator, group};
-use crate::calls::{Arguments, Call, Operation, View};
+use crate::calls::{Arguments, Call, Operation, Routing, View};
 use crate::config::Config;
 pub use crate::device::{Caller, Streams, release_memory, stop_compiling};
 use crate::device::{Memory, allocate_registrable, host_memory};
@@ -96,6 +96,28 @@ impl Embedded {
         let device = self.resources.device().clone();
         // SAFETY: the caller's promise, and the views are still borrowed.
         unsafe { device.on_streams(streams, || self.0.start(plan, &mut work)) }
+    }
+
+    /// Does the same as [`Communicator::weigh`] on the program's streams if the routing is
+    /// weighted, and otherwise the same as [`Communicator::route`].
+    ///
+    /// # Safety
+    /// As for [`Self::run_on`].
+    pub unsafe fn route_on(
+        &mut self,
+        streams: Streams,
+        routing: Routing,
+        given: View,
+    ) -> Result<()> {
+        let (name, phase) = match routing.is_weighted {
+            true => ("weigh", RoutingPhase::Weights),
+            false => ("route", RoutingPhase::Choices),
+        };
+        let _label = self.label(name, "");
+        let prepared = self.0.prepare_table(routing, phase, given)?;
+        let device = self.resources.device().clone();
+        // SAFETY: the caller's promise, and the views are still borrowed.
+        unsafe { device.on_streams(streams, || self.0.start_table(prepared)) }
     }
 
     /// Checks a group's members and finds their plans, without waiting for any peer. The result is

@@ -1,12 +1,14 @@
 //! One rank's handle on a group of ranks.
 //!
 //! This file has the methods that manage a communicator and its buffers. `setup` has those that
-//! make communicators, and `calls` has those that communicate.
+//! make communicators, `calls` has those that communicate, and `routing` has those that route
+//! tokens to experts.
 
 mod calls;
 mod group;
 mod grouping;
 pub mod interop;
+mod routing;
 mod setup;
 
 use std::sync::Arc;
@@ -16,7 +18,7 @@ use hocket_plan::{DataType, Kind, Rank, ReductionOrder};
 use hocket_topology::Hardware;
 
 use crate::calls::{Buffer, Defaults, bytes_of};
-use crate::device::{Memory, Stream};
+use crate::device::{Kernel, Memory, Stream};
 use crate::error::Result;
 use crate::health::{Health, Monitor};
 use crate::launcher::Launcher;
@@ -44,6 +46,8 @@ pub struct Communicator {
     spare_group: Option<Box<PreparedGroup>>,
     /// The buffer that a barrier reduces.
     barrier_buffer: Option<Buffer>,
+    /// The kernel that makes routings, once it has been needed.
+    routing_kernel: Option<Kernel>,
     /// This field is dropped last, because the other parts hold memory of its device.
     resources: Resources,
 }

@@ -63,6 +63,19 @@ pub fn diagnose(
         Some(Failure::PeerFailed) | None => {
             (format!("rank {rank} gave up {place}, because rank {peer} had{laggards}"), false)
         }
+        Some(Failure::NoSuchExpert) => {
+            let (chosen, last) = (call as i64, status.entry - 1);
+            let known = format!("the experts are 0 to {last}, and -1 stands for none");
+            (format!("a token of rank {peer} has chosen expert {chosen}, but {known}"), true)
+        }
+        Some(Failure::TooManyRows) => {
+            let (rows, room) = (status.peer, status.entry);
+            let text = format!(
+                "the routing gives {rows} rows to rank {rank} or one of its experts, but its call \
+                 has room for only {room}"
+            );
+            (text, true)
+        }
         Some(Failure::Aborted) => (format!("rank {rank} gave up {place}"), false),
     };
     Diagnosis { text, names_cause }

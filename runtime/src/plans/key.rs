@@ -75,6 +75,9 @@ impl CallKey {
             }
         };
         operands.row = arguments.row;
+        if operator != Operator::Sum && collective.is_routed() {
+            return Err(Error::Usage("a routed collective can only sum".into()).into());
+        }
         let input_element = collective.element(Area::Input, 0);
         check_operator(operator, kind, call, input_element.data_type(operands.data_type))?;
 

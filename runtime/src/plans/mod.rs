@@ -13,6 +13,7 @@ mod key;
 mod loader;
 mod operands;
 mod plan;
+mod routed;
 mod signature;
 mod source_map;
 mod typed;

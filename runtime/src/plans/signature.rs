@@ -8,6 +8,7 @@ use hocket_plan::abi::{
 use hocket_plan::{DataType, Element, Layout, MAX_ARGUMENTS, MAX_OPERANDS, Operand, Signature};
 use smallvec::{SmallVec, smallvec};
 
+use super::routed::RoutedOperands;
 use crate::calls::{Arguments, Given, View};
 use crate::error::{Error, Result, usage};
 use crate::resources::Resources;
@@ -49,9 +50,20 @@ impl Arguments<'_> {
             let is_same = |it: &(&str, Given)| it.0 == name && is_stride(it.1) == is_stride(given);
             let has_stride =
                 operand.is_some_and(|it| matches!(it.layout, Layout::Strided | Layout::Columns));
+            let is_routing = signature.is_routed() && name == Signature::ROUTING;
+            let is_implied = is_routing || signature.is_routed() && name == Signature::SCALES;
             let fault = match given {
-                _ if operand.is_none() && argument.is_none() => "is not in the collective's header",
+                _ if operand.is_none() && argument.is_none() && !is_implied => {
+                    "is not in the collective's header"
+                }
                 _ if self.named[..position].iter().any(is_same) => "is given twice",
+                Given::Routing(routing) if is_routing => {
+                    routing.memory.check_device(resources.device())?;
+                    routing.check_ranks(resources.hardware().ranks)?;
+                    continue;
+                }
+                Given::Routing(_) => "is not a routing",
+                _ if is_routing => "must be a routing",
                 Given::Elements(_) if matches!(name, "input" | "output") => "is given twice",
                 Given::List(_) if operand.is_none_or(|it| it.layout != Layout::List) => {
                     "is not declared `list`"
@@ -113,6 +125,7 @@ impl Passed<'_> {
                 has_whole_rows && rows % parts == 0,
             ),
             Layout::Columns => (rows * granule, granule, stride, has_whole_rows),
+            Layout::Routed | Layout::Weighted => unreachable!("the routing has its rows"),
         };
         if !fits {
             return usage(format!(
@@ -193,22 +206,38 @@ pub fn bind(
 
     let granule = if arguments.row == 0 { SPAN_ELEMENTS as usize } else { arguments.row };
     let (mut work, mut count, mut misaligned) = (TypedWork::default(), None, 0);
+    let mut routed = match arguments.given(Signature::ROUTING).next() {
+        Some(Given::Routing(routing)) => {
+            Some(RoutedOperands::new(routing, granule, arguments.elements(Signature::SCALES)))
+        }
+        _ if signature.is_routed() => return Err(missing(Signature::ROUTING)),
+        _ => None,
+    };
     for (index, passed) in all.iter().enumerate() {
         let Operand { name, element, layout, .. } = passed.operand;
         passed
             .tensors
             .iter()
             .try_for_each(|it| check_type(name, it.0, element.data_type(data_type)))?;
+        if let Some(routed) = &mut routed {
+            let (view, is_input) = (passed.tensors[0].0, index < signature.inputs.len());
+            routed.check_overlap(name, view, !is_input)?;
+            if layout.is_routed() {
+                work.operands[index] = routed.locate(passed.operand, view, is_input)?;
+                misaligned |= view.address() | work.operands[index].granule_stride;
+                continue;
+            }
+        }
         let first = tensors.len() as u32;
         let (own, located) = match layout {
             Layout::List => passed.locate_list(granule, tensors)?,
             _ => passed.locate(granule)?,
         };
-        if let due = *count.get_or_insert(own)
+        if let (other, due) = *count.get_or_insert((name, own))
             && due != own
         {
             return usage(format!(
-                "a part of `{name}` has {own} elements, but one of `input` has {due}"
+                "a part of `{name}` has {own} elements, but one of `{other}` has {due}"
             ));
         }
         (work.operands[index], work.lists[index]) = (located, [first, tensors.len() as u32]);
@@ -237,12 +266,18 @@ pub fn bind(
                 read.push((name, view.addresses()));
                 view.address()
             }
-            Given::RowStride(_) | Given::List(_) => unreachable!("the names have been checked"),
+            Given::RowStride(_) | Given::List(_) | Given::Routing(_) => {
+                unreachable!("the names have been checked")
+            }
         };
     }
     check_overlaps(signature, &all, &read)?;
     work.is_aligned = misaligned.is_multiple_of(VECTOR_BYTES).into();
-    Ok(Bound { data_type, count: count.unwrap_or(0), work })
+    let mut count = count.map_or(0, |it| it.1);
+    if let Some(routed) = routed {
+        (work.routing, count) = (routed.work(signature, count)?, routed.count());
+    }
+    Ok(Bound { data_type, count, work })
 }
 
 /// Checks that no output overlaps anything else, except that it may be the input under it.

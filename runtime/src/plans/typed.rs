@@ -2,7 +2,7 @@
 
 use hocket_plan::Area;
 use hocket_plan::abi::{
-    CollectiveLaunch, Demands, Granule, MAX_REDUCED_ROW, RankProgram, SPAN_ELEMENTS,
+    CollectiveLaunch, Demands, Granule, MAX_REDUCED_ROW, RankProgram, RoutingWork, SPAN_ELEMENTS,
     SPAN_TOTAL_BYTES, Slicing, VECTOR_BYTES, Workspace,
 };
 
@@ -69,5 +69,7 @@ pub fn complete(
     let scalars = std::array::from_fn::<_, { hocket_plan::MAX_ARGUMENTS }, _>(|at| {
         typed.arguments[at] * u64::from(typed.by_value >> at & 1)
     });
-    work.fingerprint = (digest((work.fingerprint, typed.row, scalars)) >> 32) as u32;
+    let RoutingWork { choice_count, own_experts, row_width, is_weighted, .. } = typed.routing;
+    let experts = [choice_count, own_experts, row_width, is_weighted];
+    work.fingerprint = (digest((work.fingerprint, typed.row, scalars, experts)) >> 32) as u32;
 }

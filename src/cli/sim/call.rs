@@ -11,7 +11,7 @@ use hocket::{
 use hocket_engine::selection::{as_selected, may_pipeline, refused, switching};
 use hocket_tuner::{Estimate, Launch, Limits, Model, SimulatedMachine};
 
-use crate::cli::flags::{Buffers, Subject, named, size};
+use crate::cli::flags::{Buffers, Skew, Subject, named, size};
 use crate::cli::form::Form;
 use crate::cli::query::Arguments;
 use crate::cli::simulated::{Simulated, hardware};
@@ -41,6 +41,8 @@ pub struct Simulation {
     /// The size of the part of a chunk that one block handles in one tile [default: as selected]
     #[arg(long, value_parser = size)]
     slice: Option<u64>,
+    #[command(flatten)]
+    skew: Skew,
 }
 
 /// A schedule with its model.
@@ -105,7 +107,8 @@ struct Calls<'a> {
 impl Calls<'_> {
     fn model(&self, algorithm: &Algorithm, target: &Target) -> Result<Rc<Modelled>, Error> {
         let Simulation { simulated, form, ideal, data_type, operator, .. } = self.flags;
-        let machine = if *ideal { &self.machine.clone().ideal() } else { &self.machine };
+        let machine = self.machine.clone().with_skew(self.flags.skew.skew);
+        let machine = &if *ideal { machine.ideal() } else { machine };
         let verified = (self.compile)(algorithm, target)?;
         let model = Model::new(&verified, machine, switching(*data_type, *operator));
         let model = model.map_err(refused)?;

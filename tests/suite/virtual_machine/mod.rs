@@ -5,6 +5,7 @@ mod bits;
 mod commands;
 mod detection;
 mod driver;
+mod experts;
 mod formulas;
 mod groups;
 

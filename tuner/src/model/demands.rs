@@ -7,7 +7,9 @@
 use std::ops::Range;
 
 use hocket_plan::abi::{Format, MoveShape, posts, relative_size, relative_sizes};
-use hocket_plan::{Action, Area, Move, Place, Rank, Schedule, Sides, SignalKind, Step};
+use hocket_plan::{
+    Action, Area, Move, Place, Rank, Schedule, Sides, SignalKind, Step, StepPresence,
+};
 use hocket_topology::{DeviceId, DeviceKind, LinkId, NetworkKind};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -28,6 +30,9 @@ const ROUNDED_UP: f64 = 1.0 + 1e-10;
 /// far more than too many.
 const SWITCHED_ACCESS: f64 = 4.0;
 
+/// The number of experts that a token of a routed collective is taken to choose, at random.
+const ASSUMED_CHOICES: u32 = 8;
+
 /// Collects the costs of all steps of a schedule, one step at a time.
 pub struct Demands<'a> {
     schedule: &'a Schedule,
@@ -41,6 +46,8 @@ pub struct Demands<'a> {
     latest: Vec<Option<u32>>,
     pub loads: Vec<Load>,
     pub multicasts: bool,
+    /// The presence of the places of the step that is next.
+    pub presence: StepPresence,
     /// The index in `loads` of the current step's first load.
     first: u32,
 }
@@ -72,8 +79,27 @@ impl<'a> Demands<'a> {
             latest,
             loads,
             multicasts,
+            presence: StepPresence::default(),
             first: 0,
         }
+    }
+
+    /// The share of its tokens that a place is expected to hold.
+    fn fullness(&self, place: Place) -> f64 {
+        let Some(ranks) = self.presence.of(place).and_then(|it| it.routed_to) else { return 1.0 };
+        let all = self.schedule.collective.ranks;
+        let elsewhere = f64::from(all - (ranks.last.0 - ranks.first.0 + 1)) / f64::from(all);
+        let not_hot = if ranks.first == Rank(0) { 1.0 - self.machine.skew } else { 1.0 };
+        1.0 - (0..ASSUMED_CHOICES).fold(not_hot, |missing, _| missing * elsewhere)
+    }
+
+    /// The bytes that a move reads from each source for each nominal byte, and those that it writes
+    /// to each destination. A move reads only the tokens that it writes somewhere.
+    fn sizes(&self, one: &Move) -> [SmallVec<[f64; 8]>; 2] {
+        let (read, written) = relative_sizes(self.schedule, one);
+        let most = one.to.iter().map(|&place| self.fullness(place)).fold(0.0, f64::max);
+        let held = |(size, &place): (f64, &Place)| size * self.fullness(place).min(most);
+        [read.zip(&one.from).map(held).collect(), written.zip(&one.to).map(held).collect()]
     }
 
     pub fn of_step(
@@ -96,15 +122,17 @@ impl<'a> Demands<'a> {
         for one in step.moves.iter().filter(|one| !schedule.crosses_network(rank, one)) {
             let shape = MoveShape::of(one);
             shapes.extend((!shapes.contains(&shape)).then_some(shape));
-            let least = cost.per_byte + self.over_links(rank, one);
-            farthest_read = farthest_read.max(self.read(routes, rank, one, &mut cost)?);
-            farthest_write = farthest_write.max(self.write(routes, rank, one, &mut cost)?);
+            let [read, written] = &self.sizes(one);
+            let least = cost.per_byte + self.over_links(rank, one, [read, written]);
+            farthest_read = farthest_read.max(self.read(routes, rank, one, read, &mut cost)?);
+            farthest_write = farthest_write.max(self.write(routes, rank, one, written, &mut cost)?);
             cost.per_byte = cost.per_byte.max(least);
         }
         let far = step.moves.iter().filter(|one| schedule.crosses_network(rank, one));
         for post in self::posts(schedule, far) {
-            let (from, to, slots) =
-                (post.from.rank, post.to.rank, f64::from(post.slots) * relative_size(post.element));
+            let (from, to) = (post.from.rank, post.to.rank);
+            let slots =
+                f64::from(post.slots) * relative_size(post.element) * self.fullness(post.from);
             let latency = self.send(routes, from, to, slots)?;
             self.add(Resource::Proxy(rank), proxy.message, slots * self::per_byte(proxy.copy));
             farthest_read = farthest_read.max(if to == rank { latency } else { 0.0 });
@@ -143,15 +171,14 @@ impl<'a> Demands<'a> {
         routes: &mut Routes,
         rank: Rank,
         one: &Move,
+        sizes: &[f64],
         cost: &mut StepCost,
     ) -> Result<f64, Error> {
         let processor = &self.machine.constants.processor;
         let is_switched = self.switched_sides(one).from;
         let rates = [processor.cache_read, processor.memory_read, processor.polled_read];
         let mut farthest = 0.0_f64;
-        for ((index, place), size) in
-            one.from.iter().enumerate().zip(relative_sizes(self.schedule, one).0)
-        {
+        for ((index, place), &size) in one.from.iter().enumerate().zip(sizes) {
             let is_cold =
                 place.area == Area::Input && self.read.insert(self.action.split_place(*place).of);
             cost.accesses.add(place.area, size, rates, processor, is_cold);
@@ -174,15 +201,14 @@ impl<'a> Demands<'a> {
         routes: &mut Routes,
         rank: Rank,
         one: &Move,
+        sizes: &[f64],
         cost: &mut StepCost,
     ) -> Result<f64, Error> {
         let processor = &self.machine.constants.processor;
         let is_switched = self.switched_sides(one).to;
         let rates = [processor.cache_write, processor.memory_write, processor.polled_write];
         let mut farthest = 0.0_f64;
-        for ((index, place), size) in
-            one.to.iter().enumerate().zip(relative_sizes(self.schedule, one).1)
-        {
+        for ((index, place), &size) in one.to.iter().enumerate().zip(sizes) {
             cost.accesses.add(place.area, size, rates, processor, place.area.is_callers());
             if !is_switched || index == 0 {
                 let is_staged = place.area == Area::Network && !self.machine.is_cpu();
@@ -201,18 +227,17 @@ impl<'a> Demands<'a> {
 
     /// The least time that a block needs for one byte of a move, because it can keep only so many
     /// accesses to other GPUs in flight. Reads and writes travel in opposite directions.
-    fn over_links(&self, rank: Rank, one: &Move) -> f32 {
+    fn over_links(&self, rank: Rank, one: &Move, [read, written]: [&[f64]; 2]) -> f32 {
         let machine = self.machine;
-        let bytes = |side: &[Place], sizes: &mut dyn Iterator<Item = f64>, is_switched: bool| {
+        let bytes = |side: &[Place], sizes: &[f64], is_switched: bool| {
             let is_far =
-                |(place, _): &(&Place, f64)| machine.gpu_of(place.rank) != machine.gpu_of(rank);
+                |(place, _): &(&Place, &f64)| machine.gpu_of(place.rank) != machine.gpu_of(rank);
             let far = side.iter().zip(sizes).filter(is_far);
             let bytes: f64 = far.map(|(place, size)| size * storage_ratio(place.area)).sum();
             if is_switched { bytes.min(SWITCHED_ACCESS) } else { bytes }
         };
         let Sides { from, to } = self.switched_sides(one);
-        let (mut read, mut written) = relative_sizes(self.schedule, one);
-        let most = bytes(&one.from, &mut read, from).max(bytes(&one.to, &mut written, to));
+        let most = bytes(&one.from, read, from).max(bytes(&one.to, written, to));
         (most * per_byte(machine.constants.processor.block_link)) as f32
     }
 

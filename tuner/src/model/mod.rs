@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hocket_plan::abi::RankProgram;
-use hocket_plan::{Definition, OriginId, Rank, Sides, Verified};
+use hocket_plan::{Definition, LaneId, OriginId, Rank, Sides, StepPresence, Verified};
 use rustc_hash::FxHashSet;
 
 use crate::orbits::Orbits;
@@ -89,9 +89,14 @@ impl Model {
         let mut dependencies = Dependencies::new(schedule, machine);
         let mut demands = Demands::new(schedule, machine, &orbits, switching);
         let (mut lanes, mut steps) = (Vec::new(), Vec::new());
-        for (rank, _, lane) in schedule.lanes() {
+        let mut presence = &[][..];
+        for (rank, id, lane) in schedule.lanes() {
+            if id == LaneId(0) {
+                presence = verified.presence(rank);
+            }
             let first = steps.len() as u32;
             for step in &lane.steps {
+                demands.presence = StepPresence::take(step, &mut presence);
                 let awaited = dependencies.of_step(routes, rank, step)?;
                 steps.push(demands.of_step(routes, rank, step, awaited)?);
             }

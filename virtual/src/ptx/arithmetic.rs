@@ -55,6 +55,7 @@ pub fn computation(name: &str, words: &mut Modifiers) -> Option<(Computation, us
         "shl" => (for_each_lane(move |a, b, _| ty.extend(a.unbounded_shl(b as u32))), 2),
         "shr" => (for_each_lane(move |a, b, _| (wide(ty, a) >> count(b).min(127)) as u64), 2),
         "bfe" => (for_each_lane(move |a, start, length| field(ty, a, start, length)), 3),
+        "popc" => (typed(ty, |a, _, _| a.count_ones().into()), 1),
         "shf" => (funnel_shift(words)?, 3),
         _ => return None,
     })

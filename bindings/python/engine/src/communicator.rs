@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hocket::{
-    Arguments, Backend, Buffer, Call, Config, DataType, Error, Given, Hardware, Kind, Library,
-    Operator, Rank, View,
+    Arguments, Backend, Buffer, Call, Config, DataType, Error, Experts, Given, Hardware, Kind,
+    Library, Operator, Rank, Routing, RowFor, View,
 };
 use hocket_plan::{Collective, Signature};
 use hocket_runtime::interop::{Caller, Embedded, Process, Streams, release_memory};
@@ -16,7 +16,7 @@ use hocket_runtime::{Group, Programs};
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use crate::interface::{self, Array, Named};
+use crate::interface::{self, Array, Named, Routed};
 
 static ALL: Mutex<BTreeMap<u64, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
 
@@ -201,6 +201,9 @@ impl Communicator {
                 }
                 interface::Given::Scalar(number) => named.push((name, Given::Scalar(number))),
                 interface::Given::RowStride(stride) => named.push((name, Given::RowStride(stride))),
+                interface::Given::Routing(ref it, routed) => {
+                    named.push((name, self.routing(view(it, name)?, routed)?.into()))
+                }
             }
         }
         named.extend(lists.iter().map(|(&name, tensors)| (name, Given::List(tensors))));
@@ -208,7 +211,19 @@ impl Communicator {
         let streams = Streams { handles: &[call.stream], launched: None, orders_graphs: true };
         let open = open.as_mut().ok_or_else(closed)?;
         // SAFETY: the caller's promise.
-        unsafe { open.run_on(streams, &own.root(Rank(call.root)), buffers, &arguments) }
+        unsafe {
+            match (subject, buffers[0], &named[..]) {
+                ("", Some(given), &[(_, Given::Routing(it))]) => open.route_on(streams, it, given),
+                _ => open.run_on(streams, &own.root(Rank(call.root)), buffers, &arguments),
+            }
+        }
+    }
+
+    fn routing<'b>(&self, memory: View<'b>, routed: Routed) -> Result<Routing<'b>, Error> {
+        let Routed { experts: count, choices, capacity, has_row_for_expert, is_weighted } = routed;
+        let row_for = if has_row_for_expert { RowFor::Expert } else { RowFor::Rank };
+        let experts = Experts { count, choices, capacity, row_for };
+        Routing::in_memory(experts, self.hardware.ranks, memory, is_weighted)
     }
 
     fn view<'b>(

@@ -46,6 +46,18 @@ pub enum Given<'a> {
     Tensor(Array<'a>, usize),
     Scalar(f32),
     RowStride(usize),
+    Routing(Array<'a>, Routed),
+}
+
+/// Describes the routing that an array holds.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Routed {
+    pub experts: u32,
+    pub choices: u32,
+    pub capacity: u32,
+    pub has_row_for_expert: bool,
+    pub is_weighted: bool,
 }
 
 #[repr(C)]
@@ -78,7 +90,8 @@ impl<'a> Names<'a> {
 #[repr(C)]
 pub struct Call<'a> {
     pub communicator: u64,
-    /// A collective, or the name or the key of an algorithm.
+    /// A collective, or the name or the key of an algorithm. Without one, the call makes the routing
+    /// that it names from the choices in its input, or weighs it if it is weighted.
     pub subject: Text<'a>,
     pub operator: Text<'a>,
     pub root: u32,

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use hocket::{Algorithm, Error, Kind, Rank};
+use hocket::{Algorithm, Error, Experts, Kind, Rank};
 use hocket_engine::{authoring, registry};
+use hocket_plan::abi::RoutingLayout;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -59,6 +60,11 @@ enum Request {
     Barrier {
         communicator: u64,
     },
+    /// Asks where the tables of a routing lie.
+    Routing {
+        experts: Experts,
+        ranks: u32,
+    },
     Synchronize {
         communicator: u64,
     },
@@ -91,6 +97,9 @@ pub fn answer(request: &str) -> Result<Value, Error> {
         Join(settings) => json!(communicator::join(settings)?),
         Layout { communicator, subject, root } => {
             json!(find(communicator)?.layout(&subject, root)?)
+        }
+        Routing { experts, ranks } => {
+            json!(RoutingLayout::new(experts, ranks).map_err(Error::Usage)?)
         }
         Allocate { communicator, bytes } => json!(find(communicator)?.allocate(bytes)?),
         Free { communicator, address } => json!(communicator::free(communicator, address)),

@@ -5,6 +5,7 @@ use hocket_plan::{DataType, Element};
 
 use super::Context;
 use super::flagged::Flagged;
+use super::routed::{Token, strip_in};
 use super::runs::{Run, Runs};
 use super::teams::{Strip, first_column};
 use crate::ir::Val;
@@ -75,6 +76,28 @@ impl<'k, 'a> Accesses<'k, 'a> {
         Runs { context: self.context, element_bytes, list, policy }
     }
 
+    fn strip_in(self, strip: Strip<'a>, place: Place) -> Strip<'a> {
+        strip_in(self.context, strip, place.position, place.access)
+    }
+
+    /// The type in which an operand stores its elements.
+    fn stored_element(self, operand: usize) -> Element {
+        self.context.variant.shape().typing().expect("it has operands").operands[operand]
+    }
+
+    /// Prepares the accesses to a place in a routed operand.
+    fn token(
+        self,
+        strip: Strip<'a>,
+        thread: Val<'a>,
+        place: Place,
+        operand: usize,
+    ) -> Token<'k, 'a> {
+        let runs = self.runs(strip, Place { element: self.stored_element(operand), ..place });
+        let number = self.address(strip, place).narrow() + strip.row;
+        Token { runs, operand, number, strip, thread }
+    }
+
     /// Returns a thread's unit in each span of a place without flags.
     fn units(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> Vec<Run<'a>> {
         let (block, size) = (self.context.block, self.data_type(place.element).bytes() as u64);
@@ -92,6 +115,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
             }
             Access::PerRow => ((strip.row * size).wide(), 0),
             Access::Packets | Access::Lines => unreachable!("the place has no flags"),
+            Access::Routed(_) | Access::Weighted(_) => unreachable!("the routing has its rows"),
         };
         let first = self.address(strip, place) + offset;
         let unit = |span: u32| Run {
@@ -151,7 +175,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
         let is_needed = places.iter().map(is_own).reduce(|a, b| a | b).expect("there are places");
         let own_strip = Strip { first_place: strip.first_place + turn, ..strip.only_if(is_needed) };
         let own_place = Place { position: 0, access: own.access, ..*first };
-        let own_data = self.read_bare(own_strip, thread, own_place);
+        let own_data = self.read_bare(self.strip_in(own_strip, own_place), thread, own_place);
 
         let other = |place: &Place| match place.access {
             // Polling a neighbour's slot again takes fewer instructions than skipping the loads.
@@ -175,6 +199,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
     }
 
     fn read_each(self, thread: Val<'a>, places: &[(Strip<'a>, Place)]) -> Vec<Vec<Held<'a>>> {
+        let places = &Vec::from_iter(places.iter().map(|&(it, at)| (self.strip_in(it, at), at)));
         let is_flagged = |(_, place): &(Strip, Place)| place.access.is_flagged();
         let read_bare = |it: &(Strip<'a>, Place)| match is_flagged(it) {
             true => Vec::new(),
@@ -200,10 +225,28 @@ impl<'k, 'a> Accesses<'k, 'a> {
                 (has_all, late_entry)
             });
         }
+        // A token that a place does not hold counts as zero, but polling it returns anything.
+        let are_polled = |it: &(&(Strip, Place), _)| is_flagged(it.0);
+        for ((strip, _), spans) in places.iter().zip(&mut data).filter(are_polled) {
+            for item in spans.iter_mut().flatten().filter(|_| self.context.variant.is_routed()) {
+                *item = strip.row_length.is_not(0).select(*item, 0);
+            }
+        }
         data
     }
 
     fn read_bare(self, strip: Strip<'a>, thread: Val<'a>, place: Place) -> Vec<Held<'a>> {
+        let routed = match place.access {
+            Access::Routed(operand) => Some(self.token(strip, thread, place, operand).load()),
+            Access::Weighted(operand) => Some(
+                self.token(strip, thread, place, operand)
+                    .load_weighted(self.stored_element(operand)),
+            ),
+            _ => None,
+        };
+        if let Some(spans) = routed {
+            return spans.into_iter().map(|words| vec![words]).collect();
+        }
         let (runs, units) = (self.runs(strip, place), self.units(strip, thread, place));
         if place.access == Access::PerRow {
             return vec![vec![runs.load_repeated(units[0])]; units.len()];
@@ -225,11 +268,15 @@ impl<'k, 'a> Accesses<'k, 'a> {
 
     /// Writes a thread's unit of each span.
     pub fn write(self, strip: Strip<'a>, thread: Val<'a>, place: Place, data: &[Held<'a>]) {
+        let strip = self.strip_in(strip, place);
         if let Some(flagged) = self.flagged(place) {
             return flagged.send(self.address(strip, place), strip, thread, data);
         }
+        let items = |at: usize| Vec::from_iter(data.iter().filter_map(|it| it.get(at).copied()));
+        if let Access::Routed(operand) = place.access {
+            return self.token(strip, thread, place, operand).store(&items(0), &items(1));
+        }
         let (runs, units) = (self.runs(strip, place), self.units(strip, thread, place));
-        let items = |item: usize| data.iter().map(|held| held[item]).collect::<Vec<_>>();
         if place.access == Access::PerRow {
             let is_first = (first_column(self.context.block) + strip.column_of(thread)).is(0);
             return runs.store_first(units[0].only_if(is_first), data[0][0]);

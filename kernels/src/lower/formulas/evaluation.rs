@@ -248,9 +248,12 @@ impl<'k, 'a> Evaluator<'k, 'a> {
                 let scale = thread
                     .below(u64::from(THREADS_IN_BLOCK))
                     .select(scales.lane(0), scales.lane(1));
-                self.widen(element, words).binary(Opcode::FMul, self.repeated(self.as_f32(scale)))
+                self.accesses
+                    .context
+                    .widen(element, words)
+                    .binary(Opcode::FMul, self.repeated(self.as_f32(scale)))
             }
-            (Some(element), _) => self.widen(element, held[0]),
+            (Some(element), _) => self.accesses.context.widen(element, held[0]),
             (None, _) => held[0],
         }
     }
@@ -266,13 +269,6 @@ impl<'k, 'a> Evaluator<'k, 'a> {
 
     fn arithmetic(&self, element: Element) -> Arithmetic<'k, 'a> {
         self.accesses.context.arithmetic(self.accesses.data_type(element), Operator::Sum)
-    }
-
-    fn widen(&self, element: Element, words: Val<'a>) -> Val<'a> {
-        let parts = self.arithmetic(element).start(words, self.accesses.context.block.ir.u32(0));
-        let count = parts.len() as u32;
-        let elements = (0..UNIT_ELEMENTS).map(|at| parts[(at % count) as usize].lane(at / count));
-        Val::join(&elements.collect::<Vec<_>>())
     }
 
     fn round(&self, element: Element, floats: Val<'a>) -> Val<'a> {

@@ -14,6 +14,7 @@
 //! | `scaling` | The operators `avg` and `premulsum` |
 //! | `accesses` | Reading and writing the units of one place |
 //! | `flagged` | Accessing packets and lines |
+//! | `routed` | Finding a token in a place of a routed program |
 //! | `runs` | Accessing bytes that may be misaligned, or lie in a list of tensors |
 //! | `warp` | Running code in all threads of a warp, which the CPU does one after another |
 
@@ -21,6 +22,7 @@ mod accesses;
 mod evaluation;
 mod flagged;
 mod mover;
+mod routed;
 mod runs;
 mod scaling;
 mod teams;

@@ -43,12 +43,13 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         let evaluator =
             Evaluator::new(Accesses { context, sources: from.len() as u32, own }, formula, from);
         let needs_rows = |access: &Access| match access {
-            Access::Strided(_) | Access::PerRow => true,
+            Access::Strided(_) | Access::PerRow | Access::Routed(_) | Access::Weighted(_) => true,
             // In a slot with flags, each row starts at a span.
             Access::Packets | Access::Lines => context.variant.has_rows(),
             Access::Dense | Access::List(_) => false,
         };
         let has_rows = formula.has_rows()
+            || context.variant.is_routed()
             || evaluator.nodes().any(|id| evaluator.is_row_argument(id))
             || from.iter().chain(to).chain(own.map(|own| &own.access)).any(needs_rows);
         let Ok(phases) = formula.evaluate(from.iter().map(|_| 0), |primitive, operands| {
@@ -59,9 +60,10 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
             Ok::<_, std::convert::Infallible>(operands.contains(&true))
         });
         let reduces_rows = formula.primitives().any(Primitive::reduces_rows);
+        let places = (from.len() as u32, to.len() as u32);
         Self {
             context,
-            teams: Teams { context, has_rows, reduces_rows },
+            teams: Teams { context, has_rows, reduces_rows, places },
             evaluator,
             to,
             phases,
@@ -79,10 +81,11 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         let least = if self.teams.reduces_rows { 2 } else { 1 };
         let most = if self.last_phase() > 1 { 2 } else { 4 };
         let spans = (LONG_REGISTERS / self.evaluator.source_registers()).clamp(least, most);
+        let tmp = |name, own| std::env::var(name).map_or(own, |it| it.parse().unwrap()); // TMP
         self.context.block.ir.if_else(
             self.teams.is_short(batch),
-            || self.run_with(batch, Width::Short, SHORT_REGISTERS),
-            || self.run_with(batch, Width::Strips(1 << spans.ilog2()), LONG_REGISTERS),
+            || self.run_with(batch, Width::Short, tmp("XS", SHORT_REGISTERS)),
+            || self.run_with(batch, Width::Strips(1 << spans.ilog2()), tmp("XL", LONG_REGISTERS)),
         );
     }
 

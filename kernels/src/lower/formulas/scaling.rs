@@ -36,6 +36,15 @@ impl<'k, 'a> Context<'k, 'a> {
         Arithmetic::new(self.block, (data_type, operator), scalars)
     }
 
+    /// Converts the words of a unit to f32.
+    pub(super) fn widen(self, element: Element, words: Val<'a>) -> Val<'a> {
+        let data_type = element.data_type(self.variant.reduction().0);
+        let parts = self.arithmetic(data_type, Operator::Sum).start(words, self.block.ir.u32(0));
+        let count = parts.len() as u32;
+        let elements = (0..UNIT_ELEMENTS).map(|at| parts[(at % count) as usize].lane(at / count));
+        Val::join(&elements.collect::<Vec<_>>())
+    }
+
     /// Multiplies a source by the rank's factor, if the operator and the source's tag say so.
     pub(super) fn premultiply(self, element: Element, words: Val<'a>, tag: Val<'a>) -> Val<'a> {
         let operands = self.variant.shape().typing().map_or(&[][..], |typing| &typing.operands);

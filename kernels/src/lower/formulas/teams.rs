@@ -9,6 +9,7 @@ use crate::ir::Val;
 use crate::lower::block::ThreadBlock;
 use crate::lower::page::{Batch, Page};
 use crate::lower::parameters::{typed_work, work};
+use crate::lower::routing::own_columns;
 
 const SPAN: u64 = SPAN_ELEMENTS as u64;
 
@@ -103,6 +104,8 @@ pub struct Teams<'k, 'a> {
     pub context: Context<'k, 'a>,
     pub has_rows: bool,
     pub reduces_rows: bool,
+    /// The numbers of a move's sources and of its destinations.
+    pub places: (u32, u32),
 }
 
 impl<'a> Teams<'_, 'a> {
@@ -159,8 +162,12 @@ impl<'a> Teams<'_, 'a> {
             let row = task / batch.moves;
             let index = task - row * batch.moves;
             let first_place = batch.first + index * (batch.sources + batch.destinations);
-            let count = Page::of(block).get(first_place).length() / u64::from(size);
-            let own_length = count.saturating_sub(row * row_length).min(row_length);
+            let own_length = if self.context.variant.is_routed() {
+                self.routed_length(first_place, row)
+            } else {
+                let count = Page::of(block).get(first_place).length() / u64::from(size);
+                count.saturating_sub(row * row_length).min(row_length)
+            };
             let strip = Strip {
                 first_place,
                 page_start: batch.page_start,
@@ -184,6 +191,15 @@ impl<'a> Teams<'_, 'a> {
             });
             parity.set(parity.get() ^ 1);
         });
+    }
+
+    /// The length of a token's row, or zero if none of the move's destinations holds the token.
+    fn routed_length(self, first_place: Val<'a>, row: Val<'a>) -> Val<'a> {
+        let (block, (sources, destinations)) = (self.context.block, self.places);
+        let mask = |position: u32| Page::of(block).get(first_place + u64::from(position)).length();
+        let held = (sources..sources + destinations).map(mask).reduce(|a, b| a | b);
+        let is_held = (held.expect("a move has a destination") >> row).has(1);
+        is_held.select(own_columns(block, first_column(block)), 0)
     }
 
     /// Runs `body` for all of the warp's strips of a row.

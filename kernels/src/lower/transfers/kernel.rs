@@ -31,7 +31,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     backend.checkpoint();
     block.ir.when(all_jobs.is(0), || MessageList::new(block).store_for_next_launch());
     let network = Network::new(block, variant);
-    let waiter = &Waiter::for_transfers(block, network);
+    let waiter = &Waiter::without_table(block, network);
     let kernel = TransferKernel {
         block,
         network,

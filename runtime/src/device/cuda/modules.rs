@@ -188,13 +188,13 @@ impl Modules {
         let (modules, programs) = (self, programs.clone());
         let module =
             lock(&modules.by_spec).entry(spec.clone()).or_insert_with(|| new().into()).clone();
-        if spec.kind != KernelKind::Specialised {
+        if spec.kind != KernelKind::Specialised && !spec.is_awaited() {
             module.compile(&*programs)?;
             let entries = with_relaxed_capture(|| module.load())?;
             if spec.kind == KernelKind::General {
                 modules.general.get_or_init(|| entries);
             }
-        } else if when != Kernels::Background || spec.shape.typing().is_some() {
+        } else if when != Kernels::Background || spec.is_awaited() {
             modules.compile(&module, &*programs)?;
         } else if module.entries.get().is_none() {
             let (modules, module, programs) =
@@ -216,13 +216,14 @@ impl Modules {
             report(self.compile(&kernel.module, &*kernel.programs));
         }
         self.load_if_idle(caller);
-        // The general kernel cannot run a typed program. Its first call waits for earlier calls.
+        // If the general kernel is no substitute, the first call waits for earlier calls.
         let mut start = None;
-        while kernel.module.spec.shape.typing().is_some() && kernel.module.entries.get().is_none() {
+        while kernel.module.spec.is_awaited() && kernel.module.entries.get().is_none() {
             if start.get_or_insert_with(Instant::now).elapsed() > LONGEST_WAIT_TO_LOAD {
                 return usage(
-                    "the first call of a collective with types or formulas has to wait until \
-                     this process's earlier calls on the GPU have ended, and they do not end",
+                    "the first call of a collective with types, formulas or a routing has to \
+                     wait until this process's \
+                     earlier calls on the GPU have ended, and they do not end",
                 );
             }
             std::thread::sleep(Duration::from_micros(100));
