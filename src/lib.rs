@@ -35,4 +35,5 @@ pub use hocket_engine::{
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
+#[doc = include_str!("../docs/experts.md")]
 struct Manual;

@@ -76,6 +76,7 @@ fn the_programs_in_the_reference_verify() {
     for page in [
         include_str!("../../README.md"),
         include_str!("../../docs/architecture.md"),
+        include_str!("../../docs/experts.md"),
         include_str!("../../docs/formulas.md"),
         include_str!("../../docs/introduction.md"),
         include_str!("../../docs/language.md"),

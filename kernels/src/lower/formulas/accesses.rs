@@ -175,7 +175,10 @@ impl<'k, 'a> Accesses<'k, 'a> {
         let is_needed = places.iter().map(is_own).reduce(|a, b| a | b).expect("there are places");
         let own_strip = Strip { first_place: strip.first_place + turn, ..strip.only_if(is_needed) };
         let own_place = Place { position: 0, access: own.access, ..*first };
-        let own_data = self.read_bare(self.strip_in(own_strip, own_place), thread, own_place);
+        let read_own = || self.read_bare(self.strip_in(own_strip, own_place), thread, own_place);
+        // Finding a routed row takes a load of its own, which should not hold up the other loads.
+        let is_late = matches!(own.access, Access::Routed(_)) && !first.access.is_flagged();
+        let early = (!is_late).then(read_own);
 
         let other = |place: &Place| match place.access {
             // Polling a neighbour's slot again takes fewer instructions than skipping the loads.
@@ -190,6 +193,7 @@ impl<'k, 'a> Accesses<'k, 'a> {
         };
         let others: Vec<_> = places.iter().map(other).collect();
         let mut data = self.read_each(thread, &others);
+        let own_data = early.unwrap_or_else(read_own);
         for (place, spans) in places.iter().zip(&mut data).filter(|it| may_be_own(&it.0)) {
             for (held, own) in spans.iter_mut().zip(&own_data) {
                 held[0] = is_own(place).select(own[0], held[0]);

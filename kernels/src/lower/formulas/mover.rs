@@ -81,12 +81,25 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         let least = if self.teams.reduces_rows { 2 } else { 1 };
         let most = if self.last_phase() > 1 { 2 } else { 4 };
         let spans = (LONG_REGISTERS / self.evaluator.source_registers()).clamp(least, most);
-        let tmp = |name, own| std::env::var(name).map_or(own, |it| it.parse().unwrap()); // TMP
+        let (short, long) = self.registers();
         self.context.block.ir.if_else(
             self.teams.is_short(batch),
-            || self.run_with(batch, Width::Short, tmp("XS", SHORT_REGISTERS)),
-            || self.run_with(batch, Width::Strips(1 << spans.ilog2()), tmp("XL", LONG_REGISTERS)),
+            || self.run_with(batch, Width::Short, short),
+            || self.run_with(batch, Width::Strips(1 << spans.ilog2()), long),
         );
+    }
+
+    /// The registers for sources in a short batch and in others. Polling lines, and polling routed
+    /// tokens, each take further registers.
+    fn registers(&self) -> (u32, u32) {
+        let accesses = || self.evaluator.sources.values().map(|place| place.access);
+        if self.context.variant.is_routed() && accesses().any(Access::is_flagged) {
+            (SHORT_REGISTERS - 32, LONG_REGISTERS - 16)
+        } else if accesses().any(|access| access == Access::Lines) {
+            (SHORT_REGISTERS - 16, LONG_REGISTERS - 16)
+        } else {
+            (SHORT_REGISTERS, LONG_REGISTERS)
+        }
     }
 
     /// A kernel that returns from a wait resumes at the start of the stage, and would repeat the
