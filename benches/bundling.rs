@@ -38,7 +38,7 @@ fn read(path: &Path, query: &Query, rank: Rank) -> Result<f64, Error> {
     let bundle = Bundle::open(path)?;
     bundle.admit(query.hardware)?;
     let choice = bundle.select(query)?;
-    let program = bundle.program(&choice.recipe, rank, None)?;
+    let program = bundle.program(&choice.recipe, rank, None, hocket_plan::Lengths::Even)?;
     let spec = KernelSpec::new(program.shape, query.data_type, query.operator);
     bundle.gpu_kernel(&spec, 90.into())?;
     Ok(start.elapsed().as_secs_f64() * 1e3)

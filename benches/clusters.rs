@@ -61,7 +61,12 @@ fn first_calls() -> Result<(), Error> {
         let first_call = |bytes: u64| {
             let (start, programs) = (Instant::now(), Library::new().programs());
             let query = Query::new(machine.hardware(), Some(kind), DataType::F32, bytes);
-            programs.program(&programs.select(&query)?.recipe, Rank(5), None)?;
+            programs.program(
+                &programs.select(&query)?.recipe,
+                Rank(5),
+                None,
+                hocket_plan::Lengths::Even,
+            )?;
             Ok::<_, Error>(format!("{:.2} s at {}", seconds_since(start), ByteSize(bytes)))
         };
         let times: Vec<_> =

@@ -26,10 +26,10 @@ pub mod cli;
 
 pub use hocket_engine::{
     Activity, Algorithm, Arguments, Backend, Buffer, Call, Capability, Communicator, Config, Costs,
-    DataType, Direction, Distance, Element, Engine, Error, Experts, Factor, Family, Filter, Given,
-    Graph, Hardware, Kernels, Kind, Library, MemoryUse, NetworkConfig, NetworkKind, NicReach,
-    NotInvariant, Operation, Operator, Partition, Pkey, Protocol, Rank, ReductionOrder, Registered,
-    Routing, RowFor, Site, Span, Stream, Target, Topology, Transport, Tuning, UniqueId,
+    Counts, DataType, Direction, Distance, Element, Engine, Error, Experts, Factor, Family, Filter,
+    Given, Graph, Hardware, Kernels, Kind, Library, MemoryUse, NetworkConfig, NetworkKind,
+    NicReach, NotInvariant, Operation, Operator, Partition, Pkey, Protocol, Rank, ReductionOrder,
+    Registered, Routing, RowFor, Site, Span, Stream, Target, Topology, Transport, Tuning, UniqueId,
     VerbsConfig, Verified, View, load_topology, on_each_rank,
 };
 

@@ -47,7 +47,7 @@ mod waves;
 use std::ops::ControlFlow::{self, Continue};
 
 use hocket_plan::effort::{pass, with_threads};
-use hocket_plan::{Links, NicReach, Registered, Schedule, Scratch, Target, Trace};
+use hocket_plan::{Links, NicReach, Schedule, Scratch, Target, Trace};
 
 use graph::Graph;
 use pass::Stop;
@@ -82,9 +82,10 @@ pub fn graphviz(trace: &Trace, target: &Target) -> String {
 /// Continues with the schedule, or breaks with the printed program at the pass that `stop` names.
 fn run_passes(mut trace: Trace, target: &Target, stop: &Stop) -> ControlFlow<String, Schedule> {
     let mut target = std::borrow::Cow::Borrowed(target);
-    if trace.collective.signature().is_some() {
+    if let Some(signature) = trace.collective.signature() {
         let own = target.to_mut();
-        (own.registered, own.nic_reach) = (Registered::NEITHER, NicReach::Scratch);
+        own.registered = own.registered.and(signature.registrable(own.ranks, &own.domains));
+        own.nic_reach = NicReach::Scratch;
     }
     let target = &*target;
     let graph = pass("building the graph", || run_graph_passes(&trace, target, stop))?;

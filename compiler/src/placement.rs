@@ -284,7 +284,9 @@ impl Placer<'_> {
     }
 
     fn can_pull(&self, location: LocationRef) -> bool {
-        self.target.registered.exposes(self.tasks.area(location.of)) && !self.is_sent(location)
+        let area = self.tasks.area(location.of);
+        let lacks_tokens = self.is_routed && area == Area::Output;
+        self.target.registered.exposes(area) && !self.is_sent(location) && !lacks_tokens
     }
 
     fn add(&mut self, area: Area, value: ValueId, to: &mut Locations) -> LocationRef {
@@ -301,6 +303,12 @@ impl Placer<'_> {
             true => (self.nic_reaches(Area::Output, is_fetched), Area::Network),
             false => (*protocol == Protocol::Bulk && registered.output, protocol.area()),
         };
+        // A routed output lacks some tokens, so nothing may be passed on from there.
+        let is_passed_on = || {
+            self.graph.uses(transfer.of).next().is_some()
+                || self.graph.outputs(transfer).count() > 1
+        };
+        let is_direct = is_direct && !(self.is_routed && is_passed_on());
         let multicast = self.multicast(transfer).filter(|_| !is_remote);
         let (area, chunk) = match (multicast, self.graph.outputs(transfer).next()) {
             (Some(Multicast { area, chunk, .. }), _) => (area, chunk),

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use hocket_kernels::{Cache, HostKernel, Processor};
 use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
-use hocket_plan::{Capability, Collective, Rank, ReductionOrder, Verified};
+use hocket_plan::{
+    Capability, Collective, Lengths, Part, Preamble, Rank, ReductionOrder, Verified,
+};
 use hocket_runtime::{Choice, Hardware, Programs, Query, Recipe};
 
 use crate::memo::Memo;
@@ -144,9 +146,12 @@ impl Programs for JustInTime {
         recipe: &Recipe,
         rank: Rank,
         _: Option<&ReductionOrder>,
+        lengths: Lengths,
     ) -> Result<RankProgram, Error> {
         let verified = self.verified(recipe)?;
-        RankProgram::new(&verified, rank).map_err(|error| Error::Usage(error.to_string()))
+        let part = Part::for_lengths(&verified, rank, lengths).map_err(Error::Usage)?;
+        RankProgram::encode(&Preamble::new(&verified), &part)
+            .map_err(|error| Error::Usage(error.to_string()))
     }
 
     fn gpu_kernel(&self, spec: &KernelSpec, capability: Capability) -> Result<Vec<u8>, Error> {

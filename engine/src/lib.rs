@@ -32,9 +32,9 @@ pub use hocket_plan::{
     Operator, Partition, Protocol, Rank, ReductionOrder, Registered, RowFor, Target, Verified,
 };
 pub use hocket_runtime::{
-    Activity, Arguments, Backend, Buffer, Call, Communicator, Config, Element, Error, Factor,
-    Family, Filter, Given, Graph, Kernels, MemoryUse, NetworkConfig, Operation, Pkey, Routing,
-    Span, Stream, Transport, Tuning, UniqueId, VerbsConfig, View, load_topology,
+    Activity, Arguments, Backend, Buffer, Call, Communicator, Config, Counts, Element, Error,
+    Factor, Family, Filter, Given, Graph, Kernels, MemoryUse, NetworkConfig, Operation, Pkey,
+    Routing, Span, Stream, Transport, Tuning, UniqueId, VerbsConfig, View, load_topology,
 };
 pub use hocket_topology::{Distance, Hardware, NetworkKind, Site, Topology};
 pub use library::{Library, cache_folder};

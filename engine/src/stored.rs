@@ -10,7 +10,7 @@ use std::sync::Arc;
 use hocket_kernels::{HostKernel, Processor};
 use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
 use hocket_plan::table::{Pick, Row, Table};
-use hocket_plan::{Capability, Collective, Kind, Rank, ReductionOrder, Verified};
+use hocket_plan::{Capability, Collective, Kind, Lengths, Rank, ReductionOrder, Verified};
 use hocket_runtime::bundle::{Compiler, Platform};
 use hocket_runtime::{Bundle, Choice, Hardware, Programs, Query, Recipe, StoredFile};
 use itertools::chain;
@@ -172,10 +172,11 @@ impl Programs for StoredOrCompiled {
         recipe: &Recipe,
         rank: Rank,
         order: Option<&ReductionOrder>,
+        lengths: Lengths,
     ) -> Result<RankProgram, Error> {
         let own = (!recipe.is_built_in).then_some(&*recipe.algorithm);
-        let compile = || self.compiler.program(recipe, rank, order);
-        self.stored_or(own, |bundle| bundle.program(recipe, rank, order), compile)
+        let compile = || self.compiler.program(recipe, rank, order, lengths);
+        self.stored_or(own, |bundle| bundle.program(recipe, rank, order, lengths), compile)
     }
 
     fn gpu_kernel(&self, spec: &KernelSpec, capability: Capability) -> Result<Vec<u8>, Error> {

@@ -334,6 +334,11 @@ impl Collective {
 }
 
 impl Registered {
+    /// Returns the buffers that are registered in both.
+    pub fn and(self, other: Self) -> Self {
+        Self { input: self.input && other.input, output: self.output && other.output }
+    }
+
     /// Returns the buffers that can be registered in a collective of this kind.
     ///
     /// A buffer that only the root has cannot be registered. Neither can the other buffer of a

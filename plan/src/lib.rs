@@ -37,6 +37,7 @@ pub mod table;
 mod target;
 mod terms;
 mod trace;
+mod uneven;
 mod verify;
 mod wiring;
 
@@ -44,7 +45,7 @@ pub use capability::Capability;
 pub use collective::{Collective, Custom, Definition, Kind};
 pub use costs::Costs;
 pub use element::Element;
-pub use experts::{Experts, MAX_CHOICES, RowFor};
+pub use experts::{Experts, MAX_CHOICES, MAX_DIRECTLY_ROUTED_RANKS, RowFor};
 pub use formula::{Application, Constant, Formula, MAX_NODES, MAX_ROW_REDUCTIONS, Node, Primitive};
 pub use ids::{BufferId, FormulaId, LaneId, NodeId, OriginId, Rank, StepId, WriteId};
 pub use limits::{MAX_AVERAGED_TERMS, MAX_LANES, MAX_RANKS};
@@ -66,6 +67,7 @@ pub use symmetry::{Action, Axis, AxisSet, Digit, Digits, Families, Image, Shift,
 pub use target::Target;
 pub use terms::Terms;
 pub use trace::{Cell, Hints, MAX_CELLS, Operation, Read, TooLarge, Trace};
+pub use uneven::{CountNumbers, Lengths};
 pub use verify::{
     Finding, NotInvariant, Precision, Proof, ReductionOrder, Rejection, Roundings, Verified, verify,
 };

@@ -8,10 +8,11 @@
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
+use crate::abi::UnevenEntry;
 use crate::defaults::is_default;
 use crate::digest::digest;
 use crate::{
-    Action, Area, Collective, Definition, Lane, Layout, Links, MAX_AVERAGED_TERMS, Move,
+    Action, Area, Collective, Definition, Lane, Layout, Lengths, Links, MAX_AVERAGED_TERMS, Move,
     NotInvariant, Partition, Place, Presence, Rank, ReductionOrder, Renumbering, Schedule, Step,
     Symmetry, Verified,
 };
@@ -60,6 +61,10 @@ pub struct Part {
     /// The rank's [`Verified::presence`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) presence: Vec<Presence>,
+    /// If the part is for uneven calls, a chunk of an input that each move carries. Such a part is
+    /// never stored.
+    #[serde(skip)]
+    pub(crate) carried: Option<Vec<Place>>,
 }
 
 impl Preamble {
@@ -134,6 +139,18 @@ impl Part {
         Self::of_representative(verified, rank).shifted(&verified.schedule().action(), rank)
     }
 
+    /// Extracts the part that `rank` runs in calls with the given lengths. Fails if the schedule
+    /// cannot run such calls.
+    pub fn for_lengths(verified: &Verified, rank: Rank, lengths: Lengths) -> Result<Self, String> {
+        let (schedule, mut part) = (verified.schedule(), Self::of_representative(verified, rank));
+        if lengths == Lengths::Uneven {
+            let refusal = |why| format!("{} cannot take uneven parts: {why}", schedule.name);
+            UnevenEntry::check_limits(schedule).map_err(refusal)?;
+            part.carried = Some(verified.carried(rank).map_err(refusal)?);
+        }
+        Ok(part.shifted(&schedule.action(), rank))
+    }
+
     /// Extracts the part that the representative of `rank` runs.
     pub fn of_representative(verified: &Verified, rank: Rank) -> Self {
         let schedule = verified.schedule();
@@ -159,6 +176,7 @@ impl Part {
             rounds: verified.rounds(position).map(|(count, of_step)| (count, of_step.to_vec())),
             terms: verified.terms(position).to_vec(),
             presence: verified.presence(rank).to_vec(),
+            carried: None,
         }
     }
 
@@ -175,6 +193,7 @@ impl Part {
         for (place, sender) in &mut self.senders {
             (*place, *sender) = (action.place(*place, shift), action.rank(*sender, shift));
         }
+        self.carried.iter_mut().flatten().for_each(|place| *place = action.place(*place, shift));
         self.peers.iter_mut().for_each(|peer| *peer = action.rank(*peer, shift));
         self.peers.sort_unstable();
         Self { rank, ..self }
@@ -211,6 +230,7 @@ impl Part {
             relocate(place);
             rename(sender);
         }
+        self.carried.iter_mut().flatten().for_each(relocate);
         chain([&mut self.rank], &mut self.peers).for_each(rename);
         self.peers.sort_unstable();
     }

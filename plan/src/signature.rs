@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::defaults::is_default;
-use crate::{Area, Constant, DataType, Element};
+use crate::{Area, Constant, DataType, Element, MAX_DIRECTLY_ROUTED_RANKS, Partition, Registered};
 
 /// The most operands of a collective, counting its inputs and its outputs.
 pub const MAX_OPERANDS: usize = 8;
@@ -122,6 +122,19 @@ impl Signature {
     /// tokens.
     pub fn is_routed(&self) -> bool {
         self.operands().any(|operand| operand.layout.is_routed())
+    }
+
+    /// The sides that peers can address if they are registered. Such a side has just one operand,
+    /// which is routed and has one row for a token.
+    pub fn registrable(&self, ranks: u32, domains: &Partition) -> Registered {
+        let is_possible = ranks <= MAX_DIRECTLY_ROUTED_RANKS
+            && domains.is_whole()
+            && self.inputs.iter().all(|it| it.layout != Layout::Weighted);
+        let is_direct = |side: &[Operand]| {
+            matches!(side, [it] if it.layout == Layout::Routed && it.element != Element::ScaledFp8)
+                && is_possible
+        };
+        Registered { input: is_direct(&self.inputs), output: is_direct(&self.outputs) }
     }
 
     /// Returns all operands, with the inputs before the outputs.

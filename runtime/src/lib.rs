@@ -47,7 +47,9 @@ mod tuning;
 
 #[doc(inline)]
 pub use bundle::Bundle;
-pub use calls::{Arguments, Buffer, Call, Element, Factor, Given, Operation, Routing, View};
+pub use calls::{
+    Arguments, Buffer, Call, Counts, Element, Factor, Given, Operation, Routing, View,
+};
 pub use communicator::{Communicator, interop};
 pub use config::{Backend, Config, NetworkConfig, Transport};
 pub use device::{Graph, Stream};

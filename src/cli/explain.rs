@@ -3,15 +3,15 @@
 use bytesize::ByteSize;
 use clap::Args;
 use hocket::{Algorithm, DataType, Direction, Error, Hardware, Library, NicReach, Protocol};
-use hocket_engine::selection::{Candidate, Verdict};
+use hocket_engine::selection::{Candidate, Verdict, refused, switching};
 use hocket_plan::ReductionOrder;
 use hocket_runtime::{Choice, Recipe};
-use hocket_tuner::SimulatedMachine;
+use hocket_tuner::{Model, SimulatedMachine};
 use itertools::{Itertools, chain};
 use serde::Serialize;
 use serde_json::json;
 
-use super::flags::{Buffers, Execution, Instance, load, named, size};
+use super::flags::{Buffers, Execution, Instance, Skew, load, named, size};
 use super::output::{self, Report};
 use super::query::Arguments;
 use super::simulated::{Simulated, hardware};
@@ -48,6 +48,8 @@ pub struct Explain {
     invariant: bool,
     #[command(flatten)]
     execution: Execution,
+    #[command(flatten)]
+    skew: Skew,
 }
 
 #[derive(Serialize)]
@@ -63,6 +65,9 @@ struct Row {
     verdict: &'static str,
     why: String,
     time_us: Option<f64>,
+    /// The time with the skew that `--skew` gives, of which the selection knows nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skewed_time_us: Option<f64>,
     launch: Option<Launch>,
 }
 
@@ -107,7 +112,8 @@ impl Explain {
         let mut query = arguments.query(kind, &hardware, &order)?;
         query.algorithm = own.as_ref().map(Algorithm::name);
         let bytes = query.bytes;
-        let library = chain(added, own.clone()).fold(Library::new(), Library::with);
+        let given = chain(added, own.clone()).collect_vec();
+        let library = given.iter().cloned().fold(Library::new(), Library::with);
         let (candidates, stored) = library.explain(&query)?;
 
         let chosen = match &candidates[0].verdict {
@@ -115,7 +121,12 @@ impl Explain {
             _ => return Err(nothing_fits(&candidates, &hardware)),
         };
         let row = |(index, it)| Row::new(it, index == 0, chosen, &machine);
-        let rows = candidates.iter().enumerate().map(row).collect_vec();
+        let mut rows = candidates.iter().enumerate().map(row).collect_vec();
+        for (row, Candidate { choice, .. }) in rows.iter_mut().zip(&candidates) {
+            let is_wanted = self.skew.skew > 0.0 && row.time_us.is_some();
+            row.skewed_time_us =
+                is_wanted.then(|| self.skewed_time(choice, &given, &machine, bytes)).transpose()?;
+        }
         let (subject, size, ranks) = (&self.subject, ByteSize(bytes), target.ranks);
         let in_words = |Choice { recipe, blocks, threads, .. }: &Choice| {
             format!("{} {blocks}x{threads}", describe_recipe(recipe, hardware.nic_reach))
@@ -138,6 +149,25 @@ impl Explain {
             "is_precompiled": is_precompiled,
         });
         Ok(Report::new(text, json))
+    }
+
+    /// `given` has the algorithms that the command line names.
+    fn skewed_time(
+        &self,
+        choice: &Choice,
+        given: &[Algorithm],
+        machine: &SimulatedMachine,
+        bytes: u64,
+    ) -> Result<f64, Error> {
+        let (Choice { recipe, blocks, slice_bytes, .. }, skew) = (choice, self.skew.skew);
+        let own = given.iter().find(|it| !recipe.is_built_in && it.name() == recipe.algorithm);
+        let algorithm = own.cloned().map_or_else(|| Algorithm::load(&recipe.algorithm), Ok)?;
+        let (verified, machine) =
+            (algorithm.compile(&recipe.target)?, machine.clone().with_skew(skew));
+        let model =
+            Model::new(&verified, &machine, switching(self.data_type, self.execution.operator));
+        let launch = hocket_tuner::Launch { blocks: *blocks, slice_bytes: *slice_bytes };
+        Ok(model.and_then(|it| it.simulate(bytes, launch)).map_err(refused)?.time_us)
     }
 }
 
@@ -215,6 +245,7 @@ impl Row {
             verdict,
             why,
             time_us,
+            skewed_time_us: None,
             launch,
         }
     }
@@ -229,7 +260,8 @@ fn table(rows: &[Row]) -> String {
         let pipelined = row.is_pipelined.then_some("pipelined");
         let how =
             chain!([&*row.protocol], row.direction.as_deref(), staged, pipelined, engine).join(" ");
-        let time = row.time_us.map(|it| format!("{it:.2}"));
+        let skewed = row.skewed_time_us.map(|it| format!(", or {it:.2} with the skew"));
+        let time = row.time_us.map(|it| format!("{it:.2}{}", skewed.unwrap_or_default()));
         let [blocks, tiles] = row.launch.as_ref().map_or_else(Default::default, |it| {
             let slice = ByteSize(it.slice_bytes.into());
             [format!("{}x{}", it.blocks, it.threads), format!("{} x {slice}", it.tiles)]

@@ -13,7 +13,7 @@ use hocket_engine::trial::Trial;
 use hocket_kernels::{HostKernel, Processor};
 use hocket_plan::Capability;
 use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
-use hocket_plan::{Collective, Part, Preamble, ReductionOrder, Shape, verify};
+use hocket_plan::{Collective, Lengths, Part, Preamble, ReductionOrder, Shape, verify};
 use hocket_runtime::{Bundle, Choice, Programs, Query, Recipe, StoredFile};
 use hocket_testing::ignore;
 use itertools::{Itertools, iproduct};
@@ -55,8 +55,9 @@ impl Programs for Alone {
         recipe: &Recipe,
         rank: Rank,
         order: Option<&ReductionOrder>,
+        lengths: Lengths,
     ) -> Result<RankProgram, Error> {
-        self.0.program(recipe, rank, order)
+        self.0.program(recipe, rank, order, lengths)
     }
     fn gpu_kernel(&self, spec: &KernelSpec, capability: Capability) -> Result<Vec<u8>, Error> {
         self.0.gpu_kernel(spec, capability)
@@ -242,7 +243,7 @@ fn a_bundle_for_gpus_holds_the_compilers_kernels_and_is_always_the_same() {
         let query = Query::new(&hardware, Some(Kind::Reduce), DataType::Bf16, bytes);
         let recipe = bundle.select(&query).unwrap().recipe;
         let [stored, fresh] = [&bundle, &*compiler as &dyn Programs]
-            .map(|source| source.program(&recipe, rank, None).unwrap());
+            .map(|source| source.program(&recipe, rank, None, Lengths::Even).unwrap());
         assert_eq!(stored.digest, fresh.digest);
         assert!(
             bytemuck::cast_slice::<_, u8>(&stored.table)
@@ -279,8 +280,8 @@ fn a_bundle_of_the_first_version_runs_as_it_is_and_gets_new_kernels() {
     let communicator = Library::new().communicators(2, &on_cpu(1)).unwrap().remove(0);
     let query = Query::new(communicator.hardware(), Some(Kind::AllReduce), DataType::F32, 1024);
     let recipe = bundle.select(&query).unwrap().recipe;
-    let [old, new] =
-        [&bundle as &dyn Programs, &*compiler].map(|it| it.program(&recipe, Rank(1), None));
+    let [old, new] = [&bundle as &dyn Programs, &*compiler]
+        .map(|it| it.program(&recipe, Rank(1), None, Lengths::Even));
     let [old, new] = [old, new].map(|program| program.unwrap().table);
     assert_eq!(bytemuck::cast_slice::<_, u32>(&old), bytemuck::cast_slice::<_, u32>(&new));
 

@@ -2,7 +2,7 @@
 
 use hocket::{
     Algorithm, Arguments, Backend, Buffer, Call, Communicator, DataType, Error, Experts, Library,
-    Operator, Protocol, Rank, Routing, RowFor, Target,
+    Operator, Protocol, Rank, Routing, RowFor, Target, Tuning,
 };
 use hocket_engine::trial::Trial;
 use hocket_engine::trial::routing::{Choices, RandomRouting};
@@ -14,7 +14,9 @@ on_both!(
     the_routing_kernel_agrees_with_the_host,
     tokens_reach_their_experts_and_return,
     formulas_apply_to_routed_tokens,
+    peers_address_rows_in_windows,
     one_call_serves_every_routing,
+    a_call_can_send_first_and_receive_later,
     an_expert_that_does_not_exist_fails_all_ranks,
     too_many_rows_fail_and_write_nothing_out_of_bounds,
 );
@@ -30,6 +32,7 @@ pub struct Case {
     /// The number of experts on each rank, and the number that a token chooses.
     pub experts: (u32, u32),
     pub skew: f64,
+    pub is_registered: bool,
 }
 
 pub const CASE: Case = Case {
@@ -40,6 +43,7 @@ pub const CASE: Case = Case {
     blocks: 2,
     experts: (3, 3),
     skew: 0.0,
+    is_registered: false,
 };
 
 /// Runs the case with each kind of routing that the algorithm takes.
@@ -65,15 +69,10 @@ pub fn check_case(
         trial.seed += 1;
         let mut tuning = forcing(case.protocol);
         tuning.blocks = Some(case.blocks);
-        let buffers = buffers(communicator, false, trial.data_type, trial.capacity())?;
+        let buffers = buffers(communicator, case.is_registered, trial.data_type, trial.capacity())?;
         check(communicator, Call::algorithm(algorithm.name()).tuning(tuning), &trial, &buffers)?;
     }
     Ok(())
-}
-
-fn filled<T: hocket::Element>(communicator: &Communicator, data: &[T]) -> Result<Buffer, Error> {
-    let buffer = communicator.allocate(T::TYPE, data.len())?;
-    buffer.view().write(data).map(|()| buffer)
 }
 
 /// Makes a routing with the kernel, and compares its tables with those that the host makes.
@@ -96,7 +95,7 @@ pub fn check_routing(
     }
     let (found, expected) = (memory.view().read::<i32>()?, all.tables(rank));
     let found: &[u32] = bytemuck::cast_slice(&found);
-    for table in [layout.choices, layout.rows, layout.counts.clone()] {
+    for table in [layout.choices, layout.rows, layout.peer_rows, layout.counts.clone()] {
         assert!(found[table.clone()] == expected[table.clone()], "{table:?} of {random:?}");
     }
     assert!(layout.weights.filter(|&at| expected[at] != 0).all(|at| found[at] == expected[at]));
@@ -168,6 +167,28 @@ fn formulas_apply_to_routed_tokens(backend: Backend) {
     });
 }
 
+fn peers_address_rows_in_windows(backend: Backend) {
+    let own = PROGRAMS.map(|text| Algorithm::parse("own.coll", text).unwrap());
+    let library = own.iter().cloned().fold(Library::new(), Library::with);
+    on_ranks(&library, backend, 3, |communicator| {
+        let case = Case { is_registered: true, ..CASE };
+        for algorithm in routed_algorithms().chain(own.clone()) {
+            check_case(communicator, &algorithm, case)?;
+        }
+        for name in ["dispatch", "combine"] {
+            let long = Case { capacity: 150, row: 41, offset: 1, experts: (5, 2), ..case };
+            check_case(communicator, &Algorithm::load(name)?, long)?;
+        }
+        Ok(())
+    });
+    for name in ["dispatch", "combine"] {
+        let mut target = Target::new(8);
+        target.registered = hocket_plan::Registered::all_of(None);
+        let verified = Algorithm::load(name).unwrap().compile(&target).unwrap();
+        assert_eq!(verified.schedule().scratch.slots, [0; 4], "{name}");
+    }
+}
+
 /// The number of elements in a token of the tests that make their own buffers.
 const ROW: usize = 8;
 
@@ -224,19 +245,60 @@ fn one_call_serves_every_routing(backend: Backend) {
     });
 }
 
-/// Runs `work` on each rank, and returns the error with which each communicator then fails.
-fn failures(
-    backend: Backend,
-    ranks: u32,
-    work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync,
-) -> Vec<String> {
-    let config = config(backend, std::time::Duration::from_secs(20));
-    let mut all = Library::new().communicators(ranks, &config).unwrap();
-    let fail = |own: &mut Communicator| work(own).and_then(|()| own.synchronize()).unwrap_err();
-    std::thread::scope(|scope| {
-        let threads = all.iter_mut().map(|own| scope.spawn(|| fail(own))).collect_vec();
-        threads.into_iter().map(|thread| thread.join().unwrap().to_string()).collect()
+/// Dispatches and combines in split calls. Returns whether each call had left its output incomplete
+/// when it had sent.
+pub fn check_split_calls(
+    communicator: &mut Communicator,
+    names: [&str; 2],
+    tuning: Tuning,
+) -> Result<[bool; 2], Error> {
+    const TOKENS: usize = 9;
+    let (rank, ranks) = (communicator.rank().index(), communicator.ranks());
+    let experts =
+        Experts { count: ranks, choices: 2, capacity: TOKENS as u32, row_for: RowFor::Rank };
+    let choose = |at: usize| ((rank + at / 2 + at % 2) % ranks as usize) as i64;
+    let chosen = filled(communicator, &(0..2 * TOKENS).map(choose).collect_vec())?;
+    let memory = communicator.allocate(DataType::I32, communicator.routing_len(experts)?)?;
+    let routing = communicator.route(experts, chosen.view(), memory.view())?;
+    let tokens = (1..=TOKENS * ROW).map(|at| (100 * rank + at) as f32).collect_vec();
+    let input = filled(communicator, &tokens)?;
+    let rows = filled(communicator, &vec![0.0_f32; ranks as usize * TOKENS * ROW])?;
+    let output = filled(communicator, &[0.0_f32; TOKENS * ROW])?;
+    let arguments = Arguments { row: ROW, named: &[("routing", routing.into())] };
+    let mut run = |name, input: &Buffer, output: &Buffer| {
+        let (call, buffers) = (Call::algorithm(name).tuning(tuning), [input.view(), output.view()]);
+        let early = communicator
+            .run_around(&call, buffers.map(Some), &arguments, || output.view().read::<f32>())?;
+        Ok::<_, Error>(early? != output.view().read::<f32>()?)
+    };
+    let were_incomplete = [run(names[0], &input, &rows)?, run(names[1], &rows, &output)?];
+    assert_eq!(output.view().read::<f32>()?, tokens.iter().map(|it| 2.0 * it).collect_vec());
+    Ok(were_incomplete)
+}
+
+/// Returns a tuning for one tile, and one for several.
+pub fn one_tile_and_several(protocol: Protocol) -> [Tuning; 2] {
+    [None, Some(64)].map(|slice_bytes| {
+        let mut tuning = forcing(protocol);
+        (tuning.blocks, tuning.slice_bytes) = (Some(2), slice_bytes);
+        tuning
     })
+}
+
+fn a_call_can_send_first_and_receive_later(backend: Backend) {
+    on_ranks(&Library::new(), backend, 3, |communicator| {
+        for tuning in protocols(communicator).iter().copied().flat_map(one_tile_and_several) {
+            assert_eq!(
+                check_split_calls(communicator, ["dispatch", "combine"], tuning)?,
+                [true; 2]
+            );
+        }
+        let buffer = filled(communicator, &[0.0_f32])?;
+        let (call, buffers) = (Call::new(hocket::Kind::AllReduce), [Some(buffer.view()); 2]);
+        let refusal = communicator.run_around(&call, buffers, &Arguments::default(), || ());
+        assert!(refusal.unwrap_err().to_string().contains("only a routed collective"));
+        Ok(())
+    });
 }
 
 fn an_expert_that_does_not_exist_fails_all_ranks(backend: Backend) {
@@ -257,19 +319,18 @@ fn an_expert_that_does_not_exist_fails_all_ranks(backend: Backend) {
 
 fn too_many_rows_fail_and_write_nothing_out_of_bounds(backend: Backend) {
     // Each of the 6 tokens chooses expert 1 twice.
-    for (row_for, rows, cause) in [
-        (
-            RowFor::Rank,
-            4,
-            "gives 6 rows to rank 1 or one of its experts, but its call has room for only 4",
-        ),
-        (RowFor::Expert, 6, "gives 12 rows to rank 1"),
+    let too_many = "gives 6 rows to rank 1 or one of its experts, but its call has room for only 4";
+    for (row_for, rows, is_registered, cause) in [
+        (RowFor::Rank, 4, false, too_many),
+        (RowFor::Rank, 4, true, too_many),
+        (RowFor::Expert, 6, false, "gives 12 rows to rank 1"),
     ] {
         let experts = Experts { count: 2, choices: 2, capacity: 3, row_for };
         let messages = failures(backend, 2, |communicator| {
             let chosen = filled(communicator, &[1_i64; 6])?;
             let input = filled(communicator, &[1.0_f32; 3 * ROW])?;
-            let output = filled(communicator, &[7.0_f32; 20 * ROW])?;
+            let [output, _] = buffers(communicator, is_registered, DataType::F32, 20 * ROW)?;
+            output.view().write(&[7.0_f32; 20 * ROW])?;
             let memory =
                 communicator.allocate(DataType::I32, communicator.routing_len(experts)?)?;
             let routing = communicator.route(experts, chosen.view(), memory.view())?;
@@ -379,4 +440,12 @@ fn a_token_crosses_the_network_only_to_the_nodes_that_need_it() {
         let expected = other_nodes.map(|(home, node)| (home, Some((4 * node, 4 * node + 3))));
         assert_eq!(sent.into_iter().sorted().collect_vec(), expected.collect_vec(), "{name}");
     }
+}
+
+#[test]
+fn a_hot_expert_is_simulated_to_be_slower() {
+    let command = "explain dispatch --topology dgx-h100:2 --dtype bf16 --size 64MiB --skew 1";
+    let chosen = &crate::command_line::json(command)["chosen"];
+    let [even, skewed] = ["time_us", "skewed_time_us"].map(|name| chosen[name].as_f64().unwrap());
+    assert!(skewed > even, "{chosen}");
 }

@@ -58,6 +58,7 @@ fn ptx_assembles_without_spills() {
         let spec = spec(name, &Target::new(8), 0, DataType::F32, Operator::Sum);
         specs.push((KernelSpec { is_long: true, ..spec.clone() }, 90));
         specs.push((KernelSpec { has_segments: true, ..spec.clone() }, 90));
+        specs.push((KernelSpec { is_uneven: true, ..spec.clone() }, 90));
         specs.push((KernelSpec { uses_tma: true, ..spec }, 90));
     }
     for (name, nodes) in [("allreduce_direct", 2), ("allreduce_ring", 8), ("alltoall_direct", 2)] {
@@ -86,7 +87,8 @@ fn ptx_assembles_without_spills() {
             KernelSpec::general(),
             KernelSpec::transfers(),
             KernelSpec::probe(),
-            KernelSpec::routing()
+            KernelSpec::routing(),
+            KernelSpec::counts()
         ],
         [80, 90]
     ));

@@ -59,6 +59,7 @@ mod topologies;
 mod transfers;
 mod transposition;
 mod tuning;
+mod uneven;
 mod virtual_machine;
 mod wiring;
 

@@ -11,8 +11,9 @@ use hocket_plan::abi::Ring;
 use hocket_testing::ignore;
 use itertools::{Itertools, iproduct};
 
-use crate::experts::{CASE, Case, check_case};
+use crate::experts::{CASE, Case, check_case, check_split_calls, one_tile_and_several};
 use crate::support::*;
+use crate::uneven::{ALGORITHMS, check_device_counts};
 
 on_both!(
     two_nodes_over_tcp,
@@ -78,7 +79,7 @@ fn everything(config: &Config, forms: &[(Protocol, Option<Direction>)]) {
                 }
             }
         }
-        crate::transfers::exchange_uneven_parts(communicator)
+        crate::uneven::check_host_counts(communicator, 700_001)
     });
 }
 
@@ -134,6 +135,16 @@ fn every_pair_over_verbs(backend: Backend) {
 fn experts_over(backend: Backend, transport: Transport) {
     on_four(&over(backend, transport, Some(2)), |communicator| {
         let case = Case { capacity: 70, row: 256, experts: (2, 2), ..CASE };
+        for tuning in one_tile_and_several(Protocol::Bulk) {
+            check_split_calls(
+                communicator,
+                ["dispatch_hierarchical", "combine_hierarchical"],
+                tuning,
+            )?;
+        }
+        for name in ALGORITHMS {
+            check_device_counts(communicator, (name, Default::default()), (3, 700), 0)?;
+        }
         routed_algorithms().try_for_each(|algorithm| check_case(communicator, &algorithm, case))
     });
 }

@@ -140,3 +140,26 @@ pub fn check(
     assert_eq!(bench.wrong()?, 0, "wrong elements on rank {rank} of {call:?} in {trial:?}");
     Ok(())
 }
+
+pub fn filled<T: hocket::Element>(
+    communicator: &Communicator,
+    data: &[T],
+) -> Result<hocket::Buffer, Error> {
+    let buffer = communicator.allocate(T::TYPE, data.len())?;
+    buffer.view().write(data).map(|()| buffer)
+}
+
+/// Runs `work` on each rank, and returns the error with which each communicator then fails.
+pub fn failures(
+    backend: Backend,
+    ranks: u32,
+    work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync,
+) -> Vec<String> {
+    let config = config(backend, std::time::Duration::from_secs(20));
+    let mut all = Library::new().communicators(ranks, &config).unwrap();
+    let fail = |own: &mut Communicator| work(own).and_then(|()| own.synchronize()).unwrap_err();
+    std::thread::scope(|scope| {
+        let threads = all.iter_mut().map(|own| scope.spawn(|| fail(own))).collect::<Vec<_>>();
+        threads.into_iter().map(|thread| thread.join().unwrap().to_string()).collect()
+    })
+}

@@ -1,16 +1,15 @@
-//! Sends, receives, and the collectives with uneven parts.
+//! Sends and receives.
 
 use std::time::Duration;
 
 use hocket::{
-    Backend, Buffer, Call, Communicator, DataType, Error, Kind, Library, Operation, Operator,
-    Protocol, Rank, Transport, Tuning, View,
+    Backend, Buffer, Call, Communicator, DataType, Kind, Library, Operation, Protocol, Rank,
+    Transport, Tuning, View,
 };
 
 use crate::support::*;
 
 on_both!(
-    uneven_and_empty_parts,
     messages_match_in_order,
     a_group_holds_collectives_and_keeps_its_budget,
     a_collectives_output_can_be_sent_in_its_group,
@@ -18,64 +17,15 @@ on_both!(
     unequal_lengths_are_an_error
 );
 
-fn message(from: u32, to: u32, len: usize) -> impl Iterator<Item = i32> {
+pub fn message(from: u32, to: u32, len: usize) -> impl Iterator<Item = i32> {
     (0..len as i32).map(move |index| index * 7 + 1000 * from as i32 + to as i32)
 }
 
 /// Consecutive parts of a buffer.
-fn parts(buffer: &Buffer, lengths: impl Iterator<Item = usize>) -> Vec<View<'_>> {
+pub fn parts(buffer: &Buffer, lengths: impl Iterator<Item = usize>) -> Vec<View<'_>> {
     let next =
         |start: &mut usize, len| Some(buffer.slice(std::mem::replace(start, *start + len)..*start));
     lengths.scan(0, next).collect()
-}
-
-fn uneven_and_empty_parts(backend: Backend) {
-    for ranks in [1, 3, 10] {
-        on_ranks(&Library::new(), backend, ranks, exchange_uneven_parts);
-    }
-}
-
-pub fn exchange_uneven_parts(communicator: &mut Communicator) -> Result<(), Error> {
-    let length =
-        |from: u32, to: u32| [0, 1, 1024, 700_001, 5001, 0, 64][(3 * from + to) as usize % 7];
-    let ranks = communicator.ranks();
-    let (me, all) = (communicator.rank().0, || 0..ranks);
-    let [from, to] = buffers(communicator, false, DataType::I32, 1 << 21)?;
-    let (inputs, outputs) = (
-        parts(&from, all().map(|peer| length(me, peer))),
-        parts(&to, all().map(|peer| length(peer, me))),
-    );
-    for (peer, input) in all().zip(&inputs) {
-        input.write(&message(me, peer, input.len()).collect::<Vec<_>>())?;
-    }
-    communicator.alltoallv(&inputs, &outputs)?;
-    for (peer, output) in all().zip(&outputs) {
-        assert!(
-            output.read::<i32>()?.into_iter().eq(message(peer, me, output.len())),
-            "{peer} to {me}"
-        );
-    }
-
-    let shares = parts(&to, all().map(|owner| length(1, owner)));
-    let own = shares[me as usize];
-    own.write(&message(me, 0, own.len()).collect::<Vec<_>>())?;
-    communicator.allgatherv(own, &shares)?;
-    for (owner, share) in all().zip(&shares) {
-        assert!(
-            share.read::<i32>()?.into_iter().eq(message(owner, 0, share.len())),
-            "{owner} on {me}"
-        );
-    }
-
-    if ranks <= 3 {
-        communicator.reduce_scatterv(&shares, own, Operator::Sum)?;
-        assert!(
-            own.read::<i32>()?
-                .into_iter()
-                .eq(message(me, 0, own.len()).map(|one| one * ranks as i32))
-        );
-    }
-    Ok(())
 }
 
 fn messages_match_in_order(backend: Backend) {

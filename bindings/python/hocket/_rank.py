@@ -17,11 +17,11 @@ from ._errors import UsageError
 # An array's address, its length, its GPU or else -1, and the name of its type.
 Elements = tuple[int, int, int, str]
 # The array of a routing, its experts, choices and capacity, whether it has a row for each expert,
-# and whether it is weighted.
-Routing = tuple[int, int, int, str, int, int, int, bool, bool]
+# whether it is weighted, and whether the call only sends.
+Routing = tuple[int, int, int, str, int, int, int, bool, bool, bool]
 # What a call gives for a name: a row stride, a scalar, an array, one tensor of a list with its
-# elements in each part, or a routing.
-Given = int | float | Elements | tuple[int, int, int, str, int] | Routing
+# elements in each part, a routing, or counts with their capacity.
+Given = int | float | Elements | tuple[int, int, int, str, int] | Routing | tuple[Elements, int]
 
 AnyRank = TypeVar("AnyRank", bound="Rank")
 

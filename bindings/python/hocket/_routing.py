@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,9 +62,11 @@ class Routing:
         output: Tensor | None = None,
         scales: Tensor | None = None,
         is_weighted: bool = False,
+        only_sends: bool = False,
     ) -> None:
         input = input.contiguous()
-        routing = (*_tensors.elements(self._memory, "routing"), *self.shape, is_weighted)
+        memory = _tensors.elements(self._memory, "routing")
+        routing = (*memory, *self.shape, is_weighted, only_sends)
         names: list[tuple[str, _rank.Given]] = [("routing", routing)]
         if scales is not None:
             names.append(("scales", _tensors.elements(scales, "scales")))
@@ -71,6 +74,20 @@ class Routing:
         target = _NO_ARRAY if output is None else _tensors.elements(output, "output")
         stream, number = _tensors.current_stream(source[2]), self.communicator._number
         _rank.run(number, subject, "sum", 0, source, target, stream, input.shape[-1], names)
+        self.communicator._unreceived = (input, output, scales, self._memory) if only_sends else ()
+
+    def receive_hook(self) -> Callable[[], None]:
+        """Returns a function that completes the latest call, if that has only sent so far."""
+        communicator, tensors = self.communicator, self.communicator._unreceived
+        device = _tensors.elements(self._memory, "routing")[2]
+
+        def receive() -> None:
+            if tensors and communicator._unreceived is tensors:
+                stream = _tensors.current_stream(device)
+                _rank.run(communicator._number, "", "sum", 0, _NO_ARRAY, _NO_ARRAY, stream)
+                communicator._unreceived = ()
+
+        return receive
 
     def _check_tokens(self, tensor: Tensor, name: str) -> None:
         if tensor.dim() != 2 or len(tensor) != self.tokens:
@@ -79,14 +96,21 @@ class Routing:
                 f"and not the shape {tuple(tensor.shape)}"
             )
 
-    def dispatch(self, tokens: Tensor, rows: Tensor, scales: Tensor | None = None) -> Tensor:
+    def dispatch(
+        self, tokens: Tensor, rows: Tensor, scales: Tensor | None = None, only_sends: bool = False
+    ) -> Tensor:
         """Writes the tokens that this rank gets to `rows`. With `scales`, they are quantised."""
         self._check_tokens(tokens, "x")
-        self._run("dispatch" if scales is None else "dispatch_fp8", tokens, rows, scales)
+        subject = "dispatch" if scales is None else "dispatch_fp8"
+        self._run(subject, tokens, rows, scales, only_sends=only_sends)
         return rows
 
     def combine(
-        self, rows: Tensor, weights: Tensor | None = None, out: Tensor | None = None
+        self,
+        rows: Tensor,
+        weights: Tensor | None = None,
+        out: Tensor | None = None,
+        only_sends: bool = False,
     ) -> Tensor:
         """Returns the sum of all ranks' rows for each of this rank's tokens."""
         out = rows.new_empty(self.tokens, rows.shape[-1]) if out is None else out
@@ -94,7 +118,7 @@ class Routing:
         if weights is not None:
             self.weigh(weights)
         subject = "combine_weighted" if self.shape.has_row_for_expert else "combine"
-        self._run(subject, rows, out, is_weighted=weights is not None)
+        self._run(subject, rows, out, is_weighted=weights is not None, only_sends=only_sends)
         return out
 
     def weigh(self, weights: Tensor) -> Tensor:

@@ -103,15 +103,17 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
         *,
         num_experts: int | None = None,
+        out: Tensor | None = None,
     ) -> tuple[Any, ...]:
         """Sends each token once to every rank that has any of its experts.
 
         Returns the rows, their experts, their weights, the number of rows for each of this rank's
         experts, a handle and an event. `num_experts` can replace the results of
-        `get_dispatch_layout`.
+        `get_dispatch_layout`. If `out` is given, the rows are its first ones. Peers write them
+        directly if it is registered.
         """
         if handle is not None:
-            rows = self._dispatch_rows(x, _checked(handle[0], False), handle[1])
+            rows = self._dispatch_rows(x, _checked(handle[0], False), handle[1], out)
             return rows, None, None, None, None, Event()
         if num_experts is None and num_tokens_per_expert is not None:
             num_experts = len(num_tokens_per_expert)
@@ -124,7 +126,7 @@ class Buffer:
             capacity = int(self.communicator.run("allreduce", own, op="max"))
         routing = Routing(self.communicator, topk_idx, num_experts, capacity, False)
         count = num_worst_tokens or self._wait_for_count(routing)
-        rows = self._dispatch_rows(x, routing, count)
+        rows = self._dispatch_rows(x, routing, count, out)
         experts, weights = self._choices_of_rows(routing, count, topk_weights)
         counts = []
         if not num_worst_tokens:
@@ -138,7 +140,16 @@ class Buffer:
         self.communicator.synchronize()
         return count
 
-    def _dispatch_rows(self, x: Tokens, routing: Routing, count: int) -> Tokens:
+    def _dispatch_rows(
+        self, x: Tokens, routing: Routing, count: int, out: Tensor | None
+    ) -> Tokens:
+        if out is not None:
+            if not isinstance(x, Tensor) or _needs_gradient(x, out):
+                raise UsageError("a dispatch with `out` takes one tensor, and has no gradient")
+            if not out.is_contiguous() or out.shape[1:] != x.shape[1:] or len(out) < count:
+                raise UsageError(f"`out` must be contiguous, with at least {count} rows like `x`'s")
+            torch.autograd.graph.increment_version(routing.dispatch(x, out))
+            return out[:count]
         if isinstance(x, Tensor):
             rows: Tensor = Dispatch.apply(x, routing, (count,))
             return rows
@@ -177,12 +188,15 @@ class Buffer:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Event]:
-        """Adds up the rows that the ranks have for each token, and likewise any `topk_weights`."""
+        """Adds up the rows that the ranks have for each token, and likewise any `topk_weights`.
+
+        `x` may have further rows, which are ignored. Peers read it directly if it is registered.
+        """
         routing, count = handle if isinstance(handle, tuple) else (None, 0)
         routing = _checked(routing, False)
 
         def total(rows: Tensor) -> Tensor:
-            if rows.dim() != 2 or len(rows) != count:
+            if rows.dim() != 2 or len(rows) < count:
                 raise UsageError(f"this handle needs {count} rows, not {tuple(rows.shape)}")
             result: Tensor = Combine.apply(rows, None, routing)
             return result
@@ -223,14 +237,15 @@ class Buffer:
         if use_fp8:
             scales = x.new_empty(experts, x.shape[-1] // _BLOCK, room, dtype=torch.float32)
             quantised = x.new_empty(experts, room, x.shape[-1], dtype=torch.float8_e4m3fn)
-            rows = routing.dispatch(x, quantised, scales), scales.mT
+            rows = routing.dispatch(x, quantised, scales, return_recv_hook), scales.mT
         elif _needs_gradient(x):
             rows = Dispatch.apply(x, routing, (experts, room))
         else:
-            rows = routing.dispatch(x, x.new_empty(experts, room, x.shape[-1]))
+            rows = x.new_empty(experts, room, x.shape[-1])
+            routing.dispatch(x, rows, only_sends=return_recv_hook)
         if cumulative_local_expert_recv_stats is not None:
             cumulative_local_expert_recv_stats += routing.counts()
-        hook = Event().current_stream_wait if return_recv_hook else None
+        hook = routing.receive_hook() if return_recv_hook else None
         return rows, routing.counts(), routing, Event(), hook
 
     @torch.compiler.disable
@@ -255,9 +270,9 @@ class Buffer:
         _refuse(use_logfmt=use_logfmt, zero_copy=zero_copy)
         routing = _checked(handle, True)
         if not _needs_gradient(x, topk_weights):
-            tokens = routing.combine(x, topk_weights, out)
+            tokens = routing.combine(x, topk_weights, out, return_recv_hook)
         elif out is None:
             tokens = Combine.apply(x, topk_weights, routing)
         else:
             raise UsageError("a call with `out` has no gradient: leave it out, or use no_grad")
-        return tokens, Event(), Event().current_stream_wait if return_recv_hook else None
+        return tokens, Event(), routing.receive_hook() if return_recv_hook else None

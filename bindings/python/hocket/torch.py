@@ -57,6 +57,8 @@ class Communicator(_rank.Rank):
         super().__init__(id, rank, ranks, str(self.device), settings)
         # The shape of an output depends on the ranks, so a cached graph must depend on them too.
         self._name = f"{self._number} rank {rank} of {ranks}"
+        # The tensors of a call that has sent its data, and has yet to receive.
+        self._unreceived: tuple[Tensor | None, ...] = ()
 
     def run(
         self,
@@ -102,6 +104,43 @@ class Communicator(_rank.Rank):
         """
         subject = _rank.subject_of(algorithm)
         return _signatures.call(self._name, subject, op, {"input": input, **named})
+
+    @torch.compiler.disable
+    def run_uneven(
+        self,
+        algorithm: Algorithm | str,
+        input: Tensor,
+        counts: Tensor,
+        capacity: int,
+        out: Tensor | None = None,
+        *,
+        op: str = "sum",
+    ) -> tuple[Tensor, Tensor]:
+        """Runs an alltoall, an allgather or a reduce-scatter whose parts have different lengths.
+
+        `counts` has the number of rows in each part of the input, and is read on the device. No rank
+        may give a count above `capacity`. Returns the output, which starts with the parts that have
+        arrived, and their numbers of rows. No gradient flows through the call.
+        """
+        subject, shape = _rank.subject_of(algorithm), input.shape[1:]
+        if input.requires_grad and torch.is_grad_enabled():
+            raise UsageError("a call with counts has no gradient: detach the input, or use no_grad")
+        if capacity < 0:
+            raise UsageError(f"the capacity cannot be {capacity}")
+        parts = _rank.layout(self._number, subject, 0).output_parts
+        out = input.new_empty(parts * capacity, *shape) if out is None else out
+        if not (input.is_contiguous() and out.is_contiguous()) or out.shape[1:] != shape:
+            raise UsageError("the input and the output must be contiguous, and have equal rows")
+        counts, received = counts.contiguous(), counts.new_empty(parts)
+        names: list[tuple[str, _rank.Given]] = [
+            ("counts", (_tensors.elements(counts, "counts"), capacity)),
+            ("received", _tensors.elements(received, "counts")),
+        ]
+        source, target = _tensors.elements(input, "input"), _tensors.elements(out, "output")
+        stream = _tensors.current_stream(source[2])
+        _rank.run(self._number, subject, op, 0, source, target, stream, shape.numel(), names)
+        torch.autograd.graph.increment_version(out)
+        return out, received
 
     def allreduce_residual_rmsnorm(
         self, input_tensor: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6

@@ -26,7 +26,8 @@ enum Value {
     Scalar(f32),
     Elements(u64, usize, i32, String),
     Tensor(u64, usize, i32, String, usize),
-    Routing(u64, usize, i32, String, u32, u32, u32, bool, bool),
+    Routing(u64, usize, i32, String, u32, u32, u32, bool, bool, bool),
+    Counts((u64, usize, i32, String), usize),
 }
 
 fn array((address, len, device, data_type): Elements) -> Array {
@@ -49,10 +50,15 @@ fn named((name, value): &(String, Value)) -> Named<'_> {
             capacity,
             each,
             weighted,
+            sends,
         ) => {
-            let (has_row_for_expert, is_weighted) = (each, weighted);
-            let routed = Routed { experts, choices, capacity, has_row_for_expert, is_weighted };
+            let (has_row_for_expert, is_weighted, only_sends) = (each, weighted, sends);
+            let routed =
+                Routed { experts, choices, capacity, has_row_for_expert, is_weighted, only_sends };
             Given::Routing(array((address, len, device, of)), routed)
+        }
+        Value::Counts((address, len, device, ref of), capacity) => {
+            Given::Counts(array((address, len, device, of)), capacity)
         }
         Value::Scalar(number) => Given::Scalar(number),
         Value::Elements(address, len, device, ref of) => {

@@ -57,6 +57,10 @@ def a_row_for_each_rank_matches_pytorch(buffer):
     assert len(padded) == worst and torch.equal(padded[: len(rows)], rows) and counts == []
     assert torch.equal(own[: len(rows)], local) and own[len(rows) :].eq(-1).all()
 
+    window = buffer.communicator.empty((worst, HIDDEN), x.dtype)
+    assert torch.equal(buffer.dispatch(x, handle, out=window)[0], rows)
+    torch.testing.assert_close(buffer.combine(window, handle)[0], x * in_rank.sum(1, keepdim=True))
+
 
 def a_row_for_each_expert_matches_pytorch(buffer):
     all = batch(buffer, 2)
@@ -78,6 +82,45 @@ def a_row_for_each_expert_matches_pytorch(buffer):
     total, *_ = buffer.low_latency_combine(rows, choices, weights, handle)
     factors = (weights * 2.0**choices * (choices >= 0)).sum(1, keepdim=True)
     torch.testing.assert_close(total, (x * factors).to(x.dtype))
+
+
+def hooks_do_the_receiving(buffer):
+    (x, choices, weights), experts = batch(buffer, 5)[buffer.rank], buffer.group_size * OWN
+    arguments = dict(use_fp8=False, return_recv_hook=True)
+    expected = (x * (weights * (choices >= 0)).sum(1, keepdim=True)).to(x.dtype)
+    for is_hook_late in (False, True):
+        rows, _, handle, _, first = buffer.low_latency_dispatch(
+            x, choices, CAPACITY, experts, **arguments
+        )
+        if not is_hook_late:
+            first()
+        out = torch.full_like(x, 9)
+        *_, second = buffer.low_latency_combine(
+            rows, choices, weights, handle, return_recv_hook=True, out=out
+        )
+        first()
+        assert out.eq(9).all()
+        second()
+        torch.testing.assert_close(out, expected)
+
+
+def counts_on_the_device_match_pytorch(communicator):
+    rank, ranks, device = communicator.rank, communicator.ranks, communicator.device
+    counts = torch.randint(6, (ranks, ranks), generator=torch.Generator().manual_seed(6))
+    inputs = [torch.arange(6 * ranks * 5.0).view(-1, 5) + 1000 * it for it in range(ranks)]
+    parts = [it[: own.sum()].split(own.tolist()) for it, own in zip(inputs, counts)]
+    start = counts[0, :rank].sum()
+    total = sum(inputs)[start : start + counts[0, rank]]
+    for name, own, due in [
+        ("alltoall", counts[rank], [it[rank] for it in parts]),
+        ("allgather_ring", counts[rank, :1], [it[0] for it in parts]),
+        ("reduce_scatter", counts[0], [total]),
+    ]:
+        out, received = communicator.run_uneven(name, inputs[rank].to(device), own.to(device), 5)
+        assert received.tolist() == [len(it) for it in due]
+        assert torch.equal(out[: received.sum()].cpu(), torch.cat(due))
+    with pytest.raises(hocket.UsageError, match="only alltoall, allgather and reduce_scatter"):
+        communicator.run_uneven("allreduce", out, received, 5)
 
 
 def bad_arguments_are_exceptions(buffer):
@@ -181,6 +224,8 @@ if __name__ == "__main__":
         buffer = hocket.experts.Buffer(communicator)
         a_row_for_each_rank_matches_pytorch(buffer)
         a_row_for_each_expert_matches_pytorch(buffer)
+        hooks_do_the_receiving(buffer)
+        counts_on_the_device_match_pytorch(communicator)
         bad_arguments_are_exceptions(buffer)
         a_model_trains_as_one_process_does(buffer)
         if communicator.device.type == "cuda":

@@ -1,6 +1,6 @@
 //! The routing of a trial, which is made on the host.
 
-use hocket_plan::abi::{CHOICE_GROUP, RoutingLayout};
+use hocket_plan::abi::{CHOICE_GROUP, RoutingLayout, TOKENS_IN_WORD};
 use hocket_plan::{Experts, Rank, RowFor};
 
 use super::numbers::hash;
@@ -149,6 +149,18 @@ impl Choices {
         for Row { row, home, token, choice } in self.rows(rank) {
             words[layout.rows.start + number(home, token) * width + choice] = row as u32 + 1;
             words[layout.counts.start + row / room] += 1;
+        }
+        let in_word = TOKENS_IN_WORD as usize;
+        let of_peers = words[layout.peer_rows.clone()].chunks_mut(room.div_ceil(in_word).max(1));
+        for (own, peer) in of_peers.zip((0..).map(Rank)) {
+            for Row { home, token, .. } in self.rows(peer) {
+                own[number(home, token) / in_word] |= 1 << (number(home, token) % in_word);
+            }
+            own.iter_mut().fold(0, |earlier, word| {
+                let rows = word.count_ones();
+                *word |= earlier << in_word;
+                earlier + rows
+            });
         }
         words
     }

@@ -124,9 +124,21 @@ impl<'a> RankTrial<'a> {
         if self.typed.row == 0 { SPAN_ELEMENTS as usize } else { self.typed.row }
     }
 
+    /// Everything starts where it does on a rank with all its tokens, as operands in a window must.
     fn extents(&self) -> Extents {
+        let mut extents = self.extents_for(self.trial.count);
+        if let Some(choices) = &self.choices {
+            let own = self.extents_for(choices.tokens(self.rank) * self.width());
+            for (extent, own) in extents.operands.iter_mut().zip(own.operands) {
+                *extent = Extent { start: extent.start, ..own };
+            }
+        }
+        extents
+    }
+
+    /// `own` is the number of elements in a part of each operand that is not routed.
+    fn extents_for(&self, own: usize) -> Extents {
         let (Self { trial, signature, choices, .. }, row) = (self, self.width());
-        let own = choices.as_ref().map_or(trial.count, |it| it.tokens(self.rank) * row);
         let routed = choices.as_ref().map_or(0, |it| it.layout.most_rows() * row);
         let mut end = 0;
         let mut add = |data_type: DataType, parts: usize, layout: Layout, count: usize| {
@@ -170,7 +182,7 @@ impl<'a> RankTrial<'a> {
         self.signature.outputs.iter().any(|it| it.element == Element::ScaledFp8)
     }
 
-    /// The number of bytes that the rank's buffer needs. No rank needs more than the first.
+    /// The number of bytes that the rank's buffer needs.
     pub fn bytes(&self) -> usize {
         (self.extents().end + GUARD).next_multiple_of(8)
     }

@@ -13,6 +13,7 @@ use super::failure;
 use super::parameters::work;
 use super::spill::Spillable;
 use super::sync_words::{post, progress};
+use super::uneven::CountTable;
 use super::variant::Variant;
 use crate::backend::Order;
 use crate::ir::Val;
@@ -36,6 +37,8 @@ pub struct CallState<'k, 'a> {
     /// The clock at the start of this call.
     clock: Spillable<'a>,
     half: Spillable<'a>,
+    /// The number of tiles, unless that is a parameter.
+    tiles: Option<Spillable<'a>>,
 }
 
 impl<'k, 'a> CallState<'k, 'a> {
@@ -69,6 +72,7 @@ impl<'k, 'a> CallState<'k, 'a> {
             spilled_history: spill(history),
             clock: spill_if_looped(clock),
             half: spill_if_looped(number.narrow() & 1),
+            tiles: CountTable::of(block, variant).map(|table| spill(table.tiles())),
         }
     }
 
@@ -77,7 +81,7 @@ impl<'k, 'a> CallState<'k, 'a> {
     pub fn save(&self) {
         let block = self.block;
         let [number, history] = [self.spilled_number, self.spilled_history].map(Spillable::get);
-        let clock = self.clock_at(work!(block, tiles));
+        let clock = self.clock_at(self.tiles());
         let previous_clock = self.clock_at(block.ir.u32(0));
         let history = history.wide();
         let absent = block.index().is(0).select(work!(block, states) - work!(block, blocks), 0);
@@ -108,6 +112,10 @@ impl<'k, 'a> CallState<'k, 'a> {
         self.half.get()
     }
 
+    pub fn tiles(&self) -> Val<'a> {
+        self.tiles.map_or_else(|| work!(self.block, tiles), Spillable::get)
+    }
+
     /// The clock at the start of `tile`.
     pub fn clock_at(&self, tile: Val<'a>) -> Val<'a> {
         self.clock.get() + tile.wide() * work!(self.block, steps).wide()
@@ -117,7 +125,7 @@ impl<'k, 'a> CallState<'k, 'a> {
     /// in the previous call.
     pub fn is_in_new_era(&self) -> Val<'a> {
         let era = |clock: Val<'a>| clock / Workspace::ERA_TICKS;
-        era(self.previous_clock).is_not(era(self.clock_at(work!(self.block, tiles))))
+        era(self.previous_clock).is_not(era(self.clock_at(self.tiles())))
     }
 
     /// This rank's post for this call. Use it only in the prologue, as it occupies registers.

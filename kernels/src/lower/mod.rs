@@ -1,10 +1,10 @@
 //! Turns a kernel's specification into LLVM IR. The same code serves every backend.
 //!
-//! There are four kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
+//! There are five kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
 //! either specialised or general. `transfers` emits one that runs sends and receives, `probe` one
-//! that tries the links at set-up, and `routing` one that routes tokens to experts. They are put
-//! together from the parts below. A part keeps its state private, and is given the other parts that
-//! it needs.
+//! that tries the links at set-up, `routing` one that routes tokens to experts, and `uneven` one that
+//! checks the counts of an uneven call. They are put together from the parts below. A part keeps its
+//! state private, and is given the other parts that it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |
@@ -19,6 +19,9 @@
 //! | `moves`, `multicast` | Moving data |
 //! | `formulas` | Moving data to which a formula is applied, or which is not dense |
 //! | `routing` | Finding the tokens that a place of a routed program holds |
+//! | `split` | Sending and receiving in separate launches |
+//! | `uneven` | Finding the slice of a place in an uneven call |
+//! | `scan` | Combining a number from each thread |
 //! | `arithmetic` | Reducing data |
 //! | `network`, `ring` | Reaching peers in other domains through the proxy |
 //! | `timer` | Recording when each stage ran |
@@ -49,13 +52,16 @@ mod prologue;
 mod resolve;
 mod ring;
 mod routing;
+mod scan;
 mod schedule;
 mod segments;
 mod spill;
+mod split;
 mod sync_words;
 mod table;
 mod timer;
 mod transfers;
+mod uneven;
 mod variant;
 mod wait;
 mod workspace;
@@ -99,6 +105,7 @@ fn emit<'a>(ir: &Ir<'a>, backend: &dyn Backend<'a>, spec: &KernelSpec, is_aligne
         KernelKind::Transfers => transfers::emit(block, variant),
         KernelKind::Probe => probe::emit(block),
         KernelKind::Routing => routing::emit(block, variant),
+        KernelKind::Counts => uneven::emit(block),
     }
     backend.finish();
 }

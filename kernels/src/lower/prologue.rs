@@ -15,7 +15,7 @@
 //! call, the rank finds out in its next prologue, so no later call succeeds.
 
 use hocket_plan::Area;
-use hocket_plan::abi::{Failure, Request, Ring, Workspace, flags};
+use hocket_plan::abi::{Failure, Request, Ring, Stages, Workspace, flags};
 
 use super::block::ThreadBlock;
 use super::call_state::CallState;
@@ -23,6 +23,7 @@ use super::failure::WaitReport;
 use super::network::Network;
 use super::parameters::work;
 use super::ring::ProxyRing;
+use super::split::Split;
 use super::sync_words::histories_differ;
 use super::table::{LaneTable, Peer};
 use super::timer::StageTimer;
@@ -77,15 +78,31 @@ impl<'k, 'a> Prologue<'k, 'a> {
         }
     }
 
-    pub fn emit(&self, timer: &StageTimer<'_, 'a>) {
-        let (ir, backend, call) = (self.block.ir, self.block.backend, self.call);
-        let previous_progress = call.previous_progress();
+    /// The second launch of a split call skips the prologue, and sets `tile` instead.
+    pub fn emit(&self, timer: &StageTimer<'_, 'a>, split: Split<'_, 'a>, tile: Var<'a>) {
+        let (ir, backend) = (self.block.ir, self.block.backend);
+        let previous_progress = self.call.previous_progress();
         // Loading the peer's progress word now overlaps that load with those of the block's state,
         // which saves a round trip to memory.
         let prefetched = self.table.preloaded_peer().filter(|_| !backend.is_resumable());
         let prefetched = prefetched.map(|peer| self.load_progress(peer));
 
         backend.checkpoint();
+        let is_resumed = split.runs(Stages::Receiving);
+        ir.when(is_resumed, || {
+            tile.set(split.first_tile());
+            self.network.when_present(|| self.ring.reopen(self.waiter));
+        });
+        ir.when(!is_resumed, || self.synchronise(timer, previous_progress, prefetched));
+    }
+
+    fn synchronise(
+        &self,
+        timer: &StageTimer<'_, 'a>,
+        previous_progress: Val<'a>,
+        prefetched: Option<Val<'a>>,
+    ) {
+        let (ir, backend, call) = (self.block.ir, self.block.backend, self.call);
         timer.record_ready(ir.u32(0));
         self.network.when_present(|| self.ring.open());
         self.clear_stale_flags();

@@ -17,6 +17,7 @@ use super::parameters::{self, typed_work, work, work_element};
 use super::routing::{SliceTokens, count_ones, own_columns};
 use super::segments::{Buffers, Segments};
 use super::table::LaneTable;
+use super::uneven::CountTable;
 use super::variant::Variant;
 use super::workspace::{self, Staging};
 use crate::ir::Val;
@@ -83,10 +84,8 @@ impl<'k, 'a> Resolver<'k, 'a> {
             (index, piece) = (index & ((1 << shift) - 1), piece & ((1 << shift) - 1));
             (Some(operand).filter(|_| !typing.operands.is_empty()), element)
         });
-        let tokens = self.variant.is_routed().then(|| {
-            let kinds = [EntryKind::Counter, EntryKind::Scratch].map(|it| kind.below(it as u64));
-            SliceTokens::find(block, [index, piece], kinds.into(), (tile, slice))
-        });
+        let tokens = (self.variant.is_routed())
+            .then(|| SliceTokens::find(block, self.variant, [kind, index, piece], (tile, slice)));
         index = tokens.as_ref().map_or(index, |tokens| tokens.index);
         let slice_bytes = work!(block, slice_bytes).wide();
         let position = tile.wide() * work!(block, slices).wide() + slice.wide();
@@ -129,10 +128,16 @@ impl<'k, 'a> Resolver<'k, 'a> {
                     parameters::operand(block, operand);
                 match &tokens {
                     // The routing has the rows of a routed operand, so it gets a token's number.
-                    Some(tokens) => tokens.has_all.select(
-                        address + tokens.first.wide() * granule_stride + column * element_stride,
-                        tokens.first_of_all.wide(),
-                    ),
+                    Some(tokens) => {
+                        let own = address
+                            + tokens.first.wide() * granule_stride
+                            + column * element_stride;
+                        let own = tokens.has_all.select(own, tokens.first_of_all.wide());
+                        tokens.registered_row.map_or(own, |(is_registered, row)| {
+                            let start = address + distance.signed_wide() * stride;
+                            is_registered.select(start + row.wide() * granule_stride, own)
+                        })
+                    }
                     None => {
                         let granules = piece.wide() * typed_work!(block, chunk_granules)
                             + group * typed_work!(block, slice_granules).wide();
@@ -143,6 +148,10 @@ impl<'k, 'a> Resolver<'k, 'a> {
             }
             _ => base + distance.signed_wide() * stride + in_buffer,
         };
+        let [callers, length] = CountTable::of(block, self.variant)
+            .map_or([callers, length], |it| {
+                it.slice([kind, index, piece], (position, self.call.tiles()), [callers, length])
+            });
 
         // The offset if the place is in a staging area of the workspace.
         let depth = work!(block, depth);
@@ -217,7 +226,7 @@ impl<'k, 'a> Resolver<'k, 'a> {
     fn counter(&self, entry: Val<'a>, kind: Val<'a>, tile: Val<'a>) -> Resolved<'a> {
         let (block, call) = (self.block, self.call);
         let [tag, distance, rank, step] = [0, 1, 2, 3].map(|word| entry.lane(word));
-        let (depth, tiles) = (work!(block, depth), work!(block, tiles));
+        let (depth, tiles) = (work!(block, depth), call.tiles());
         let is_agreement = kind.is(EntryKind::Agree as u64);
         let signalling_block =
             (tag >> u64::from(flags::LANE_SHIFT)) * work!(block, slices) + self.table.slice();

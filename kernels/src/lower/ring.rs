@@ -47,12 +47,30 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
         self.posted.get()
     }
 
-    /// Finds the first free slot. Every launch leaves its ring empty, so at this point all posted
+    /// Finds the first free slot. Every call leaves its ring empty, so at this point all posted
     /// requests have been retired.
     pub fn open(&self) {
         self.posted.set(self.retired());
         // No thread may post until all have read the count, or they could read different counts.
         self.block.backend.barrier();
+    }
+
+    /// Does the same as [`Self::open`] in the second launch of a split call, which first has to wait
+    /// for the requests of the first.
+    pub fn reopen(&self, waiter: &Waiter<'_, 'a>) {
+        self.await_retired(waiter, |retired| {
+            let stamp = self.slot(retired) + offset_of!(Descriptor, stamp) as u64;
+            let number = self.block.atomics().load_word(stamp, Order::Relaxed) >> 32;
+            number.narrow().is_not(retired + 1)
+        });
+        self.block.backend.barrier();
+        self.open();
+    }
+
+    /// The address of the descriptor with this number, counted from zero.
+    fn slot(&self, number: Val<'a>) -> Val<'a> {
+        let slot = (number & u64::from(Ring::SLOTS - 1)).wide();
+        self.address() + Ring::DESCRIPTORS + slot * size_of::<Descriptor>() as u64
     }
 
     /// Fills the free slot number `index` with a descriptor. The fence before the descriptor's last
@@ -64,8 +82,7 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
         [local, remote, extent]: [Val<'a>; 3],
     ) {
         let (atomics, number) = (self.block.atomics(), self.posted.get() + index);
-        let slot = (number & u64::from(Ring::SLOTS - 1)).wide();
-        let start = self.address() + Ring::DESCRIPTORS + slot * size_of::<Descriptor>() as u64;
+        let start = self.slot(number);
         let store = |offset: usize, word| atomics.store_word(start + offset as u64, word);
         store(offset_of!(Descriptor, local), local);
         store(offset_of!(Descriptor, remote), remote);

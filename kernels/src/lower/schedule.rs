@@ -21,7 +21,7 @@
 use std::collections::BTreeSet;
 
 use hocket_plan::Operator;
-use hocket_plan::abi::{Entry, MoveShape, PAGE_ENTRIES, Request, Stage, Walk, flags};
+use hocket_plan::abi::{Entry, MoveShape, PAGE_ENTRIES, Request, Stage, Stages, Walk, flags};
 
 use super::arithmetic::load_factor;
 use super::block::ThreadBlock;
@@ -35,8 +35,10 @@ use super::resolve::Resolver;
 use super::ring::ProxyRing;
 use super::routing;
 use super::segments::Segments;
+use super::split::Split;
 use super::table::{EntryRange, LaneTable};
 use super::timer::StageTimer;
+use super::uneven::CountTable;
 use super::variant::Variant;
 use super::wait::{Scope, Waiter};
 use crate::backend::Order;
@@ -61,12 +63,16 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     let waiter = Waiter::for_schedule(block, network, &table, &call);
     let ring = ProxyRing::new(block, posted);
     let timer = StageTimer::new(block, variant, table.slice(), timed_stages);
-    Prologue::new(block, variant, &table, &call, &waiter, &ring, entry).emit(&timer);
+    let split = Split::new(block, variant);
+    Prologue::new(block, variant, &table, &call, &waiter, &ring, entry).emit(&timer, split, tile);
     if variant.is_routed() {
         routing::check_room(block, &waiter);
     }
+    CountTable::of(block, variant).inspect(|table| table.report_failure(&waiter));
     let kernel = Kernel {
         block,
+        call: &call,
+        split,
         network,
         resolver: Resolver::new(block, variant, &table, &call),
         mover: Mover::for_schedule(block, variant, &waiter, &call, factor),
@@ -78,13 +84,15 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
         page,
         entry,
     };
-    kernel.run_tiles(variant, &call, table.slice());
-    call.save();
+    kernel.run_tiles(variant, table.slice());
+    ir.when(!split.runs(Stages::Sending), || call.save());
 }
 
 /// Emits the loops over tiles, pages and stages.
 struct Kernel<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
+    call: &'k CallState<'k, 'a>,
+    split: Split<'k, 'a>,
     network: Network<'k, 'a>,
     resolver: Resolver<'k, 'a>,
     mover: Mover<'k, 'a>,
@@ -109,8 +117,8 @@ struct Position<'a> {
 }
 
 impl<'a> Kernel<'_, 'a> {
-    fn run_tiles(&self, variant: Variant, call: &CallState<'_, 'a>, slice: Val<'a>) {
-        let segments = Segments { block: self.block, variant };
+    fn run_tiles(&self, variant: Variant, slice: Val<'a>) {
+        let (call, segments) = (self.call, Segments { block: self.block, variant });
         self.block.ir.repeat(|| {
             let position = || self.tile.get() * work!(self.block, slices) + slice;
             segments.await_earlier((call, self.waiter), position, self.body.first);
@@ -121,10 +129,13 @@ impl<'a> Kernel<'_, 'a> {
             self.tile.set(self.tile.get() + 1);
             if self.network.is_supported() {
                 self.block.backend.checkpoint();
-                self.network.when_present(|| self.ring.flush(self.waiter));
+                let is_due = !self.split.leaves_requests(self.tile.get());
+                self.block
+                    .ir
+                    .when(is_due, || self.network.when_present(|| self.ring.flush(self.waiter)));
             }
             segments.announce(call, self.tile.get());
-            self.tile.get().below(work!(self.block, tiles))
+            self.tile.get().below(call.tiles())
         });
     }
 
@@ -138,8 +149,13 @@ impl<'a> Kernel<'_, 'a> {
         let (ir, tile, count) = (self.block.ir, || self.tile.get(), self.body.count);
         let ahead = stage_to_load_after(stages).filter(|_| is_long);
         let start_of = |tile: Val<'a>| if ahead.is_some() { (tile & 1) * count } else { ir.u32(0) };
-        let load_page = || self.resolver.load_page(tile(), ir.u32(0), count);
-        ir.when(if ahead.is_some() { tile().is(0) } else { ir.bool(true) }, load_page);
+        match ahead {
+            Some(_) => ir.when(tile().is(self.split.first_tile()), || {
+                self.resolver.load_ahead(tile(), start_of(tile()));
+                self.block.backend.barrier();
+            }),
+            None => self.resolver.load_page(tile(), ir.u32(0), count),
+        }
         let mut entry = start_of(tile());
         for (position, stage) in stages.iter().enumerate() {
             self.block.backend.checkpoint();
@@ -148,7 +164,8 @@ impl<'a> Kernel<'_, 'a> {
             let at = Position { tile: tile(), page: ir.u32(0) - start_of(tile()), entry };
             entry = self.stage(header, &stage.shape.into_iter().collect(), at);
             if ahead == Some(position) {
-                self.resolver.load_ahead(tile() + 1, start_of(tile() + 1));
+                let load = || self.resolver.load_ahead(tile() + 1, start_of(tile() + 1));
+                ir.when(self.split.has_stage(header[0], tile()), load);
             }
         }
         if ahead.is_some() {
@@ -185,8 +202,18 @@ impl<'a> Kernel<'_, 'a> {
         shapes: &BTreeSet<MoveShape>,
         at: Position<'a>,
     ) -> Val<'a> {
+        let [tag, counters, moves, places] = header;
+        let places = moves * ((places & 0xffff) + (places >> 16));
+        self.block
+            .ir
+            .when(self.split.has_stage(tag, at.tile), || self.run_stage(header, shapes, at));
+        at.entry + 1 + (counters & 0xffff) + places + (counters >> 16)
+    }
+
+    fn run_stage(&self, header: [Val<'a>; 4], shapes: &BTreeSet<MoveShape>, at: Position<'a>) {
         let (block, ir, network) = (self.block, self.block.ir, self.network);
         let [tag, counters, moves, places] = header;
+        let tag = if self.split.is_possible { tag & u64::from(!flags::RECEIVES) } else { tag };
         let (waits, signals) = (counters & 0xffff, counters >> 16);
         let (first_wait, page_start) = (at.entry + 1, self.body.first + at.page);
         let (sources, destinations) = (places & 0xffff, places >> 16);
@@ -205,7 +232,7 @@ impl<'a> Kernel<'_, 'a> {
 
         // The last tiles give no credits. If the stage has no other signals, it skips the barrier.
         let is_needless = tag.has(flags::ONLY_CREDITS)
-            & (at.tile + work!(block, depth)).at_least(work!(block, tiles));
+            & (at.tile + work!(block, depth)).at_least(self.call.tiles());
         ir.when(signals.is_not(0), || {
             ir.when(!is_needless, || {
                 block.backend.barrier();
@@ -213,7 +240,6 @@ impl<'a> Kernel<'_, 'a> {
             });
         });
         self.timer.record_done(page_start + at.entry);
-        first_signal + signals
     }
 
     /// Waits for the `count` words whose entries start at index `first` of the page.

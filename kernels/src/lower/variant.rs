@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use hocket_plan::abi::{Format, KernelKind, KernelShape, KernelSpec, MoveShape};
-use hocket_plan::{DataType, Operator};
+use hocket_plan::{DataType, Operator, Registered};
 
 /// The specification of a kernel, and which of its entry points is being emitted.
 #[derive(Clone, Copy)]
@@ -60,6 +60,11 @@ impl<'k> Variant<'k> {
 
     pub fn is_routed(self) -> bool {
         self.spec.shape.is_routed()
+    }
+
+    /// The routed operands that peers address.
+    pub fn registered_routed(self) -> Registered {
+        self.spec.shape.typing().map_or(Registered::NEITHER, |typing| typing.registered)
     }
 
     pub fn move_shapes(self) -> BTreeSet<MoveShape> {

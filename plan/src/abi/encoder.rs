@@ -16,6 +16,7 @@ use super::ring::Ring;
 use super::routing::RoutedEntry;
 use super::shape::{Fan, MoveShape, Stage, Typing};
 use super::typing::{own_source, plain_routine};
+use super::uneven::UnevenEntry;
 use crate::{
     Area, Element, Function, Lane, LaneId, MAX_AVERAGED_TERMS, Move, Origin, OriginId, Place,
     Presence, Rank, Schedule, Signal, SignalKind, Step, StepId, StepPresence, Wait,
@@ -39,9 +40,16 @@ pub struct TooWide {
 pub type EntrySource = (Option<Rank>, Option<LineSetId>);
 type Row = (Entry, EntrySource);
 type StageRows = (Stage, Vec<Row>);
-/// A move, with the number of inputs that have been reduced into each source. That list is empty
-/// for a copy.
-type Counted<'a> = (&'a Move, &'a [u32]);
+
+/// A move, with what the verifier has found out about it.
+#[derive(Clone, Copy)]
+struct Annotated<'a> {
+    one: &'a Move,
+    /// The number of inputs that have been reduced into each source. A copy has none.
+    terms: &'a [u32],
+    /// In an uneven program, the [detail](UnevenEntry) of each of the move's places.
+    uneven_detail: Option<u32>,
+}
 
 pub struct LaneEncoder<'a> {
     schedule: &'a Schedule,
@@ -53,6 +61,8 @@ pub struct LaneEncoder<'a> {
     pub terms: &'a [u32],
     /// Likewise, the rest of the part's presence. It is empty until the caller sets it.
     pub presence: &'a [Presence],
+    /// Likewise, the chunk that each of the lane's moves carries, if the program is uneven.
+    pub carried: &'a [Place],
     step_presence: StepPresence,
     lines: &'a mut LineSets,
     typing: Option<&'a mut Typing>,
@@ -67,6 +77,8 @@ pub struct LaneEncoder<'a> {
     posted: u32,
     /// The number of reductions along rows in the moves so far.
     row_reductions: u32,
+    /// Whether the lane has needed anything from another lane in this tile.
+    has_received: bool,
 }
 
 /// Returns the last stage if there is one and `can_share` is true. Otherwise it adds a new stage.
@@ -95,6 +107,7 @@ impl<'a> LaneEncoder<'a> {
             senders,
             terms,
             presence: &[],
+            carried: &[],
             step_presence: StepPresence::default(),
             lines,
             typing,
@@ -105,6 +118,7 @@ impl<'a> LaneEncoder<'a> {
             is_in_flight: false,
             posted: 0,
             row_reductions: 0,
+            has_received: false,
         }
     }
 
@@ -112,6 +126,7 @@ impl<'a> LaneEncoder<'a> {
         for (index, step) in lane.steps.iter().enumerate() {
             self.step(StepId::at(index), step)?;
         }
+        self.has_received = true;
         let last = lane.steps.iter().flat_map(|step| &step.moves).last();
         let origin = last.and_then(|one| self.lines.add(one.origins()));
         let closing = lane.closing.iter().map(|wait| self.wait(wait, flags::LAST_TILE, origin));
@@ -139,6 +154,9 @@ impl<'a> LaneEncoder<'a> {
     fn step(&mut self, id: StepId, step: &Step) -> Result<(), TooWide> {
         let origin = self.lines.add(step.moves.iter().flat_map(Move::origins));
         self.step_presence = StepPresence::take(step, &mut self.presence);
+        let mut sources = step.moves.iter().flat_map(|one| &one.from);
+        self.has_received |=
+            step.waits.iter().any(|wait| !wait.credit) || sources.any(|it| it.area.is_flagged());
         let mut stages: Vec<StageRows> = Vec::new();
         for waits in step.waits.chunks(MAX_COUNTERS) {
             let rows = waits.iter().map(|wait| self.wait(wait, 0, origin)).collect();
@@ -150,11 +168,14 @@ impl<'a> LaneEncoder<'a> {
         }
 
         let (schedule, me) = (self.schedule, self.local_ranks.me);
-        let counted = step.moves.iter().map(|one| {
-            (one, self.terms.split_off(..one.reduced_sources()).expect("the part is complete"))
+        let annotated = step.moves.iter().map(|one| Annotated {
+            one,
+            terms: self.terms.split_off(..one.reduced_sources()).expect("the part is complete"),
+            uneven_detail: (self.carried.split_off_first())
+                .map(|&carried| UnevenEntry::detail(schedule, carried, one.piece)),
         });
         let (far, near): (Vec<_>, Vec<_>) =
-            counted.partition(|(one, _)| schedule.crosses_network(me, one));
+            annotated.partition(|it| schedule.crosses_network(me, it.one));
         let batches = self.posts(&far).into_iter().chain(self.batches(near)?);
         for (index, (moves, mut rows)) in batches.enumerate() {
             let (stage, own) = open(&mut stages, index == 0);
@@ -197,9 +218,14 @@ impl<'a> LaneEncoder<'a> {
     }
 
     /// Encodes puts and gets as stages. Each post has one source and one destination.
-    fn posts(&mut self, moves: &[Counted]) -> Vec<StageRows> {
-        let pairs = posts(self.schedule, moves.iter().map(|it| it.0)).map(|post| {
-            let Post { from, to, slots, piece, element, origin } = post;
+    fn posts(&mut self, moves: &[Annotated]) -> Vec<StageRows> {
+        // The slots of an uneven program are not full, so each of them is a post.
+        let (schedule, runs) = (self.schedule, moves.chunk_by(|it, _| it.uneven_detail.is_none()));
+        let all = runs.flat_map(|run| {
+            posts(schedule, run.iter().map(|it| it.one)).map(|post| (post, run[0].uneven_detail))
+        });
+        let pairs = all.map(|(Post { from, to, slots, piece, element, origin }, detail)| {
+            let piece = detail.unwrap_or(piece);
             let [mut from, to] = [from, to].map(|place| self.place(place, piece, element, origin));
             from.0.tag |= (slots - 1) << flags::MORE_SLOTS_SHIFT;
             from.0.tag |= if self.schedule.collective.is_routed() { flags::IS_POSTED } else { 0 };
@@ -217,17 +243,18 @@ impl<'a> LaneEncoder<'a> {
 
     /// Encodes a step's other moves, with a stage for each shape. Moves of packets and lines come
     /// first, because a peer is already polling for their data.
-    fn batches(&mut self, moves: Vec<Counted>) -> Result<Vec<StageRows>, TooWide> {
+    fn batches(&mut self, moves: Vec<Annotated>) -> Result<Vec<StageRows>, TooWide> {
         let mut shape_of = |one| match &mut self.typing {
             Some(typing) => typing.shape_of(self.schedule, one),
             None => MoveShape::of(one),
         };
-        let keyed = |it @ (one, _)| ((shape_of(one), one.from.len(), one.to.len()), it);
-        let mut moves: Vec<(_, Counted)> = moves.into_iter().map(keyed).collect();
+        let keyed =
+            |it @ Annotated { one, .. }| ((shape_of(one), one.from.len(), one.to.len()), it);
+        let mut moves: Vec<(_, Annotated)> = moves.into_iter().map(keyed).collect();
         let mut batches: Vec<StageRows> = Vec::new();
         moves.sort_by_key(|it| it.0);
         for alike in moves.chunk_by(|a, b| a.0 == b.0) {
-            let ((shape, sources, destinations), (first, _)) = alike[0];
+            let ((shape, sources, destinations), Annotated { one: first, .. }) = alike[0];
             let places = sources + destinations;
             if places > MAX_PLACES {
                 let origin = self.schedule.origins[first.origin.index()].clone();
@@ -263,7 +290,9 @@ impl<'a> LaneEncoder<'a> {
         (entry, (self.senders.get(&place).copied(), self.lines.add([origin])))
     }
 
-    fn places(&mut self, shape: MoveShape, (one, terms): Counted) -> Vec<Row> {
+    fn places(&mut self, shape: MoveShape, annotated: Annotated) -> Vec<Row> {
+        let Annotated { one, terms, uneven_detail } = annotated;
+        let piece = uneven_detail.unwrap_or(one.piece);
         // The places of a move with a formula keep their nominal length.
         let plain = plain_routine(self.schedule, one);
         let element = plain.unwrap_or_default();
@@ -276,14 +305,14 @@ impl<'a> LaneEncoder<'a> {
         let mut rows = Vec::with_capacity(sources.len() + destinations.len());
         for &at in &sources {
             let (place, terms) = (one.from[at], terms.get(at).copied().unwrap_or(1));
-            let mut row = self.place(place, one.piece, element, one.origin_of_source(at));
+            let mut row = self.place(place, piece, element, one.origin_of_source(at));
             let is_first_operand = self.schedule.operand_at(place).is_none_or(|it| it.index == 0);
             let takes_factor = place.area == Area::Input && is_first_operand;
             row.0.tag |= self.divisor(terms) | if takes_factor { flags::TAKES_FACTOR } else { 0 };
             rows.push(row);
         }
         for at in destinations {
-            rows.push(self.place(one.to[at], one.piece, element, one.origin_of_destination(at)));
+            rows.push(self.place(one.to[at], piece, element, one.origin_of_destination(at)));
         }
         // The first source stands for the whole move, since a fused reduction has no place.
         rows[0].1.1 = self.lines.add(one.origins());
@@ -330,6 +359,7 @@ impl<'a> LaneEncoder<'a> {
             + stage.signals * u32::from(stage.posts_signals);
         stage.flushes |= self.posted + posts > Ring::BURST;
         stage.has_barrier |= stage.flushes;
+        stage.receives = self.has_received && self.schedule.collective.is_routed();
         self.posted = if stage.flushes { posts } else { self.posted + posts };
 
         let room = PAGE_ENTRIES - self.body.len() % PAGE_ENTRIES;

@@ -113,6 +113,8 @@ pub mod flags {
     pub const POSTS_SIGNALS: u32 = 1 << 10;
     /// On a header: the position of the moves' [`crate::abi::MoveShape::code`].
     pub const SHAPE_SHIFT: u32 = 11;
+    /// On a header of a routed program: the stage [receives](crate::abi::Stage::receives).
+    pub const RECEIVES: u32 = 1 << 31;
 
     /// On a peer: before its first step, the lane checks that this peer is making the same call.
     pub const AGREE_FIRST: u32 = 1;
@@ -229,6 +231,7 @@ impl Entry {
             | bit(stage.flushes, flags::FLUSHES)
             | bit(stage.posts_moves, flags::POSTS_MOVES)
             | bit(stage.posts_signals, flags::POSTS_SIGNALS)
+            | bit(stage.receives, flags::RECEIVES)
             | stage.shape.map_or(0, |shape| shape.code()) << flags::SHAPE_SHIFT;
         Self {
             tag,

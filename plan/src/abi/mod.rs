@@ -23,6 +23,7 @@ mod slicing;
 mod spec;
 mod transfers;
 mod typing;
+mod uneven;
 mod work;
 mod workspace;
 
@@ -35,7 +36,8 @@ pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
 pub use ring::{Descriptor, Request, Ring};
 pub use routing::{
-    BAD_CHOICE, CHOICE_GROUP, RoutedEntry, RoutingLayout, RoutingPhase, RoutingWork,
+    BAD_CHOICE, CHOICE_GROUP, RoutedEntry, RoutingLayout, RoutingPhase, RoutingWork, Stages,
+    TOKENS_IN_WORD,
 };
 pub use segments::{FusedLaunch, MAX_SEGMENTS, Segment};
 pub use shape::{
@@ -47,6 +49,10 @@ pub use transfers::{Channels, JobState, LaneState, Message, TransferLaunch, Way}
 pub use typing::{
     ASSUMED_TYPE, DEFAULT_ROW, Demands, MAX_REDUCED_ROW, SCALED_SPAN_BYTES, SPAN_ELEMENTS,
     UNIT_ELEMENTS, relative_size, relative_sizes,
+};
+pub use uneven::{
+    CountedBuffer, CountsLaunch, CountsLayout, CountsPhase, CountsSummary, UnevenEntry,
+    WORDS_IN_LAUNCH,
 };
 pub use work::{
     BlockState, CollectiveLaunch, Failure, Frame, HostCode, HostFunction, ListLaunch, MAX_TENSORS,

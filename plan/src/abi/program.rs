@@ -8,7 +8,8 @@ use super::lines::LineSets;
 use super::shape::{KernelShape, Typing, Unrolled, Walk};
 use super::typing::Demands;
 use crate::{
-    Collective, LaneId, NicReach, Part, Partition, Preamble, Rank, Registered, Scratch, Verified,
+    Collective, LaneId, Lengths, Move, NicReach, Part, Partition, Preamble, Rank, Registered,
+    Scratch, Verified,
 };
 
 /// A lane with more stages than this, or with more entries than the next constant, is not unrolled.
@@ -39,6 +40,10 @@ pub struct RankProgram {
     pub scratch: Scratch,
     /// What the schedule demands of a call, if it is typed.
     pub demands: Option<Demands>,
+    /// The calls that the table is for.
+    pub lengths: Lengths,
+    /// Whether any of this rank's moves has no place in the caller's buffers.
+    pub relays: bool,
     /// The number of lanes of this rank.
     pub lanes: u32,
     /// The most lanes that any rank has. Every rank divides its blocks by this number, so that all
@@ -83,6 +88,7 @@ impl RankProgram {
         let (senders, mut stages) = (part.senders.iter().copied().collect(), Vec::new());
         let (mut terms, mut lines) = (&part.terms[..], LineSets::new(schedule.origins.clone()));
         let (mut typing, mut presence) = (Typing::of(schedule), &part.presence[..]);
+        let mut carried = part.carried.as_deref().unwrap_or_default();
         for (index, lane) in lanes.iter().enumerate() {
             let id = LaneId::at(index);
             let mut encoder = LaneEncoder::new(
@@ -94,6 +100,8 @@ impl RankProgram {
                 &mut lines,
                 typing.as_mut(),
             );
+            let moves = lane.steps.iter().map(|step| step.moves.len()).sum();
+            encoder.carried = carried.split_off(..moves).unwrap_or_default();
             encoder.presence = presence;
             encoder.lane(lane)?;
             presence = &presence[presence.len() - encoder.presence.len()..];
@@ -115,7 +123,11 @@ impl RankProgram {
         };
         let (table, blame) = rows.into_iter().unzip();
         let uses_network = peers.iter().any(|&peer| local_ranks.of(peer).is_none());
+        let mut moves = lanes.iter().flat_map(|lane| &lane.steps).flat_map(|step| &step.moves);
+        let relays = |one: &Move| !one.from.iter().chain(&one.to).any(|it| it.area.is_callers());
         Ok(Self {
+            lengths: if part.carried.is_some() { Lengths::Uneven } else { Lengths::Even },
+            relays: moves.any(relays),
             name: schedule.name.clone(),
             digest: preamble.digest,
             collective: schedule.collective.clone(),
@@ -131,7 +143,9 @@ impl RankProgram {
             steps: preamble.steps,
             row_reductions: preamble.row_reductions,
             can_average: !preamble.has_too_many_terms,
-            can_share_rows: typing.as_ref().is_some_and(|typing| typing.has_rows)
+            can_share_rows: typing
+                .as_ref()
+                .is_some_and(|it| it.has_rows && it.registered == Registered::NEITHER)
                 && !preamble.keeps_rows_whole,
             peers: peers.to_vec(),
             shape: KernelShape {

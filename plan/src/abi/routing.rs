@@ -1,7 +1,7 @@
 //! The memory of a routing, and what kernels are told about it.
 //!
 //! ```text
-//! | choices | rows | counts | weights |
+//! | choices | rows | counts | peers' rows | weights |
 //! ```
 //!
 //! The first, the second and the last table have an item for each token of each rank, up to the
@@ -13,6 +13,9 @@
 //!   for the rank, or one for each of its padded choices.
 //! - *Counts* hold the number of rows in each *bin*. A bin is one of the rank's experts, or the
 //!   whole rank if that has only one row for a token.
+//! - *Peers' rows* let a rank address the rows of other ranks, and exist only if those have one row for
+//!   a token. Each rank has a word here for every 4 tokens. Its lowest bits say which of those tokens
+//!   the rank gets, and the other bits hold the number of rows that the rank has before them.
 
 use std::ops::Range;
 
@@ -20,7 +23,9 @@ use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 
 use super::entry::{Entry, flags};
-use crate::{Experts, MAX_CHOICES, Presence, Rank, RankRange, RowFor, Schedule};
+use crate::{
+    Experts, MAX_CHOICES, MAX_DIRECTLY_ROUTED_RANKS, Presence, Rank, RankRange, RowFor, Schedule,
+};
 
 /// The number of choices that a thread reads at once.
 pub const CHOICE_GROUP: u32 = 8;
@@ -28,6 +33,9 @@ pub const CHOICE_GROUP: u32 = 8;
 /// A group of choices that starts with this stands for a choice of an expert that does not exist.
 /// The group's last 8 bytes hold that choice, so that every rank can report it.
 pub const BAD_CHOICE: u32 = 0xffff;
+
+/// The number of tokens that share a word in the table of peers' rows.
+pub const TOKENS_IN_WORD: u32 = 4;
 
 /// A kernel keeps a bit for each token of a slice in one word.
 pub const MAX_SLICE_TOKENS: u64 = 32;
@@ -44,6 +52,7 @@ pub struct RoutingLayout {
     pub choices: Range<usize>,
     pub rows: Range<usize>,
     pub counts: Range<usize>,
+    pub peer_rows: Range<usize>,
     pub weights: Range<usize>,
 }
 
@@ -70,13 +79,16 @@ impl RoutingLayout {
             return Err(format!("a capacity of {capacity} tokens is too large for these experts"));
         }
         let mut end = 0_usize;
-        let [choices, rows, counts, weights] =
-            [tokens * width / 2, tokens * rows, bins, tokens * weights].map(|words| {
+        let is_direct = row_for == RowFor::Rank && ranks <= MAX_DIRECTLY_ROUTED_RANKS;
+        let peers = if is_direct { ranks as usize } else { 0 };
+        let peer_rows = peers * tokens.div_ceil(TOKENS_IN_WORD as usize);
+        let [choices, rows, counts, peer_rows, weights] =
+            [tokens * width / 2, tokens * rows, bins, peer_rows, tokens * weights].map(|words| {
                 let start = end.next_multiple_of(4);
                 end = start + words;
                 start..end
             });
-        Ok(Self { experts, ranks, choices, rows, counts, weights })
+        Ok(Self { experts, ranks, choices, rows, counts, peer_rows, weights })
     }
 
     /// The number of words in the whole routing.
@@ -107,6 +119,7 @@ impl RoutingLayout {
             choices: start(&self.choices),
             rows: start(&self.rows),
             counts: start(&self.counts),
+            peer_rows: start(&self.peer_rows),
             weights: start(&self.weights),
             scales: 0,
             capacity,
@@ -120,7 +133,7 @@ impl RoutingLayout {
             operand_rows: rows,
             scale_rows,
             is_weighted: 0,
-            unused: 0,
+            peers: if self.peer_rows.is_empty() { 0 } else { self.ranks },
         }
     }
 }
@@ -137,6 +150,7 @@ pub struct RoutingWork {
     pub choices: u64,
     pub rows: u64,
     pub counts: u64,
+    pub peer_rows: u64,
     pub weights: u64,
     /// The address of the scales of an output that has them.
     pub scales: u64,
@@ -162,8 +176,8 @@ pub struct RoutingWork {
     pub scale_rows: u32,
     /// Whether the table of weights has been filled. Otherwise every weight is one.
     pub is_weighted: u32,
-    /// Padding.
-    pub unused: u32,
+    /// The number of ranks whose part of the table of peers' rows is filled.
+    pub peers: u32,
 }
 
 /// What one launch of the [routing kernel](super::KernelKind::Routing) does.
@@ -225,4 +239,19 @@ impl RoutedEntry {
             [Self::FIRST_SHIFT, Self::LAST_SHIFT].map(|shift| take(&mut entry.detail, shift));
         Presence { home, routed_to: (first <= last).then_some(RankRange { first, last }) }
     }
+}
+
+/// The stages that one launch of a routed program runs.
+///
+/// A call can be *split* into two launches. The first ends in the last tile, before each lane's first
+/// step that needs anything from another lane. The second does the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Stages {
+    /// The call is not split.
+    All,
+    /// The first launch.
+    Sending,
+    /// The second launch.
+    Receiving,
 }

@@ -174,6 +174,8 @@ pub struct Stage {
     pub posts_moves: bool,
     /// Whether the signals go to other domains, through the proxy.
     pub posts_signals: bool,
+    /// Whether a split call leaves the stage of its last tile to the [second launch](super::Stages).
+    pub receives: bool,
 }
 
 impl Stage {
@@ -339,6 +341,9 @@ pub struct Typing {
     pub has_lists: bool,
     /// Whether the collective is routed.
     pub is_routed: bool,
+    /// The routed operands that peers address. If there is one, the tokens of a slice are consecutive,
+    /// so that their rows in that operand are too.
+    pub registered: crate::Registered,
     /// The routines, each with the shape that its moves would have without it.
     pub routines: Vec<(MoveShape, Routine)>,
 }

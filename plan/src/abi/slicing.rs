@@ -15,7 +15,8 @@
 //! moves in the same order, and exchange their sums along the row through words in the packet area.
 //!
 //! In a routed program, the blocks take the tokens of a tile in turn. A rank often has far fewer
-//! tokens than the capacity, and they would otherwise all fall to its first blocks.
+//! tokens than the capacity, and they would otherwise all fall to its first blocks. If peers address a
+//! routed operand, which pays only for many tokens, a slice has consecutive tokens instead.
 
 use super::routing::MAX_SLICE_TOKENS;
 use super::typing::SPAN_BYTES_AS_LINES;

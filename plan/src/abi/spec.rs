@@ -3,8 +3,8 @@
 use std::mem::offset_of;
 
 use super::{
-    CollectiveLaunch, Fan, Format, FusedLaunch, KernelShape, ListLaunch, MoveShape, ProbeLaunch,
-    RoutingLaunch, TransferLaunch, Work,
+    CollectiveLaunch, CountsLaunch, Fan, Format, FusedLaunch, KernelShape, ListLaunch, MoveShape,
+    ProbeLaunch, RoutingLaunch, TransferLaunch, Work,
 };
 use crate::{DataType, Operator, Sides};
 
@@ -22,6 +22,8 @@ pub enum KernelKind {
     Probe,
     /// The kernel makes the tables of a routing.
     Routing,
+    /// The kernel fills the table of counts of an uneven call.
+    Counts,
 }
 
 /// Everything that a kernel is compiled from.
@@ -47,6 +49,8 @@ pub struct KernelSpec {
     pub is_timed: bool,
     /// Whether the kernel takes a [`FusedLaunch`]. The general kernel runs other calls too.
     pub has_segments: bool,
+    /// Whether the kernel runs [uneven](crate::Lengths) calls. The general kernel runs other calls too.
+    pub is_uneven: bool,
 }
 
 impl KernelSpec {
@@ -62,6 +66,7 @@ impl KernelSpec {
             is_long: false,
             is_timed: false,
             has_segments: false,
+            is_uneven: false,
         }
     }
 
@@ -90,6 +95,7 @@ impl KernelSpec {
             uses_multicast: true,
             is_timed: true,
             has_segments: true,
+            is_uneven: true,
             ..spec
         }
     }
@@ -111,6 +117,11 @@ impl KernelSpec {
         Self { kind: KernelKind::Routing, ..Self::probe() }
     }
 
+    /// Describes the [counts kernel](KernelKind::Counts).
+    pub fn counts() -> Self {
+        Self { kind: KernelKind::Counts, ..Self::probe() }
+    }
+
     /// Whether a launch has to wait until this kernel is loaded, although a job may already be
     /// running when it is first needed. The general kernel cannot take its place.
     pub fn is_awaited(&self) -> bool {
@@ -124,11 +135,12 @@ impl KernelSpec {
             KernelKind::Transfers => size_of::<TransferLaunch>(),
             KernelKind::Probe => size_of::<ProbeLaunch>(),
             KernelKind::Routing => size_of::<RoutingLaunch>(),
+            KernelKind::Counts => size_of::<CountsLaunch>(),
             _ if self.has_segments => size_of::<FusedLaunch>(),
             _ if self.shape.typing().is_some_and(|it| it.has_lists) => size_of::<ListLaunch>(),
             _ if self.shape.is_routed() => size_of::<CollectiveLaunch>(),
             _ if self.shape.typing().is_some() => offset_of!(CollectiveLaunch, typed.routing),
-            _ if needs_all => size_of::<Work>(),
+            _ if needs_all || self.is_uneven => size_of::<Work>(),
             _ => offset_of!(Work, network),
         }) as u32
     }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use crate::{
     Area, Argument, DataType, Element, Formula, Layout, Located, Move, NodeId, Operand, Place,
-    Primitive, Schedule,
+    Primitive, Registered, Schedule,
 };
 
 use super::entry::flags;
@@ -65,6 +65,7 @@ impl Typing {
             has_rows: demands.has_rows,
             has_lists: operands.clone().any(|operand| operand.layout == Layout::List),
             is_routed: demands.is_routed,
+            registered: if demands.is_routed { schedule.registered } else { Registered::NEITHER },
             operands: operands.map(|operand: &Operand| operand.element).collect(),
             arguments: arguments.map(|argument: &Argument| argument.row).collect(),
             routines: Vec::new(),
@@ -78,6 +79,7 @@ impl Typing {
             _ if place.area == Area::Packets => Access::Packets,
             _ if place.area == Area::Lines => Access::Lines,
             None => Access::Dense,
+            Some(_) if self.registered.exposes(place.area) => Access::Dense,
             Some(Located { index, operand, .. }) => match operand.layout {
                 // The tokens of a routed slice are not consecutive.
                 Layout::Dense if !is_routed => Access::Dense,

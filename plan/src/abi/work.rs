@@ -109,6 +109,15 @@ pub struct Work {
     pub segments: u32,
     /// Whether each segment has to wait on this rank until all earlier ones have ended.
     pub is_ordered: u32,
+    /// The address of the [table of counts](super::CountsLayout), or zero unless the call is uneven.
+    /// That table replaces the buffers, their lengths and the number of tiles.
+    pub count_table: u64,
+    /// The address of the counts of an uneven call, by their [numbers](crate::CountNumbers).
+    pub counts: u64,
+    /// The number of chunks in a part.
+    pub pieces: u32,
+    /// The [`Stages`](super::Stages) that a launch of a routed program runs.
+    pub stages: u32,
 }
 
 /// Where an operand of a signature lies in this rank's memory.
@@ -270,6 +279,18 @@ pub enum Failure {
     /// A routing gives this rank or one of its experts [`Status::peer`] rows, but there is room for
     /// only [`Status::entry`].
     TooManyRows,
+    /// [`Status::peer`] has given the count [`Status::call`], but the capacity is [`Status::entry`].
+    CountTooLarge,
+    /// [`Status::peer`] has given a part the count [`Status::call`], and this rank another.
+    CountsDiffer,
+    /// The counts of this rank's input add up to [`Status::call`], but the input has room for only
+    /// [`Status::entry`]. If [`Status::peer`] is not zero, the output is meant instead.
+    BufferTooShort,
+}
+
+impl Failure {
+    /// This and all later failures are about a wrong value in the caller's memory.
+    pub const FIRST_ABOUT_INPUT: Self = Self::NoSuchExpert;
 }
 
 /// Host memory through which a kernel reports a failure, and the host controls the kernel's waits.

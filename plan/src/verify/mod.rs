@@ -21,7 +21,8 @@
 //!
 //! For a schedule with types or formulas, the multiset may also hold [terms](crate::Terms), and
 //! [`precision`] proves a fifth claim about the roundings. For a routed collective, [`presence`]
-//! finds the tokens that each place has to hold.
+//! finds the tokens that each place has to hold. When a schedule is first needed for an uneven call,
+//! [`counts`] finds the count that each move has.
 //!
 //! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs
 //! visit only the representatives. The first proof shows that every shift maps the domains, the
@@ -33,6 +34,7 @@
 mod agreement;
 mod bounds;
 mod contents;
+mod counts;
 mod events;
 mod finding;
 mod happens_before;
@@ -55,7 +57,7 @@ use itertools::Itertools;
 
 use crate::digest::digest;
 use crate::effort::{pass, with_threads};
-use crate::{Presence, Rank, Schedule};
+use crate::{Area, Place, Presence, Rank, Schedule};
 use events::Events;
 use finding::Findings;
 use order::Rounds;
@@ -106,6 +108,21 @@ impl Verified {
     /// list is empty unless the collective is routed.
     pub fn presence(&self, rank: Rank) -> &[Presence] {
         self.presence.get(rank.index()).map_or(&[], Vec::as_slice)
+    }
+
+    /// Proves that the schedule can run uneven calls. Returns for each move of the representative of
+    /// `rank` a chunk of an input that has the move's count.
+    pub(crate) fn carried(&self, rank: Rank) -> Result<Vec<Place>, String> {
+        let schedule = &self.schedule;
+        if schedule.collective.count_numbers(Area::Input, rank).is_none() {
+            return Err("only alltoall, allgather and reduce_scatter have them".into());
+        }
+        if schedule.is_typed() {
+            return Err("it has types or formulas".into());
+        }
+        let events = Events::new(schedule, bounds::extents(schedule)?);
+        let order = Findings::collect(|findings| order::find(&events, findings));
+        counts::find(&events, &order.expect("the schedule has no deadlock"), rank)
     }
 
     pub(crate) fn digest(&self) -> u64 {

@@ -3,7 +3,7 @@
 use crate::abi::RoutedEntry;
 use crate::{
     Area, Definition, Element, Function, MAX_CELLS, MAX_NODES, Move, NicReach, Operand, Primitive,
-    Rank, Registered, Schedule,
+    Rank, Schedule,
 };
 
 pub(super) fn check_header(schedule: &Schedule) -> Result<(), String> {
@@ -45,9 +45,10 @@ pub(super) fn check_header(schedule: &Schedule) -> Result<(), String> {
         }
         RoutedEntry::check_limits(schedule)?;
     }
-    match (schedule.registered, schedule.nic_reach) {
-        (Registered::NEITHER, NicReach::Scratch) => Ok(()),
-        _ => Err("neither peers nor the network can address the operands of a signature".into()),
+    let registrable = signature.registrable(collective.ranks, &schedule.domains);
+    match (schedule.registered.and(registrable), schedule.nic_reach) {
+        (allowed, NicReach::Scratch) if allowed == schedule.registered => Ok(()),
+        _ => Err("neither peers nor the network can address these operands of a signature".into()),
     }
 }
 

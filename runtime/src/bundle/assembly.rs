@@ -57,7 +57,12 @@ impl Assembly<'_> {
     pub fn write(self, compiler: &dyn Compiler, threads: NonZero<usize>) -> Result<Vec<u8>> {
         let (mut writer, mut specs) = (
             Writer::new(),
-            HashSet::from([KernelSpec::transfers(), KernelSpec::general(), KernelSpec::probe()]),
+            HashSet::from([
+                KernelSpec::transfers(),
+                KernelSpec::general(),
+                KernelSpec::probe(),
+                KernelSpec::counts(),
+            ]),
         );
         let store = |section| store(section, &mut writer, &mut specs, threads);
         let shapes = self.shapes.iter().map(store).try_collect()?;

@@ -23,7 +23,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use hocket_plan::table::Table;
-use hocket_plan::{Part, Preamble, Rank, Verified, verify};
+use hocket_plan::{Lengths, Part, Preamble, Rank, Verified, verify};
 use serde::de::DeserializeOwned;
 
 pub use command::Command;
@@ -126,16 +126,22 @@ impl Bundle {
 
     /// Reads a schedule's preamble and one rank's part.
     ///
-    /// Version 1 of the format stored fewer facts in a part. For such a part, this reads and
-    /// verifies the whole schedule in order to compute the missing facts.
-    fn complete_part(&self, schedule: &StoredSchedule, rank: Rank) -> Result<(Preamble, Part)> {
+    /// No stored part has the facts that uneven calls need, and version 1 of the format stored fewer
+    /// still. This reads and verifies the whole schedule in order to compute any missing facts.
+    fn complete_part(
+        &self,
+        schedule: &StoredSchedule,
+        rank: Rank,
+        lengths: Lengths,
+    ) -> Result<(Preamble, Part)> {
         let (preamble, directory) = (self.preamble(schedule)?, self.directory(schedule)?);
         let part = self.part(schedule, &directory, preamble.symmetry().position(rank))?;
-        if part.is_complete() {
+        if part.is_complete() && lengths == Lengths::Even {
             let part = preamble.instantiate(part, rank);
             return Ok((preamble, part));
         }
-        Ok((preamble, Part::new(&self.verified(schedule)?, rank)))
+        let part = Part::for_lengths(&self.verified(schedule)?, rank, lengths);
+        Ok((preamble, part.map_err(crate::Error::Usage)?))
     }
 }
 

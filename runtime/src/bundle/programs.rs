@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hocket_plan::Capability;
 use hocket_plan::abi::{self, HostCode, KernelSpec, RankProgram};
-use hocket_plan::{Collective, Kind, Rank, ReductionOrder, Shape};
+use hocket_plan::{Collective, Kind, Lengths, Rank, ReductionOrder, Shape};
 
 use super::command::quote;
 use super::index::{CaseKey, Needs, kernel_name};
@@ -168,13 +168,14 @@ impl Programs for Bundle {
         recipe: &Recipe,
         rank: Rank,
         order: Option<&ReductionOrder>,
+        lengths: Lengths,
     ) -> Result<RankProgram> {
         let target = &recipe.target;
         let (nodes, domains) = (target.nodes.clone(), target.domains.clone());
         let shape = Shape { ranks: target.ranks, nodes, domains };
         let lacking = || self.lacks(&recipe.algorithm, |_| (), "it has no such schedule");
         let (schedule, renumbering) = self.schedule(recipe, &shape, order)?.ok_or_else(lacking)?;
-        let (preamble, part) = self.complete_part(schedule, renumbering.old_rank(rank))?;
+        let (preamble, part) = self.complete_part(schedule, renumbering.old_rank(rank), lengths)?;
         let renumbered = preamble.renumbered(part, &renumbering);
         let (preamble, part) = renumbered.ok_or_else(lacking)?;
         RankProgram::encode(&preamble, &part).map_err(|error| Error::Usage(error.to_string()))

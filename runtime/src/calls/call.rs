@@ -91,6 +91,20 @@ pub struct Arguments<'a> {
     pub named: &'a [(&'a str, Given<'a>)],
 }
 
+/// The counts of an uneven call whose parts follow each other without gaps. They are read on the
+/// device when the call runs, and count *rows*.
+#[derive(Clone, Copy)]
+pub struct Counts<'a> {
+    /// An i64 for each part of this rank's input.
+    pub sent: View<'a>,
+    /// If this is given, the call writes an i64 here for each part of this rank's output.
+    pub received: Option<View<'a>>,
+    /// The number of elements in a row, which is the same on all ranks.
+    pub row: usize,
+    /// The greatest count that any rank may give, which is the same on all ranks.
+    pub capacity: usize,
+}
+
 /// A collective with its arguments other than the buffers.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -104,6 +118,8 @@ pub struct Call<'a> {
     pub(crate) tag: &'a str,
     /// Whether another algorithm may run the call if the named one cannot.
     may_fall_back: bool,
+    /// Whether the call sends and receives in separate launches.
+    pub(crate) is_split: bool,
 }
 
 impl<'a> Call<'a> {
@@ -116,6 +132,7 @@ impl<'a> Call<'a> {
             tuning: None,
             tag: "",
             may_fall_back: false,
+            is_split: false,
         }
     }
 
@@ -154,6 +171,10 @@ impl<'a> Call<'a> {
             }
             _ => None,
         }
+    }
+
+    pub(crate) fn split(self) -> Self {
+        Self { is_split: true, ..self }
     }
 
     /// Sets how elements are reduced.

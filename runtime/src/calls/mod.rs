@@ -7,7 +7,7 @@ mod label;
 mod routing;
 
 pub use buffer::{Buffer, Element, View, Window, bytes_of};
-pub use call::{Arguments, Call, Factor, Given, Operation, Subject};
+pub use call::{Arguments, Call, Counts, Factor, Given, Operation, Subject};
 pub use defaults::Defaults;
 pub use label::Label;
 pub use routing::Routing;

@@ -4,16 +4,22 @@
 //! kernel's parameters. `start` then launches the kernel. A group prepares all of its members
 //! before it starts any of them.
 
-use hocket_plan::abi::CollectiveLaunch;
+use hocket_plan::abi::{CollectiveLaunch, Stages};
 use hocket_plan::{Kind, Operator, Rank};
 
 use super::Communicator;
 use crate::calls::{Arguments, Call, Label, Operation, View};
-use crate::error::{Result, usage};
+use crate::error::Result;
 use crate::launcher::{Span, Timeline};
 use crate::plans::{OnMiss, PlanId, Request};
 use crate::programs::Choice;
 use crate::tuning::Tuning;
+
+/// A call that sends and receives in separate launches.
+pub struct SplitCall {
+    plan: PlanId,
+    launch: CollectiveLaunch,
+}
 
 impl Communicator {
     /// Makes a call. A rank whose collective has no use for a buffer may pass `None` for it. The
@@ -35,6 +41,46 @@ impl Communicator {
         let plan = self.prepare(call, [input, output], arguments, &mut work)?;
         // SAFETY: the views are still borrowed.
         unsafe { self.start(plan, &mut work) }
+    }
+
+    /// Makes a call of a routed collective in two halves, and runs `between` in between. The first
+    /// half sends this rank's data, and the second waits for the peers' data and writes the output.
+    /// So whatever `between` queues on the rank's stream runs while the data travels.
+    ///
+    /// All ranks have to split the same calls. The input must stay as it is until the second half.
+    pub fn run_around<T>(
+        &mut self,
+        call: &Call,
+        [input, output]: [Option<View>; 2],
+        arguments: &Arguments,
+        between: impl FnOnce() -> T,
+    ) -> Result<T> {
+        let _label = self.label(call.subject, call.tag);
+        let mut split = self.prepare_split(call, [input, output], arguments)?;
+        // SAFETY: the views are still borrowed.
+        unsafe { self.start_half(&mut split, Stages::Sending) }?;
+        let outcome = between();
+        // SAFETY: as above.
+        unsafe { self.start_half(&mut split, Stages::Receiving) }.map(|()| outcome)
+    }
+
+    pub(super) fn prepare_split(
+        &mut self,
+        call: &Call,
+        buffers: [Option<View>; 2],
+        arguments: &Arguments,
+    ) -> Result<SplitCall> {
+        let mut launch = CollectiveLaunch::default();
+        let plan = self.prepare(&call.split(), buffers, arguments, &mut launch)?;
+        Ok(SplitCall { plan, launch })
+    }
+
+    /// # Safety
+    /// The call's buffers are alive. No other launch comes between its two halves.
+    pub(super) unsafe fn start_half(&mut self, call: &mut SplitCall, stages: Stages) -> Result<()> {
+        call.launch.work.stages = stages as u32;
+        // SAFETY: the caller's promise.
+        unsafe { self.start(call.plan, &mut call.launch) }
     }
 
     /// Makes a call with a kernel that records where its time goes, and waits for the call. All
@@ -84,8 +130,13 @@ impl Communicator {
         output: Option<View>,
         arguments: &Arguments,
     ) -> Result<Choice> {
-        let request =
-            Request { call, buffers: [input, output], arguments, defaults: &self.defaults };
+        let request = Request {
+            call,
+            buffers: [input, output],
+            arguments,
+            defaults: &self.defaults,
+            uneven: None,
+        };
         self.plans.choice(&self.resources, request).cloned()
     }
 
@@ -193,60 +244,6 @@ impl Communicator {
         self.run(&Call::new(Kind::Scatter).root(root), input, Some(output))
     }
 
-    /// Sends `inputs[r]` to rank `r`, and receives `outputs[r]` from it. Parts may be uneven or
-    /// empty.
-    pub fn alltoallv(&mut self, inputs: &[View], outputs: &[View]) -> Result<()> {
-        self.check_parts(inputs)?;
-        self.scatter_and_gather(|rank| inputs[rank.index()], outputs)
-    }
-
-    /// Every rank gets rank `r`'s input in `outputs[r]`. Parts may be uneven or empty.
-    pub fn allgatherv(&mut self, input: View, outputs: &[View]) -> Result<()> {
-        self.scatter_and_gather(|_| input, outputs)
-    }
-
-    /// Rank `r` gets the reduction of every rank's `inputs[r]`. Parts may be uneven or empty.
-    pub fn reduce_scatterv(
-        &mut self,
-        inputs: &[View],
-        output: View,
-        operator: Operator,
-    ) -> Result<()> {
-        self.check_parts(inputs)?;
-        let own = inputs[self.rank().index()].len();
-        if own != output.len() {
-            return usage(format!(
-                "this rank's part has {own} elements, but its output has {}",
-                output.len()
-            ));
-        }
-        (0..)
-            .map(Rank)
-            .zip(inputs)
-            .try_for_each(|(root, &input)| self.reduce(input, Some(output), operator, root))
-    }
-
-    fn scatter_and_gather<'v>(
-        &mut self,
-        input_for: impl Fn(Rank) -> View<'v>,
-        outputs: &[View<'v>],
-    ) -> Result<()> {
-        self.check_parts(outputs)?;
-        let both_ways = |(peer, &output)| {
-            [Operation::Send(input_for(peer), peer), Operation::Receive(output, peer)]
-        };
-        self.group((0..).map(Rank).zip(outputs).flat_map(both_ways))
-    }
-
-    fn check_parts(&self, parts: &[View]) -> Result<()> {
-        match parts.len() == self.ranks() as usize {
-            true => Ok(()),
-            false => {
-                usage(format!("{} ranks need as many parts, not {}", self.ranks(), parts.len()))
-            }
-        }
-    }
-
     /// No rank's later calls begin until every rank has reached this one.
     pub fn barrier(&mut self) -> Result<()> {
         let buffer = self.barrier_buffer.take().expect("only a barrier takes it");
@@ -282,15 +279,20 @@ impl Communicator {
         on_miss: OnMiss,
         work: &mut CollectiveLaunch,
     ) -> Result<Option<PlanId>> {
-        let (resources, defaults) = (&self.resources, &self.defaults);
-        let request = Request { call, buffers, arguments, defaults };
-        let plan = self.plans.prepare(resources, request, on_miss, work)?;
-        let timeout = call.timeout().or(defaults.tuning.timeout);
+        let request = Request { call, buffers, arguments, defaults: &self.defaults, uneven: None };
+        let plan = self.plans.prepare(&self.resources, request, on_miss, work)?;
+        self.set_timeout(call, work);
+        Ok(plan)
+    }
+
+    #[inline]
+    pub(super) fn set_timeout(&mut self, call: &Call, work: &mut CollectiveLaunch) {
+        let (resources, timeout) =
+            (&self.resources, call.timeout().or(self.defaults.tuning.timeout));
         if timeout.is_some() {
             work.work.timeout_ns = resources.timeout_ns(timeout);
         }
         self.health.note_timeout(resources, timeout);
-        Ok(plan)
     }
 
     /// # Safety

@@ -51,7 +51,8 @@ impl Communicator {
                 Operation::Collective(call, input, output) => {
                     let (call, buffers) = (call.tuning(call.tuning_over(&tuning)), [input, output]);
                     let (arguments, defaults) = (&Arguments::default(), &self.defaults);
-                    let request = Request { call: &call, buffers, arguments, defaults };
+                    let request =
+                        Request { call: &call, buffers, arguments, defaults, uneven: None };
                     let fusible = self.plans.fusible(&self.resources, request);
                     if !run.takes(fusible) && !self.add_run(&mut group, &mut run, tag, on_miss)? {
                         return Ok(None);

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 pub use hocket_bootstrap::{Attempt, Process};
 use hocket_plan::Rank;
-use hocket_plan::abi::{CollectiveLaunch, RoutingPhase};
+use hocket_plan::abi::{CollectiveLaunch, RoutingPhase, Stages};
 
+pub use super::calls::SplitCall;
 use super::{Communicator, group};
-use crate::calls::{Arguments, Call, Operation, Routing, View};
+use crate::calls::{Arguments, Call, Counts, Operation, Routing, View};
 use crate::config::Config;
 pub use crate::device::{Caller, Streams, release_memory, stop_compiling};
 use crate::device::{Memory, allocate_registrable, host_memory};
@@ -96,6 +97,52 @@ impl Embedded {
         let device = self.resources.device().clone();
         // SAFETY: the caller's promise, and the views are still borrowed.
         unsafe { device.on_streams(streams, || self.0.start(plan, &mut work)) }
+    }
+
+    /// Starts the first half of [`Communicator::run_around`] on the program's streams.
+    ///
+    /// # Safety
+    /// As for [`Self::run_on`]. The communicator's next launch must be that of [`Self::receive_on`].
+    pub unsafe fn send_on(
+        &mut self,
+        streams: Streams,
+        call: &Call,
+        buffers: [Option<View>; 2],
+        arguments: &Arguments,
+    ) -> Result<SplitCall> {
+        let _label = self.label(call.subject, call.tag);
+        let mut split = self.0.prepare_split(call, buffers, arguments)?;
+        let device = self.resources.device().clone();
+        // SAFETY: the caller's promise, and the views are still borrowed.
+        unsafe { device.on_streams(streams, || self.0.start_half(&mut split, Stages::Sending)) }?;
+        Ok(split)
+    }
+
+    /// Starts the second half of a call.
+    ///
+    /// # Safety
+    /// As for [`Self::run_on`]. This communicator made `call`, and the call's buffers are alive.
+    pub unsafe fn receive_on(&mut self, streams: Streams, mut call: SplitCall) -> Result<()> {
+        self.check_usable()?;
+        let device = self.resources.device().clone();
+        // SAFETY: the caller's promise.
+        unsafe { device.on_streams(streams, || self.0.start_half(&mut call, Stages::Receiving)) }
+    }
+
+    /// Does the same as [`Communicator::run_counted`] on the program's streams.
+    ///
+    /// # Safety
+    /// As for [`Self::run_on`].
+    pub unsafe fn run_counted_on(
+        &mut self,
+        streams: Streams,
+        call: &Call,
+        [input, output]: [View; 2],
+        counts: Counts,
+    ) -> Result<()> {
+        let device = self.resources.device().clone();
+        // SAFETY: the caller's promise.
+        unsafe { device.on_streams(streams, || self.0.run_counted(call, input, output, counts)) }
     }
 
     /// Does the same as [`Communicator::weigh`] on the program's streams if the routing is

@@ -1,8 +1,8 @@
 //! One rank's handle on a group of ranks.
 //!
 //! This file has the methods that manage a communicator and its buffers. `setup` has those that
-//! make communicators, `calls` has those that communicate, and `routing` has those that route
-//! tokens to experts.
+//! make communicators, `calls` has those that communicate, `uneven` has those for parts of
+//! different lengths, and `routing` has those that route tokens to experts.
 
 mod calls;
 mod group;
@@ -10,6 +10,7 @@ mod grouping;
 pub mod interop;
 mod routing;
 mod setup;
+mod uneven;
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use hocket_plan::{DataType, Kind, Rank, ReductionOrder};
 use hocket_topology::Hardware;
 
 use crate::calls::{Buffer, Defaults, bytes_of};
-use crate::device::{Kernel, Memory, Stream};
+use crate::device::{Memory, Stream};
 use crate::error::Result;
 use crate::health::{Health, Monitor};
 use crate::launcher::Launcher;
@@ -46,8 +47,7 @@ pub struct Communicator {
     spare_group: Option<Box<PreparedGroup>>,
     /// The buffer that a barrier reduces.
     barrier_buffer: Option<Buffer>,
-    /// The kernel that makes routings, once it has been needed.
-    routing_kernel: Option<Kernel>,
+    count_tables: uneven::CountTables,
     /// This field is dropped last, because the other parts hold memory of its device.
     resources: Resources,
 }
@@ -172,7 +172,8 @@ impl Communicator {
 
     /// How much device memory the communicator holds.
     pub fn memory_use(&self) -> MemoryUse {
-        self.suspension.memory_use(&self.resources, self.plans.table_bytes())
+        self.suspension
+            .memory_use(&self.resources, self.plans.table_bytes() + self.count_tables.bytes())
     }
 
     /// Waits for the calls so far, and frees the memory that calls use. All ranks call this

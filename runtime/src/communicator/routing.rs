@@ -2,7 +2,7 @@
 //! table, and then an allgather of that table.
 
 use hocket_plan::abi::{
-    CollectiveLaunch, KernelSpec, MAX_THREADS, RoutingLaunch, RoutingLayout, RoutingPhase, Work,
+    CollectiveLaunch, MAX_THREADS, RoutingLaunch, RoutingLayout, RoutingPhase, Work,
 };
 use hocket_plan::{DataType, Experts, Kind, RowFor};
 
@@ -92,13 +92,13 @@ impl Communicator {
         let buffers = [Some(all.part(rank * part..(rank + 1) * part)), Some(all)];
         let (call, mut allgather) = (Call::new(Kind::AllGather), CollectiveLaunch::default());
         let plan = self.prepare(&call, buffers, &Arguments::default(), &mut allgather)?;
-        if self.routing_kernel.is_none() {
-            self.routing_kernel = Some(self.resources.load_kernel(&KernelSpec::routing())?);
-        }
+        self.resources.routing_kernel()?;
 
         let mut launch = CollectiveLaunch::default();
         launch.work = Work { ranks: self.ranks(), ..self.resources.common_work() };
         launch.typed.routing = layout.work(routing.memory.address(), tokens as u32, 0);
+        // Peers address each other's rows only if all ranks are in one domain.
+        launch.typed.routing.peers *= u32::from(self.hardware().domains.is_whole());
         let routing =
             RoutingLaunch { launch, given: given.address(), phase: 0, rank: self.rank().0 };
         let most_blocks = self.defaults.tuning.budget(self.hardware())?;
@@ -115,7 +115,7 @@ impl Communicator {
             self.launch_phase(&prepared, prepared.phase, blocks)?;
             self.start(prepared.plan, &mut prepared.allgather)?;
             if prepared.phase == RoutingPhase::Choices {
-                self.launch_phase(&prepared, RoutingPhase::Rows, routing.bins)?;
+                self.launch_phase(&prepared, RoutingPhase::Rows, routing.bins + routing.peers)?;
             }
         }
         self.monitor().check_calls()
@@ -131,7 +131,7 @@ impl Communicator {
     ) -> Result<()> {
         let mut launch = RoutingLaunch { phase: phase as u32, ..prepared.routing };
         launch.launch.work.blocks = blocks.clamp(1, prepared.most_blocks);
-        let kernel = self.routing_kernel.as_ref().expect("preparing loads it");
+        let kernel = self.resources.routing_kernel()?;
         let attributes =
             LaunchAttributes { threads: MAX_THREADS, cluster: 1, ..Default::default() };
         // SAFETY: the tables and the caller's buffer have the lengths that the parameters imply.

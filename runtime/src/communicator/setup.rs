@@ -132,7 +132,7 @@ impl Communicator {
             windows: Default::default(),
             suspension: Default::default(),
             spare_group: None,
-            routing_kernel: None,
+            count_tables: Default::default(),
             barrier_buffer: None,
         };
         let words = VECTOR_BYTES as usize / DataType::U32.bytes();

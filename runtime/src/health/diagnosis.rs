@@ -76,6 +76,29 @@ pub fn diagnose(
             );
             (text, true)
         }
+        Some(Failure::CountTooLarge) => {
+            let (count, capacity) = (call as i64, status.entry);
+            (
+                format!("rank {peer} has given a count of {count}, but the capacity is {capacity}"),
+                true,
+            )
+        }
+        Some(Failure::CountsDiffer) => {
+            let text = format!(
+                "ranks {rank} and {peer} disagree on a part's count, which rank {peer} gives as {}",
+                call as i64
+            );
+            (text, true)
+        }
+        Some(Failure::BufferTooShort) => {
+            let (side, room) = (if status.peer == 0 { "input" } else { "output" }, status.entry);
+            (
+                format!(
+                    "the counts give {call} rows to the {side} of rank {rank}, which has room for only {room}"
+                ),
+                true,
+            )
+        }
         Some(Failure::Aborted) => (format!("rank {rank} gave up {place}"), false),
     };
     Diagnosis { text, names_cause }

@@ -1,9 +1,9 @@
 //! Starts one collective.
 
-use hocket_plan::NicReach;
 use hocket_plan::abi::{
     CollectiveLaunch, FusedLaunch, ListLaunch, Segment, Tensor, VECTOR_BYTES, Work,
 };
+use hocket_plan::{Lengths, NicReach};
 
 use super::copy_engine::CopyEngines;
 use super::kernel::launch_kernel;
@@ -63,9 +63,9 @@ impl Launcher {
             return monitor.check_calls();
         };
         work.table = code.table_address(resources.device(), program)?;
-        let is_aligned = match program.demands {
-            Some(_) => parameters.typed.is_aligned != 0,
-            None => (work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES),
+        let is_aligned = match program.demands.is_some() || program.lengths == Lengths::Uneven {
+            true => parameters.typed.is_aligned != 0,
+            false => (work.input | work.output | work.part_bytes).is_multiple_of(VECTOR_BYTES),
         };
         let attributes = attributes(plan, is_aligned);
         let bytes = |parts| u64::from(parts) * work.part_bytes;

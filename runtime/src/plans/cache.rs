@@ -1,7 +1,7 @@
 //! The plans that a communicator has made, by the keys of their calls.
 
 use hocket_plan::abi::{CollectiveLaunch, RankProgram, Segment, Tensor, TypedWork, Work};
-use hocket_plan::{Engine, Protocol};
+use hocket_plan::{Engine, Kind, Protocol};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::algorithms::NamedAlgorithms;
@@ -12,7 +12,8 @@ use super::key::CallKey;
 use super::loader::Loader;
 use super::operands::Operands;
 use super::plan::Plan;
-use crate::calls::{Arguments, Call, Defaults, View};
+use super::request::Request;
+use crate::calls::{Call, Defaults, Subject};
 use crate::error::Error;
 use crate::programs::{Choice, Objection, Unsuitable};
 use crate::resources::Resources;
@@ -29,16 +30,6 @@ pub enum OnMiss {
     Compile,
     /// Return at once, with no plan.
     Return,
-}
-
-/// A call with its buffers, and the defaults of the communicator that it is made on.
-#[derive(Clone, Copy)]
-pub struct Request<'a, 'v> {
-    pub call: &'a Call<'a>,
-    /// The input and the output.
-    pub buffers: [Option<View<'v>>; 2],
-    pub arguments: &'a Arguments<'a>,
-    pub defaults: &'a Defaults,
 }
 
 /// The outcome of [`PlanCache::fuse`].
@@ -87,18 +78,9 @@ impl PlanCache {
 
     /// Checks a call, and returns what fusing it needs, unless it cannot be fused.
     pub fn fusible(&mut self, resources: &Resources, request: Request) -> Option<Fusible> {
-        let Request { call, buffers, arguments, defaults } = request;
         let lists = (&mut TypedWork::default(), &mut self.tensors);
-        let (key, operands) = CallKey::of_call(
-            resources,
-            defaults,
-            &mut self.algorithms,
-            call,
-            buffers,
-            arguments,
-            lists,
-        )
-        .ok()?;
+        let (key, operands) =
+            CallKey::of_call(resources, &mut self.algorithms, request, lists).ok()?;
         Fusible::new(resources, key, &operands)
     }
 
@@ -140,6 +122,22 @@ impl PlanCache {
         Ok(self[found.expect("a missing plan is made").0].choice())
     }
 
+    /// The standard collective that a call computes, if it computes one.
+    pub fn kind_of(
+        &mut self,
+        resources: &Resources,
+        defaults: &Defaults,
+        call: &Call,
+    ) -> Result<Option<Kind>, Error> {
+        Ok(match call.subject {
+            Subject::Standard(kind) | Subject::StandardBy { kind, .. } => Some(kind),
+            Subject::Algorithm(_) => {
+                let id = self.algorithms.of_call(resources, defaults, call)?;
+                id.and_then(|id| self.algorithms[id].collective.kind())
+            }
+        })
+    }
+
     /// The program whose table is at this address in device memory.
     pub fn program_with_table(&self, address: u64) -> Option<&RankProgram> {
         let mut tables = self.loader.tables();
@@ -173,19 +171,12 @@ impl PlanCache {
     fn find<'v>(
         &mut self,
         resources: &Resources,
-        Request { call, buffers, arguments, defaults }: Request<'_, 'v>,
+        request: Request<'_, 'v>,
         on_miss: OnMiss,
         typed: &mut TypedWork,
     ) -> Result<Option<(PlanId, Operands<'v>)>, PlanError> {
-        let (key, operands) = CallKey::of_call(
-            resources,
-            defaults,
-            &mut self.algorithms,
-            call,
-            buffers,
-            arguments,
-            (typed, &mut self.tensors),
-        )?;
+        let (key, operands) =
+            CallKey::of_call(resources, &mut self.algorithms, request, (typed, &mut self.tensors))?;
         let mut found = self.find_key(resources, key, on_miss)?;
         // The selection does not know the length of a row, and flags have little scratch.
         if let Some(id) = found.filter(|_| operands.row > 0 && key.tuning.protocol.is_none())

@@ -5,7 +5,7 @@
 //! alike.
 
 use hocket_plan::abi::RankProgram;
-use hocket_plan::{Direction, Engine, Kind, Operator, Protocol, ReductionOrder};
+use hocket_plan::{Direction, Engine, Kind, Lengths, NicReach, Operator, Protocol, ReductionOrder};
 
 use super::algorithms::NamedAlgorithm;
 use super::error::PlanError;
@@ -54,12 +54,18 @@ pub fn choose(
         && hardware.domains.is_whole()
         && !kind.is_some_and(Kind::reduces)
     {
-        match select(resources, loader, named, &Query { tuning: on_copy_engines, ..query }) {
+        match select(
+            resources,
+            loader,
+            named,
+            &Query { tuning: on_copy_engines, ..query },
+            key.lengths,
+        ) {
             Err(PlanError::Unsuitable(why)) => tracing::info!("a kernel is needed: {why}"),
             outcome => return outcome,
         }
     }
-    select(resources, loader, named, &query)
+    select(resources, loader, named, &query, key.lengths)
 }
 
 /// The order in which a call has to reduce, if there is one.
@@ -86,19 +92,26 @@ fn select(
     loader: &Loader,
     named: Option<&NamedAlgorithm>,
     query: &Query,
+    lengths: Lengths,
 ) -> Chosen {
     let (programs, group, tuning) = (&resources.inputs().programs, resources.group(), query.tuning);
     let mut choice =
         group.pausing_timeouts(|| programs.select(query)).map_err(PlanError::from_source)?;
     check_forced(&choice, query)?;
+    // A network can borrow only a buffer whose parts follow each other.
+    let borrows = |reach| lengths == Lengths::Uneven && reach == NicReach::OwnBuffers;
+    if borrows(choice.recipe.target.nic_reach) {
+        choice.recipe.target.nic_reach = NicReach::Scratch;
+    }
 
     let (cluster, mut most) = (tuning.cluster.unwrap_or(1), query.max_blocks);
     if cluster > 1 {
         most = resources.fit_clusters(cluster, cluster.max(tuning.least_blocks()), most)??;
     }
     loop {
-        let fetch = || programs.program(&choice.recipe, resources.rank(), query.reduction_order);
-        let program = match loader.program(&choice.recipe) {
+        let fetch =
+            || programs.program(&choice.recipe, resources.rank(), query.reduction_order, lengths);
+        let program = match loader.program(&choice.recipe, lengths) {
             Some(program) => program.clone(),
             None => group.pausing_timeouts(fetch).map_err(PlanError::from_source)?,
         };
@@ -111,6 +124,13 @@ fn select(
         if query.operator == Operator::Avg && !program.can_average {
             let (name, objection) = (program.name, Objection::TooManyTerms);
             return Err(Unsuitable::Schedule { name, objection }.into());
+        }
+        if borrows(program.nic_reach) {
+            let (name, objection) = (program.name, Objection::NeedsNicReach);
+            return Err(Unsuitable::Schedule { name, objection }.into());
+        }
+        if lengths == Lengths::Uneven {
+            choice.engine = Engine::Threads;
         }
         if choice.engine == Engine::Copy {
             return Ok((choice, program));

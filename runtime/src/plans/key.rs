@@ -1,13 +1,14 @@
 //! Checks a call, and works out the key under which its plan is cached.
 
 use hocket_plan::abi::{Tensor, TypedWork};
-use hocket_plan::{Area, Collective, DataType, Kind, Operator, Rank, Registered};
+use hocket_plan::{Area, Collective, DataType, Kind, Lengths, Operator, Rank, Registered};
 
 use super::algorithms::{AlgorithmId, NamedAlgorithms};
 use super::error::PlanError;
 use super::operands::Operands;
+use super::request::Request;
 use super::signature;
-use crate::calls::{Arguments, Call, Defaults, Subject, View};
+use crate::calls::{Call, Subject};
 use crate::error::{Error, Result, usage};
 use crate::resources::Resources;
 use crate::tuning::Tuning;
@@ -28,6 +29,10 @@ pub struct CallKey {
     pub tuning: Tuning,
     /// Whether the plan is for several calls in one launch. `bytes` is then the size of a tile.
     pub is_fused: bool,
+    /// If the lengths are uneven, `bytes` is the size that the call would have if all parts were full.
+    pub lengths: Lengths,
+    /// Whether the call sends and receives in two launches.
+    pub is_split: bool,
 }
 
 impl CallKey {
@@ -35,11 +40,8 @@ impl CallKey {
     #[inline]
     pub fn of_call<'v>(
         resources: &Resources,
-        defaults: &Defaults,
         algorithms: &mut NamedAlgorithms,
-        call: &Call,
-        [input, output]: [Option<View<'v>>; 2],
-        arguments: &Arguments,
+        Request { call, buffers: [input, output], arguments, defaults, uneven }: Request<'_, 'v>,
         (typed, tensors): (&mut TypedWork, &mut Vec<Tensor>),
     ) -> std::result::Result<(Self, Operands<'v>), PlanError> {
         let (hardware, root) = (resources.hardware(), call.root);
@@ -63,11 +65,16 @@ impl CallKey {
             );
         }
         let mut operands = match (collective.signature(), arguments.named) {
+            _ if let Some(capacity) = uneven => Operands::of_uneven(collective, capacity),
             (Some(signature), _) => {
                 let bound =
                     signature::bind(signature, resources, [input, output], arguments, tensors)?;
                 *typed = bound.work;
-                Operands::of_signature(bound.data_type, bound.count)
+                let operands = Operands::of_signature(bound.data_type, bound.count);
+                match typed.routing.peers {
+                    0 => operands,
+                    _ => operands.with_windows(signature, resources, [input, output]),
+                }
             }
             (None, []) => Operands::check(collective, resources.team(), operator, input, output)?,
             (None, [(name, _), ..]) => {
@@ -78,11 +85,16 @@ impl CallKey {
         if operator != Operator::Sum && collective.is_routed() {
             return Err(Error::Usage("a routed collective can only sum".into()).into());
         }
+        if call.is_split && !collective.is_routed() {
+            let why = "only a routed collective can send and receive in separate calls";
+            return Err(Error::Usage(why.into()).into());
+        }
         let input_element = collective.element(Area::Input, 0);
         check_operator(operator, kind, call, input_element.data_type(operands.data_type))?;
 
         let parts = collective.parts();
         let tuning = Tuning { timeout: None, ..call.tuning_over(&defaults.tuning) };
+        let tuning = uneven.map_or(tuning, |capacity| capacity.restrict(tuning));
         let key = Self {
             kind,
             algorithm,
@@ -95,6 +107,8 @@ impl CallKey {
             operator,
             tuning,
             is_fused: false,
+            lengths: if uneven.is_some() { Lengths::Uneven } else { Lengths::Even },
+            is_split: call.is_split,
         };
         Ok((key, operands))
     }

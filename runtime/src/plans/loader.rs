@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use hocket_plan::abi::{KernelSpec, RankProgram, Slicing, reduction_code};
-use hocket_plan::{DataType, Engine, Operator, Rank};
+use hocket_plan::{DataType, Engine, Lengths, Operator, Rank};
 use rustc_hash::FxHashMap;
 
 use super::key::CallKey;
@@ -25,6 +25,7 @@ struct LoadedKey {
     is_long: bool,
     is_timed: bool,
     is_fused: bool,
+    lengths: Lengths,
 }
 
 /// A program that is ready to run.
@@ -62,8 +63,9 @@ pub struct Loader(FxHashMap<LoadedKey, Arc<Loaded>>);
 
 impl Loader {
     /// This rank's program for a recipe, if the program has been loaded for any type or engine.
-    pub fn program(&self, recipe: &Recipe) -> Option<&RankProgram> {
-        self.0.iter().find(|(key, _)| key.recipe == *recipe).map(|(_, loaded)| &loaded.program)
+    pub fn program(&self, recipe: &Recipe, lengths: Lengths) -> Option<&RankProgram> {
+        let found = self.0.iter().find(|(key, _)| key.recipe == *recipe && key.lengths == lengths);
+        found.map(|(_, loaded)| &loaded.program)
     }
 
     /// Each table that has been uploaded, with its program.
@@ -79,7 +81,7 @@ impl Loader {
         choice: &Choice,
         program: RankProgram,
     ) -> Result<Arc<Loaded>> {
-        let CallKey { data_type, operator, is_multicast, is_fused, .. } = *call;
+        let CallKey { data_type, operator, is_multicast, is_fused, lengths, .. } = *call;
         let (recipe, engine, is_timed) =
             (choice.recipe.clone(), choice.engine, call.tuning.is_timed);
         let is_long = is_long(resources, call, choice, &program);
@@ -92,13 +94,15 @@ impl Loader {
             is_long,
             is_timed,
             is_fused,
+            lengths,
         };
         if let Some(loaded) = self.0.get(&key) {
             return Ok(loaded.clone());
         }
+        let is_uneven = lengths == Lengths::Uneven;
         let spec_of = |program: &RankProgram| {
             let spec = kernel_spec(&program.shape, data_type, operator, engine, is_multicast);
-            KernelSpec { is_long, is_timed, has_segments: is_fused, ..spec }
+            KernelSpec { is_long, is_timed, has_segments: is_fused, is_uneven, ..spec }
         };
         // A typed program cannot run on the general kernel, and a kernel cannot be loaded while
         // another rank of this process waits for it on the same GPU. So the first of those ranks
@@ -107,7 +111,8 @@ impl Loader {
             // Each starts with its own, so that they compile in parallel.
             let (own, ranks) = (resources.rank().0, program.collective.ranks);
             for rank in (own..ranks).chain(0..own).map(Rank) {
-                let fetch = || resources.inputs().programs.program(&choice.recipe, rank, None);
+                let fetch =
+                    || resources.inputs().programs.program(&choice.recipe, rank, None, lengths);
                 resources.load_kernel(&spec_of(&resources.group().pausing_timeouts(fetch)?))?;
             }
         }
@@ -116,8 +121,10 @@ impl Loader {
             let is_general =
                 resources.inputs().config.kernels == Kernels::General && program.demands.is_none();
             let kernel = match resources.load_kernel(if is_general { &general } else { &spec }) {
-                // A bundle has no kernels for fused calls.
-                Err(Error::Uncovered(_)) if is_fused => resources.load_kernel(&general),
+                // A bundle has no kernels for fused or uneven calls.
+                Err(Error::Uncovered(_)) if is_fused || is_uneven => {
+                    resources.load_kernel(&general)
+                }
                 outcome => outcome,
             };
             kernel.map(|kernel| Code {

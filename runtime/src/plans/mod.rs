@@ -13,12 +13,14 @@ mod key;
 mod loader;
 mod operands;
 mod plan;
+mod request;
 mod routed;
 mod signature;
 mod source_map;
 mod typed;
 
-pub use cache::{Fused, OnMiss, PlanCache, PlanId, Request};
+pub use cache::{Fused, OnMiss, PlanCache, PlanId};
 pub use fusion::Fusible;
 pub use loader::Loaded;
 pub use plan::Plan;
+pub use request::{Capacity, Request};

@@ -1,9 +1,11 @@
 //! Checks a call's two buffers against its collective, and finds what follows from them.
 
-use hocket_plan::{Collective, DataType, Operator, Registered};
+use hocket_plan::{Collective, DataType, Operator, Registered, Signature};
 
+use super::request::Capacity;
 use crate::calls::View;
 use crate::error::{Result, usage};
+use crate::resources::Resources;
 use crate::team::Team;
 
 pub struct Operands<'a> {
@@ -21,7 +23,7 @@ pub struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    /// Describes the operands of a signature. Peers address none of them.
+    /// Describes the operands of a signature, of which peers address none.
     pub fn of_signature(data_type: DataType, count: usize) -> Self {
         Self {
             input: None,
@@ -33,6 +35,29 @@ impl<'a> Operands<'a> {
             is_multicast: true,
             row: 0,
         }
+    }
+
+    /// Lets peers address the routed operands that are in windows. The routing must have the table
+    /// of the peers' rows.
+    pub fn with_windows(
+        self,
+        signature: &Signature,
+        resources: &Resources,
+        [input, output]: [Option<View<'a>>; 2],
+    ) -> Self {
+        let (hardware, team) = (resources.hardware(), resources.team());
+        let is_window = |view: Option<View>| view.is_some_and(|it| it.window_in(team).is_some());
+        let windows = Registered { input: is_window(input), output: is_window(output) };
+        let registered = windows.and(signature.registrable(hardware.ranks, &hardware.domains));
+        Self { input, output, registered, ..self }
+    }
+
+    /// Describes the parts of an uneven call as if they were full. Neither peers nor the switch
+    /// address them.
+    pub fn of_uneven(collective: &Collective, capacity: Capacity) -> Self {
+        let assumed = (Capacity::ASSUMED_BYTES / u64::from(collective.parts())).next_power_of_two();
+        let part_bytes = capacity.part_bytes.unwrap_or(assumed);
+        Self { part_bytes, is_multicast: false, ..Self::of_signature(capacity.data_type, 0) }
     }
 
     pub fn check(

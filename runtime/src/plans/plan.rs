@@ -161,16 +161,14 @@ impl Plan {
                 || u64::from(slicing.slices) * granule.map_or(VECTOR_BYTES, Granule::bytes)
                     >= slicing.chunk_bytes
         };
+        // Only the receiving of the last tile can be put off, so a split call takes few tiles.
+        let slice_bytes = match self.key.is_split {
+            true => self.key.tuning.slice_bytes.unwrap_or(u64::MAX),
+            false => choice.slice_bytes,
+        };
         let slice = |clusters| {
-            Slicing::new(
-                program,
-                layout,
-                part_bytes,
-                (clusters, cluster),
-                choice.slice_bytes,
-                granule,
-            )
-            .filter(keeps_forced_blocks)
+            Slicing::new(program, layout, part_bytes, (clusters, cluster), slice_bytes, granule)
+                .filter(keeps_forced_blocks)
         };
         let Some(slicing) = slice(blocks / unit).or_else(|| slice(least)) else {
             let (name, protocol) = (&program.name, choice.recipe.target.protocol);
@@ -207,6 +205,7 @@ impl Plan {
             slice_bytes: slicing.slice_bytes,
             slices: slicing.slices,
             tiles: slicing.tiles,
+            pieces: program.pieces,
             steps: program.steps,
             depth: program.scratch.depth,
             blocks: program.lanes * slicing.slices,

@@ -1,10 +1,10 @@
 //! Checks a call against what a typed program demands, and completes the kernel's parameters.
 
-use hocket_plan::Area;
 use hocket_plan::abi::{
     CollectiveLaunch, Demands, Granule, MAX_REDUCED_ROW, RankProgram, RoutingWork, SPAN_ELEMENTS,
     SPAN_TOTAL_BYTES, Slicing, VECTOR_BYTES, Workspace,
 };
+use hocket_plan::{Area, Registered};
 
 use super::operands::Operands;
 use crate::digest::digest;
@@ -69,7 +69,10 @@ pub fn complete(
     let scalars = std::array::from_fn::<_, { hocket_plan::MAX_ARGUMENTS }, _>(|at| {
         typed.arguments[at] * u64::from(typed.by_value >> at & 1)
     });
-    let RoutingWork { choice_count, own_experts, row_width, is_weighted, .. } = typed.routing;
-    let experts = [choice_count, own_experts, row_width, is_weighted];
+    let RoutingWork { choice_count, own_experts, row_width, is_weighted, operand_rows, .. } =
+        typed.routing;
+    // A rank that addresses a peer's rows takes their number to be the same as its own.
+    let shared_rows = if program.registered == Registered::NEITHER { 0 } else { operand_rows };
+    let experts = [choice_count, own_experts, row_width, is_weighted, shared_rows];
     work.fingerprint = (digest((work.fingerprint, typed.row, scalars, experts)) >> 32) as u32;
 }

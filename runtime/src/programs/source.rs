@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hocket_plan::abi::{HostCode, KernelSpec, RankProgram};
-use hocket_plan::{Capability, Collective, Rank, ReductionOrder};
+use hocket_plan::{Capability, Collective, Lengths, Rank, ReductionOrder};
 
 use super::files::StoredFile;
 use super::query::{Choice, Query, Recipe};
@@ -37,6 +37,7 @@ pub trait Programs: Send + Sync {
         recipe: &Recipe,
         rank: Rank,
         order: Option<&ReductionOrder>,
+        lengths: Lengths,
     ) -> Result<RankProgram>;
     /// A kernel for a GPU of this compute capability, as PTX.
     fn gpu_kernel(&self, spec: &KernelSpec, capability: Capability) -> Result<Vec<u8>>;

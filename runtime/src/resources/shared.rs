@@ -32,6 +32,8 @@ pub struct Resources {
     workspace: Memory,
     channels: Channels,
     transfer_kernel: OnceLock<Kernel>,
+    counts_kernel: OnceLock<Kernel>,
+    routing_kernel: OnceLock<Kernel>,
     status: SharedStatus,
     _pause_observer: Arc<PauseObserver>,
     gin: Option<Gin>,
@@ -100,6 +102,8 @@ impl Resources {
             workspace,
             channels,
             transfer_kernel: OnceLock::new(),
+            counts_kernel: OnceLock::new(),
+            routing_kernel: OnceLock::new(),
             status,
             _pause_observer: pause_observer,
             gin,
@@ -220,18 +224,33 @@ impl Resources {
 
     /// The kernel that runs sends and receives.
     pub fn transfer_kernel(&self) -> Result<&Kernel> {
-        match self.transfer_kernel.get() {
+        self.load_once(&self.transfer_kernel, KernelSpec::transfers)
+    }
+
+    /// The kernel that fills the table of an uneven call.
+    pub fn counts_kernel(&self) -> Result<&Kernel> {
+        self.load_once(&self.counts_kernel, KernelSpec::counts)
+    }
+
+    /// The kernel that makes routings.
+    pub fn routing_kernel(&self) -> Result<&Kernel> {
+        self.load_once(&self.routing_kernel, KernelSpec::routing)
+    }
+
+    fn load_once<'k>(
+        &self,
+        kept: &'k OnceLock<Kernel>,
+        spec: fn() -> KernelSpec,
+    ) -> Result<&'k Kernel> {
+        match kept.get() {
             Some(kernel) => Ok(kernel),
-            None => {
-                let kernel = self.load_kernel(&KernelSpec::transfers())?;
-                Ok(self.transfer_kernel.get_or_init(|| kernel))
-            }
+            None => self.load_kernel(&spec()).map(|kernel| kept.get_or_init(|| kernel)),
         }
     }
 
-    /// Loads the general kernel and the transfer kernel. With these two a GPU can run any call, so
-    /// no call ever has to wait for a load. Each takes seconds to compile if no cache has it, so
-    /// the two are compiled in parallel.
+    /// Loads the general kernel, the transfer kernel and the counts kernel. With these a GPU can run
+    /// any call without types, so no such call has to wait for a load. The first two take seconds to
+    /// compile if no cache has them, so they are compiled in parallel.
     pub fn load_first_kernels(&self) -> Result<()> {
         let (Inputs { config, programs, .. }, device) = (&self.inputs, &self.device);
         let general = || device.load(programs, &KernelSpec::general(), config.kernels).map(drop);
@@ -240,7 +259,8 @@ impl Resources {
                 let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
                 let thread =
                     thread.spawn_scoped(scope, general).map_err(cannot("start a thread"))?;
-                self.transfer_kernel().and(thread.join().expect("the compiler does not panic"))
+                let others = self.transfer_kernel().and_then(|_| self.counts_kernel());
+                others.and(thread.join().expect("the compiler does not panic"))
             })
         })
     }

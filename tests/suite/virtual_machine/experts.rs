@@ -1,11 +1,14 @@
-//! Routed collectives on virtual machines.
+//! Routed collectives and uneven calls on virtual machines.
 
-use hocket::RowFor;
+use hocket::{Protocol, RowFor};
 use hocket_engine::trial::routing::RandomRouting;
 
 use super::{TWO_NODES, on_machine};
-use crate::experts::{CASE, Case, check_case, check_routing};
+use crate::experts::{
+    CASE, Case, check_case, check_routing, check_split_calls, one_tile_and_several,
+};
 use crate::support::{protocols, routed_algorithms};
+use crate::uneven::{ALGORITHMS, check_device_counts, check_host_counts};
 
 fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
     on_machine(topology, &[], |communicator| {
@@ -48,4 +51,52 @@ fn every_routed_collective_runs_in_a_node() {
 #[ignore = "exhaustive"]
 fn every_routed_algorithm_runs_across_nodes() {
     library_on(TWO_NODES, |_| true);
+}
+
+#[test]
+fn rows_in_windows_do_not_race() {
+    on_machine("gb200-nvl72:1", &[], |communicator| {
+        let case = Case { capacity: 7, row: 256, is_registered: true, ..CASE };
+        let check = |name| check_case(communicator, &hocket::Algorithm::load(name)?, case);
+        ["dispatch", "combine"].into_iter().try_for_each(check)
+    });
+}
+
+#[test]
+fn split_calls_do_not_race() {
+    on_machine(TWO_NODES, &[], |communicator| {
+        one_tile_and_several(Protocol::Bulk).into_iter().try_for_each(|tuning| {
+            let were_incomplete = check_split_calls(communicator, ["dispatch", "combine"], tuning)?;
+            assert!(were_incomplete[1]);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn uneven_calls_do_not_race() {
+    on_machine(TWO_NODES, &[], |communicator| {
+        check_device_counts(communicator, ("alltoall_two_step", Default::default()), (3, 300), 0)?;
+        check_host_counts(communicator, 3001)
+    });
+}
+
+#[test]
+#[ignore = "exhaustive"]
+fn split_and_uneven_calls_run_with_every_protocol() {
+    for topology in ["gb200-nvl72:1", TWO_NODES] {
+        on_machine(topology, &[], |communicator| {
+            for tuning in protocols(communicator).iter().copied().flat_map(one_tile_and_several) {
+                check_split_calls(
+                    communicator,
+                    ["dispatch_hierarchical", "combine_hierarchical"],
+                    tuning,
+                )?;
+                for (name, row) in ALGORITHMS.into_iter().zip([4, 3].into_iter().cycle()) {
+                    check_device_counts(communicator, (name, tuning), (row, 40), 1)?;
+                }
+            }
+            Ok(())
+        });
+    }
 }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hocket::{
-    Arguments, Backend, Buffer, Call, Config, DataType, Error, Experts, Given, Hardware, Kind,
-    Library, Operator, Rank, Routing, RowFor, View,
+    Arguments, Backend, Buffer, Call, Config, Counts, DataType, Error, Experts, Given, Hardware,
+    Kind, Library, Operator, Rank, Routing, RowFor, View,
 };
 use hocket_plan::{Collective, Signature};
-use hocket_runtime::interop::{Caller, Embedded, Process, Streams, release_memory};
+use hocket_runtime::interop::{Caller, Embedded, Process, SplitCall, Streams, release_memory};
 use hocket_runtime::{Group, Programs};
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
@@ -58,6 +58,25 @@ struct State {
     /// One plain buffer that covers the whole address space.
     everywhere: Buffer,
     windows: Vec<Buffer>,
+    /// A call that has only sent so far, with the stream on which it did.
+    unreceived: Option<(SplitCall, usize)>,
+}
+
+impl State {
+    /// Returns the communicator, once any call that has only sent has been completed on `stream`,
+    /// or else on that call's own stream.
+    fn settled(&mut self, stream: Option<usize>) -> Result<&mut Embedded, Error> {
+        let open = self.open.as_mut().ok_or_else(closed)?;
+        if let Some((call, own)) = self.unreceived.take() {
+            // SAFETY: PyTorch never destroys a stream, and the package keeps the call's tensors.
+            unsafe { open.receive_on(streams(&[stream.unwrap_or(own)]), call) }?;
+        }
+        Ok(open)
+    }
+}
+
+fn streams(handles: &[usize]) -> Streams<'_> {
+    Streams { handles, launched: None, orders_graphs: true }
 }
 
 /// What Python needs to know in order to make the output of a call.
@@ -128,7 +147,12 @@ pub fn join(settings: Settings) -> Result<u64, Error> {
         hardware: open.hardware().clone(),
         programs,
         group: Mutex::new(Some(open.host_group().clone())),
-        state: Mutex::new(State { open: Some(open), everywhere, windows: Vec::new() }),
+        state: Mutex::new(State {
+            open: Some(open),
+            everywhere,
+            windows: Vec::new(),
+            unreceived: None,
+        }),
         used_windows: Mutex::default(),
     };
     let number = COUNT.fetch_add(1, Ordering::Relaxed);
@@ -153,7 +177,11 @@ pub fn close(number: u64) {
         communicator.abort();
     }
     lock(&communicator.group).take();
-    lock(&communicator.state).open.take();
+    let mut state = lock(&communicator.state);
+    // Peers may be waiting for this rank to pass their data on.
+    state.settled(None).ok();
+    state.open.take();
+    drop(state);
     communicator.forget_if_unused(number);
 }
 
@@ -186,7 +214,12 @@ impl Communicator {
         let own = subject.parse().map_or(Call::algorithm(subject), Call::new);
         let own = own.operator(named::<Operator>(call.operator.get(), "operator")?);
         let (_context, mut state) = (self.context(), lock(&self.state));
-        let State { open, everywhere, windows } = &mut *state;
+        if subject.is_empty() && call.named.get().is_empty() {
+            return state.settled(Some(call.stream)).map(drop);
+        }
+        state.settled(None)?;
+        let State { open, everywhere, windows, unreceived } = &mut *state;
+        let (mut counts, mut only_sends) = (None, false);
         let view = |array: &Array, name: &str| self.view(array, name, windows, everywhere);
         let side = |it: &Array, name| (!it.data_type.get().is_empty()).then(|| view(it, name));
         let buffers =
@@ -202,25 +235,46 @@ impl Communicator {
                 interface::Given::Scalar(number) => named.push((name, Given::Scalar(number))),
                 interface::Given::RowStride(stride) => named.push((name, Given::RowStride(stride))),
                 interface::Given::Routing(ref it, routed) => {
+                    only_sends = routed.only_sends;
                     named.push((name, self.routing(view(it, name)?, routed)?.into()))
+                }
+                interface::Given::Counts(ref it, capacity) => {
+                    counts = Some((view(it, name)?, capacity))
                 }
             }
         }
         named.extend(lists.iter().map(|(&name, tensors)| (name, Given::List(tensors))));
         let arguments = Arguments { row: call.row, named: &named };
-        let streams = Streams { handles: &[call.stream], launched: None, orders_graphs: true };
-        let open = open.as_mut().ok_or_else(closed)?;
+        let (handles, own) = ([call.stream], &own.root(Rank(call.root)));
+        let (streams, open) = (streams(&handles), open.as_mut().ok_or_else(closed)?);
         // SAFETY: the caller's promise.
         unsafe {
-            match (subject, buffers[0], &named[..]) {
-                ("", Some(given), &[(_, Given::Routing(it))]) => open.route_on(streams, it, given),
-                _ => open.run_on(streams, &own.root(Rank(call.root)), buffers, &arguments),
+            match (subject, buffers, &named[..], counts) {
+                ("", [Some(given), _], &[(_, Given::Routing(it))], _) => {
+                    open.route_on(streams, it, given)
+                }
+                (
+                    _,
+                    [Some(input), Some(output)],
+                    &[(_, Given::Elements(received))],
+                    Some((sent, capacity)),
+                ) => {
+                    let counts = Counts { sent, received: Some(received), row: call.row, capacity };
+                    open.run_counted_on(streams, own, [input, output], counts)
+                }
+                _ if only_sends => {
+                    let sent = open.send_on(streams, own, buffers, &arguments)?;
+                    *unreceived = Some((sent, call.stream));
+                    Ok(())
+                }
+                _ => open.run_on(streams, own, buffers, &arguments),
             }
         }
     }
 
     fn routing<'b>(&self, memory: View<'b>, routed: Routed) -> Result<Routing<'b>, Error> {
-        let Routed { experts: count, choices, capacity, has_row_for_expert, is_weighted } = routed;
+        let Routed { experts: count, choices, capacity, has_row_for_expert, is_weighted, .. } =
+            routed;
         let row_for = if has_row_for_expert { RowFor::Expert } else { RowFor::Rank };
         let experts = Experts { count, choices, capacity, row_for };
         Routing::in_memory(experts, self.hardware.ranks, memory, is_weighted)
@@ -271,6 +325,7 @@ impl Communicator {
     /// Makes a window, together with the other ranks, and returns its address.
     pub fn allocate(&self, bytes: usize) -> Result<u64, Error> {
         let (_context, mut state) = (self.context(), lock(&self.state));
+        state.settled(None)?;
         let (State { open, windows, .. }, used) = (&mut *state, lock(&self.used_windows).clone());
         let open = open.as_mut().ok_or_else(closed)?;
         let before = windows.len();
@@ -287,13 +342,13 @@ impl Communicator {
 
     pub fn barrier(&self) -> Result<(), Error> {
         let (_context, mut state) = (self.context(), lock(&self.state));
-        let open = state.open.as_mut().ok_or_else(closed)?;
+        let open = state.settled(None)?;
         open.synchronize().and_then(|()| open.barrier()).and_then(|()| open.synchronize())
     }
 
     pub fn synchronize(&self) -> Result<(), Error> {
         let _context = self.context();
-        lock(&self.state).open.as_ref().ok_or_else(closed)?.synchronize()
+        lock(&self.state).settled(None)?.synchronize()
     }
 
     pub fn abort(&self) {

@@ -47,6 +47,9 @@ pub enum Given<'a> {
     Scalar(f32),
     RowStride(usize),
     Routing(Array<'a>, Routed),
+    /// The counts of an uneven call's input, with the capacity. The name `received` has the array for
+    /// the counts of the output.
+    Counts(Array<'a>, usize),
 }
 
 /// Describes the routing that an array holds.
@@ -58,6 +61,8 @@ pub struct Routed {
     pub capacity: u32,
     pub has_row_for_expert: bool,
     pub is_weighted: bool,
+    /// Whether the call only sends. The communicator's next call then first does the receiving.
+    pub only_sends: bool,
 }
 
 #[repr(C)]
@@ -91,7 +96,8 @@ impl<'a> Names<'a> {
 pub struct Call<'a> {
     pub communicator: u64,
     /// A collective, or the name or the key of an algorithm. Without one, the call makes the routing
-    /// that it names from the choices in its input, or weighs it if it is weighted.
+    /// that it names from the choices in its input, or weighs it if it is weighted. Without a routing
+    /// either, it only does any receiving that has been put off.
     pub subject: Text<'a>,
     pub operator: Text<'a>,
     pub root: u32,

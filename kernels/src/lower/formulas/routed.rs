@@ -30,7 +30,7 @@ pub fn strip_in<'a>(
     let mask = Page::of(block).get(strip.first_place + u64::from(position)).length();
     let strip = strip.only_if((mask >> strip.row).has(1));
     if !matches!(access, Access::Dense | Access::Packets | Access::Lines) {
-        return Strip { row: strip.row * token_step(block), ..strip };
+        return Strip { row: strip.row * token_step(block, context.variant), ..strip };
     }
     let (earlier, columns) =
         ((block.ir.u32(1) << strip.row) - 1, typed_work!(block, slice_columns));

@@ -58,8 +58,9 @@ impl<'k, 'a> Segments<'k, 'a> {
         let tasks_for =
             |bytes: Val<'a>| (bytes + (segment_bytes - 1)) / segment_bytes * tasks_per_segment;
         // All moves in the call's type have the same nominal length, so a warp can skip a move
-        // without reading its entries.
-        let nominal_tasks = (variant.has_table() && shape.routine.is_none())
+        // without reading its entries. An uneven call's slices can be far shorter than that.
+        let is_even = variant.is_general() || !variant.spec().is_uneven;
+        let nominal_tasks = (variant.has_table() && shape.routine.is_none() && is_even)
             .then(|| tasks_for(work!(block, slice_bytes)));
         let next_task = ir.var(self.first_task());
 

@@ -7,20 +7,21 @@
 use std::mem::offset_of;
 
 use hocket_plan::abi::{
-    BAD_CHOICE, CHOICE_GROUP, Failure, MAX_THREADS, RoutingLaunch, RoutingPhase,
+    BAD_CHOICE, CHOICE_GROUP, Failure, RoutingLaunch, RoutingPhase, TOKENS_IN_WORD,
 };
 
-use super::tables::{Choices, GROUP_BYTES};
+use super::tables::{Choices, GROUP_BYTES, peer_word};
 use crate::ir::{Val, Var};
 use crate::lower::block::ThreadBlock;
 use crate::lower::failure::WaitReport;
 use crate::lower::network::Network;
 use crate::lower::parameters::{field, routing, work};
+use crate::lower::scan::scan;
 use crate::lower::variant::Variant;
 use crate::lower::wait::Waiter;
 
 /// The number of consecutive tokens that a thread numbers at once.
-const TOKENS_AT_ONCE: u64 = 4;
+const TOKENS_AT_ONCE: u64 = TOKENS_IN_WORD as u64;
 
 struct Kernel<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
@@ -52,7 +53,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     ir.when(phase.is(RoutingPhase::Choices as u64), || kernel.write_choices());
     ir.when(phase.is(RoutingPhase::Weights as u64), || kernel.write_weights());
     ir.when(phase.is(RoutingPhase::Rows as u64), || {
-        let (bins, blocks) = (routing!(block, bins), work!(block, blocks));
+        let (bins, blocks) = (routing!(block, bins) + routing!(block, peers), work!(block, blocks));
         ir.count(ir.var(block.index()), bins, blocks, |bin| kernel.number_rows(bin));
     });
 }
@@ -114,26 +115,38 @@ impl<'a> Kernel<'_, 'a> {
         });
     }
 
-    /// Gives a row to each token or choice in a bin, and writes the bin's count.
+    /// Gives a row to each token or choice in a bin, and writes the bin's count. The bins that
+    /// follow this rank's own stand for the ranks in the table of peers' rows.
     fn number_rows(&self, number: Val<'a>) {
         let (block, ir, backend) = (self.block, self.block.ir, self.block.backend);
         let own = routing!(block, own_experts);
         let experts = self.has_row_for_rank().select(own, 1);
-        let bin = Bin { number, first_expert: self.rank * own + number, experts };
+        let (is_own, peer) = (number.below(routing!(block, bins)), number - routing!(block, bins));
+        let first_expert = is_own.select(self.rank * own + number, peer * own);
+        let bin = Bin { number, first_expert, experts };
         let (all, total) = (work!(block, ranks) * routing!(block, capacity), ir.var(ir.u32(0)));
         ir.count(ir.var(ir.u32(0)), all, backend.threads() * TOKENS_AT_ONCE, |start| {
             let first = start + backend.thread() * TOKENS_AT_ONCE;
             let tokens: Vec<_> = (0..TOKENS_AT_ONCE).map(|offset| first + offset).collect();
             let counts = self.count_rows(bin, &tokens, all);
             let own = counts.iter().copied().reduce(|a, b| a + b).expect("there are tokens");
-            let (earlier, in_block) = self.add_up(own);
-            let next = ir.var(total.get() + earlier);
-            total.set(total.get() + in_block);
+            let sums = scan(block, own, |a, b| a + b);
+            let next = ir.var(total.get() + sums.so_far - own);
+            total.set(total.get() + sums.all);
             let of_rank = || {
+                let bits = counts.iter().zip(0..).map(|(&count, bit)| count << bit);
+                let word = bits.fold(next.get() << TOKENS_AT_ONCE, |word, bit| word | bit);
+                let index = peer_word(block, peer, first);
+                self.store_word(
+                    routing!(block, peer_rows),
+                    index,
+                    word,
+                    !is_own & first.below(all),
+                );
                 for (&token, &count) in tokens.iter().zip(&counts) {
                     next.set(next.get() + count);
                     let row = count.is(0).select(count, next.get());
-                    self.store_word(routing!(block, rows), token, row, token.below(all));
+                    self.store_word(routing!(block, rows), token, row, is_own & token.below(all));
                 }
             };
             ir.if_else(self.has_row_for_rank(), of_rank, || {
@@ -142,7 +155,12 @@ impl<'a> Kernel<'_, 'a> {
                 });
             });
         });
-        self.store_word(routing!(block, counts), number, total.get(), backend.thread().is(0));
+        self.store_word(
+            routing!(block, counts),
+            number,
+            total.get(),
+            is_own & backend.thread().is(0),
+        );
     }
 
     /// Returns the number of rows that each token gets in a bin. The first bin also reports any
@@ -195,27 +213,5 @@ impl<'a> Kernel<'_, 'a> {
                 self.store_word(routing!(block, rows), first + at, row, is_written);
             }
         });
-    }
-
-    /// Returns the sum of the numbers of the threads before this one, and that of all threads.
-    fn add_up(&self, own: Val<'a>) -> (Val<'a>, Val<'a>) {
-        let (block, ir, backend) = (self.block, self.block.ir, self.block.backend);
-        let (size, lane) = (u64::from(backend.warp_size()), block.warp_lane());
-        let in_warp = (0..size.ilog2()).fold(own, |sum, level| {
-            let earlier = backend.shuffle(lane - (1 << level), sum);
-            sum + lane.at_least(1 << level).select(earlier, 0)
-        });
-        let (totals, warp) = (backend.row_totals(MAX_THREADS / 32 * 4), backend.thread() / size);
-        let total_of = |warp: Val<'a>| ir.at(totals, warp * 4, own.ty());
-        ir.when(lane.is(size - 1), || _ = total_of(warp).set(in_warp));
-        backend.barrier();
-        let (earlier, all) = (ir.var(in_warp - own), ir.var(ir.u32(0)));
-        ir.for_each(backend.threads() / size, |other| {
-            let total = total_of(other).get();
-            earlier.set(earlier.get() + other.below(warp).select(total, 0));
-            all.set(all.get() + total);
-        });
-        backend.barrier();
-        (earlier.get(), all.get())
     }
 }

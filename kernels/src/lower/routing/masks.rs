@@ -4,19 +4,24 @@
 //! token of the slice. A slot of scratch stores the tokens of its mask without gaps, so one put can
 //! send exactly those.
 
-use hocket_plan::abi::RoutedEntry;
+use hocket_plan::Registered;
+use hocket_plan::abi::{EntryKind, RoutedEntry};
 
-use super::tables::Choices;
+use super::tables::{Choices, count_ones, rows_before};
 use crate::ir::Val;
 use crate::lower::block::ThreadBlock;
 use crate::lower::parameters::{routing, typed_work, work};
+use crate::lower::variant::Variant;
 
 /// The number of tokens whose choices a thread reads before it uses the first of them.
 const TOKENS_AT_ONCE: u32 = 4;
 
 /// The difference between the numbers of consecutive tokens in a slice.
-pub fn token_step<'a>(block: ThreadBlock<'_, 'a>) -> Val<'a> {
-    work!(block, slices) >> typed_work!(block, sharing)
+pub fn token_step<'a>(block: ThreadBlock<'_, 'a>, variant: Variant) -> Val<'a> {
+    match variant.registered_routed() {
+        Registered::NEITHER => work!(block, slices) >> typed_work!(block, sharing),
+        _ => block.ir.u32(1),
+    }
 }
 
 /// The number of a row's elements that a block has, given the index of the first of them.
@@ -35,18 +40,24 @@ pub struct SliceTokens<'a> {
     /// Whether the place holds all tokens, wherever they are routed.
     pub has_all: Val<'a>,
     pub mask: Val<'a>,
+    /// If peers address any operand: whether the place is in such an operand, and the row of its first
+    /// token there.
+    pub registered_row: Option<(Val<'a>, Val<'a>)>,
 }
 
 impl<'a> SliceTokens<'a> {
-    /// `index` and `detail` are those words of an entry, without their types. If the entry is no
+    /// `kind`, `index` and `detail` are those of an entry, without their types. If the entry is no
     /// place, nothing is read.
     pub fn find(
         block: ThreadBlock<'_, 'a>,
-        [index, detail]: [Val<'a>; 2],
-        (is_place, is_callers): (Val<'a>, Val<'a>),
+        variant: Variant,
+        [kind, index, detail]: [Val<'a>; 3],
         (tile, slice): (Val<'a>, Val<'a>),
     ) -> Self {
-        let (ir, step, capacity) = (block.ir, token_step(block), routing!(block, capacity));
+        let (ir, step, capacity) =
+            (block.ir, token_step(block, variant), routing!(block, capacity));
+        let [is_place, is_callers] =
+            [EntryKind::Counter, EntryKind::Scratch].map(|it| kind.below(it as u64));
         let below = |word: Val<'a>, shift: u32| word & ((1 << shift) - 1);
         let rank = |word, shift: u32| below(word >> u64::from(shift), RoutedEntry::RANK_BITS);
         let [first_rank, last_rank] =
@@ -56,7 +67,12 @@ impl<'a> SliceTokens<'a> {
         let (most, in_chunk) =
             (typed_work!(block, slice_granules), typed_work!(block, chunk_granules).narrow());
         let chunk_start = below(detail, RoutedEntry::FIRST_SHIFT) * in_chunk;
-        let first = chunk_start + tile * most * step + (slice >> typed_work!(block, sharing));
+        let registered = variant.registered_routed();
+        let first = chunk_start
+            + match registered {
+                Registered::NEITHER => tile * most * step + (slice >> typed_work!(block, sharing)),
+                _ => (tile * work!(block, slices) + slice) * most,
+            };
         let end = (is_callers & has_all).select(routing!(block, tokens), capacity);
         let remaining = end.min(chunk_start + in_chunk).saturating_sub(first);
         let count = is_place.select(((remaining + step - 1) / step).min(most), 0);
@@ -82,6 +98,17 @@ impl<'a> SliceTokens<'a> {
             });
         });
         let index = below(index, RoutedEntry::HOME_SHIFT);
-        Self { index, first, first_of_all, has_all, mask: mask.get() }
+        let registered_row = (registered != Registered::NEITHER).then(|| {
+            let is_side =
+                |own: EntryKind, is_registered| kind.is(own as u64) & ir.bool(is_registered);
+            let is_registered = is_side(EntryKind::Input, registered.input)
+                | is_side(EntryKind::Output, registered.output);
+            let row = rows_before(block, first_rank, first_of_all, is_registered & count.is_not(0));
+            // The operand's own rank reports that its rows do not fit.
+            let fits = routing!(block, operand_rows).at_least(row + count_ones(block, mask.get()));
+            mask.set((fits | !is_registered).select(mask.get(), 0));
+            (is_registered, row)
+        });
+        Self { index, first, first_of_all, has_all, mask: mask.get(), registered_row }
     }
 }

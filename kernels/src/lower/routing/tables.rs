@@ -1,11 +1,11 @@
 //! Reads the tables of a routing.
 
-use hocket_plan::abi::{CHOICE_GROUP, Failure};
+use hocket_plan::abi::{CHOICE_GROUP, Failure, TOKENS_IN_WORD};
 
 use crate::ir::Val;
 use crate::lower::block::ThreadBlock;
 use crate::lower::failure::WaitReport;
-use crate::lower::parameters::routing;
+use crate::lower::parameters::{routing, work};
 use crate::lower::wait::{Scope, Waiter};
 
 pub const GROUP_BYTES: u64 = 2 * CHOICE_GROUP as u64;
@@ -36,6 +36,27 @@ impl<'a> Choices<'a> {
         let stored = self.0.split().into_iter().flat_map(|word| [word & 0xffff, word >> 16]);
         stored.map(move |choice| (choice - (first + 1)).below(count))
     }
+}
+
+/// The position in the table of peers' rows of the word for a token, which is counted through all
+/// ranks.
+pub fn peer_word<'a>(block: ThreadBlock<'_, 'a>, peer: Val<'a>, token: Val<'a>) -> Val<'a> {
+    let (all, in_word) =
+        (work!(block, ranks) * routing!(block, capacity), u64::from(TOKENS_IN_WORD));
+    peer * ((all + (in_word - 1)) / in_word) + token / in_word
+}
+
+/// The number of rows that a peer has for the tokens before this one.
+pub fn rows_before<'a>(
+    block: ThreadBlock<'_, 'a>,
+    peer: Val<'a>,
+    token: Val<'a>,
+    exists: Val<'a>,
+) -> Val<'a> {
+    let address = routing!(block, peer_rows) + peer_word(block, peer, token).wide() * 4;
+    let word = block.backend.load(address, 4, exists).lane(0);
+    let earlier = (block.ir.u32(1) << (token & u64::from(TOKENS_IN_WORD - 1))) - 1;
+    (word >> u64::from(TOKENS_IN_WORD)) + count_ones(block, word & earlier)
 }
 
 /// Makes the call fail if the routing has more rows than the routed operands have room for.
