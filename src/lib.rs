@@ -36,4 +36,5 @@ pub use hocket_engine::{
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 #[doc = include_str!("../docs/experts.md")]
+#[doc = include_str!("../docs/uneven.md")]
 struct Manual;

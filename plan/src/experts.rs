@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 /// The most experts that a token can choose.
 pub const MAX_CHOICES: u32 = 32;
 
-/// The most ranks that can address each other's routed operands. Each of them has to number the rows
-/// of all the others. No NVLink domain is larger.
+/// The most ranks that can address each other's routed operands. Each of them has to number the
+/// rows of all the others. No NVLink domain is larger.
 pub const MAX_DIRECTLY_ROUTED_RANKS: u32 = 72;
 
 /// What a rank that gets a token has a row for.

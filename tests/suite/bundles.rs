@@ -21,8 +21,10 @@ use strum::VariantArray;
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::command_line::json;
+use crate::experts::check_split_calls;
 use crate::support::{buffers, check, config, with_gpu};
 use crate::tables::{allreduce, run};
+use crate::uneven::check_host_counts;
 
 /// Made by the first release of the format, with `tests/stored/table-1.ron` and `right.xml`.
 pub const STORED: &str = "tests/stored/bundle-1.hocket";
@@ -63,7 +65,11 @@ impl Programs for Alone {
         self.0.gpu_kernel(spec, capability)
     }
     fn host_kernel(&self, spec: &KernelSpec) -> Result<Arc<dyn HostCode>, Error> {
-        let object = self.0.host_object(spec, &Processor::Host.description())?;
+        // A GPU would use the general kernel, which the CPU does not have.
+        let object = match spec.is_uneven {
+            true => hocket_kernels::code(spec, Processor::Host).unwrap(),
+            false => self.0.host_object(spec, &Processor::Host.description())?,
+        };
         Ok(Arc::new(HostKernel::link(&object).unwrap()))
     }
 }
@@ -121,6 +127,28 @@ fn a_bundle_alone_runs_every_call_however_the_ranks_are_numbered() {
         received.view().read::<u32>()
     };
     assert_eq!(alone(&path, (4, &on_cpu(2)), work).unwrap(), [[3], [0], [1], [2]]);
+}
+
+#[test]
+fn a_bundle_alone_runs_uneven_calls_however_the_ranks_are_numbered() {
+    let arguments = "--topology dgx-h100:2 --backend cpu --shapes 2x2 --dtype i32";
+    let path = make(&format!("{arguments} --collective alltoall,allgather,reduce_scatter"));
+    let work = |own: &mut Communicator| {
+        let key = [0, 3, 1, 2][own.rank().index()];
+        check_host_counts(own, 70_001)?;
+        check_host_counts(&mut own.split(Some(0), key)?.unwrap(), 70_001)
+    };
+    alone(&path, (4, &on_cpu(2)), work).unwrap();
+}
+
+#[test]
+fn a_bundle_alone_routes_dispatches_and_combines() {
+    let arguments = "dispatch combine --ranks 3 --backend cpu --dtype f32";
+    let path = make(&format!("{arguments} --collective allgather"));
+    let work = |own: &mut Communicator| {
+        check_split_calls(own, ["dispatch", "combine"], Default::default())
+    };
+    alone(&path, (3, &on_cpu(1)), work).unwrap();
 }
 
 #[test]

@@ -31,8 +31,8 @@ const KINDS: [Kind; 6] = [
     Kind::Reduce,
 ];
 
-/// Makes a random group of at most `most` calls, first call by call and then as a group, and compares
-/// all memory. The sums are of fractions, so the communicator has to be invariant.
+/// Makes a random group of at most `most` calls, first call by call and then as a group, and
+/// compares all memory. The sums are of fractions, so the communicator has to be invariant.
 pub fn compare(communicator: &mut Communicator, seed: u64, most: usize) -> Result<(), Error> {
     let (shared, ranks) = (&mut SmallRng::seed_from_u64(seed), communicator.ranks());
     let own = &mut SmallRng::seed_from_u64(seed << 8 | u64::from(communicator.rank().0));

@@ -161,7 +161,8 @@ fn give_up<'a>(
             | histories_differ(progress_of(peer), progress, Workspace::HISTORY_BITS);
         record_if(differs, Failure::Mismatch, peer.rank());
     });
-    // Such a report has a wrong value in place of the call's number, so the checks above mean nothing.
+    // Such a report has a wrong value in place of the call's number, so the checks above mean
+    // nothing.
     let is_about_input = wait_failure.at_least(Failure::FIRST_ABOUT_INPUT as u64);
     failure.set(is_about_input.select(wait_failure, failure.get()));
     failed_peer.set(is_about_input.select(wait_peer, failed_peer.get()));

@@ -2,9 +2,9 @@
 //!
 //! There are five kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
 //! either specialised or general. `transfers` emits one that runs sends and receives, `probe` one
-//! that tries the links at set-up, `routing` one that routes tokens to experts, and `uneven` one that
-//! checks the counts of an uneven call. They are put together from the parts below. A part keeps its
-//! state private, and is given the other parts that it needs.
+//! that tries the links at set-up, `routing` one that routes tokens to experts, and `uneven` one
+//! that checks the counts of an uneven call. They are put together from the parts below. A part
+//! keeps its state private, and is given the other parts that it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |

@@ -55,8 +55,8 @@ impl<'k, 'a> ProxyRing<'k, 'a> {
         self.block.backend.barrier();
     }
 
-    /// Does the same as [`Self::open`] in the second launch of a split call, which first has to wait
-    /// for the requests of the first.
+    /// Does the same as [`Self::open`] in the second launch of a split call, which first has to
+    /// wait for the requests of the first.
     pub fn reopen(&self, waiter: &Waiter<'_, 'a>) {
         self.await_retired(waiter, |retired| {
             let stamp = self.slot(retired) + offset_of!(Descriptor, stamp) as u64;

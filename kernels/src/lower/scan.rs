@@ -13,8 +13,8 @@ pub struct Scanned<'a> {
     pub all: Val<'a>,
 }
 
-/// Combines the threads' 32-bit numbers in order. Zero must be neutral for `combine`. All threads of
-/// the block do this together.
+/// Combines the threads' 32-bit numbers in order. Zero must be neutral for `combine`. All threads
+/// of the block do this together.
 pub fn scan<'a>(
     block: ThreadBlock<'_, 'a>,
     own: Val<'a>,

@@ -53,7 +53,8 @@ impl<'a> Segments<'_, 'a> {
         Buffers { input, output, part_bytes, chunk_bytes, start }
     }
 
-    /// Returns the fields of the [`Buffers`] of the last segment that starts at or before `position`.
+    /// Returns the fields of the [`Buffers`] of the last segment that starts at or before
+    /// `position`.
     fn segment_at(self, position: Val<'a>) -> [Val<'a>; 5] {
         let block = self.block;
         let start_of =
@@ -85,8 +86,8 @@ impl<'a> Segments<'_, 'a> {
         work!(self.block, workspace) + Workspace::ENDED_TILES + block.wide() * 8
     }
 
-    /// In an ordered call, waits until all blocks have ended the segments before that of `position`.
-    /// `entry` is what a failed wait reports.
+    /// In an ordered call, waits until all blocks have ended the segments before that of
+    /// `position`. `entry` is what a failed wait reports.
     pub fn await_earlier(
         self,
         (call, waiter): (&CallState<'_, 'a>, &Waiter<'_, 'a>),

@@ -334,9 +334,9 @@ impl<'a> LaneEncoder<'a> {
     ///
     /// The divisor is at least the number of terms, so that the stored quotient is finite. In a
     /// standard collective it is at most the number of ranks, so that small terms lose no more
-    /// precision than if each had been divided beforehand. Within those limits it is a power of two,
-    /// which causes no rounding. In any other program, a partial sum may also be a result or the
-    /// operand of a formula, so each is stored as its own mean.
+    /// precision than if each had been divided beforehand. Within those limits it is a power of
+    /// two, which causes no rounding. In any other program, a partial sum may also be a result or
+    /// the operand of a formula, so each is stored as its own mean.
     fn divisor(&self, terms: u32) -> u32 {
         let (collective, terms) = (&self.schedule.collective, terms.clamp(1, MAX_AVERAGED_TERMS));
         let divisor = match collective.kind().is_some() && !self.schedule.is_typed() {

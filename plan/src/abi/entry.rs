@@ -64,9 +64,9 @@ pub mod flags {
     pub const DIVISOR_SHIFT: u32 = 9;
     /// The mask of the field at [`DIVISOR_SHIFT`], once it has been shifted down.
     pub const DIVISOR_MASK: u32 = (1 << 20) - 1;
-    /// On the first source of a plain move with [few](crate::abi::Fan::Few) sources: the position of
-    /// a field that says how many sources follow the table's last one in the order of reduction. The table
-    /// lists flagged sources first, which can differ from that order.
+    /// On the first source of a plain move with [few](crate::abi::Fan::Few) sources: the position
+    /// of a field that says how many sources follow the table's last one in the order of reduction.
+    /// The table lists flagged sources first, which can differ from that order.
     pub const LAST_TURN_SHIFT: u32 = 29;
     /// On the first destination of a move with a formula: the position of the index of any
     /// [own source](crate::abi::OwnSource).

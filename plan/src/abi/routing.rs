@@ -243,8 +243,8 @@ impl RoutedEntry {
 
 /// The stages that one launch of a routed program runs.
 ///
-/// A call can be *split* into two launches. The first ends in the last tile, before each lane's first
-/// step that needs anything from another lane. The second does the rest.
+/// A call can be *split* into two launches. The first ends in the last tile, before each lane's
+/// first step that needs anything from another lane. The second does the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Stages {

@@ -1,7 +1,7 @@
 //! Several calls that run as one launch. Each of them is then a *segment* of the *fused* call.
 //!
-//! A *position* is one slice of one tile. Each segment is cut into chunks as a call of its own would
-//! be, and gets as many consecutive positions as its chunks need:
+//! A *position* is one slice of one tile. Each segment is cut into chunks as a call of its own
+//! would be, and gets as many consecutive positions as its chunks need:
 //!
 //! ```text
 //!            tile 0              tile 1
@@ -20,7 +20,8 @@ use super::{RankProgram, Slicing, VECTOR_BYTES, Work};
 /// The most segments in a launch. They have to fit in a kernel's 4 KiB of parameters.
 pub const MAX_SEGMENTS: usize = 128;
 
-/// One of the calls in a fused launch. The fields replace those of the [`Work`] with the same names.
+/// One of the calls in a fused launch. The fields replace those of the [`Work`] with the same
+/// names.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 #[allow(missing_docs, reason = "see `Work`")]
@@ -80,8 +81,8 @@ impl FusedLaunch {
 }
 
 impl Slicing {
-    /// Turns the slicing of one call that is as long as all `segments` together into theirs. Returns
-    /// `None` if that gives too many tiles.
+    /// Turns the slicing of one call that is as long as all `segments` together into theirs.
+    /// Returns `None` if that gives too many tiles.
     pub fn of_segments(self, program: &RankProgram, segments: &[Segment]) -> Option<Self> {
         let longest = segments.iter().map(|segment| segment.chunk_bytes).max()?;
         let slice_bytes = self.slice_bytes.min(longest);

@@ -174,7 +174,8 @@ pub struct Stage {
     pub posts_moves: bool,
     /// Whether the signals go to other domains, through the proxy.
     pub posts_signals: bool,
-    /// Whether a split call leaves the stage of its last tile to the [second launch](super::Stages).
+    /// Whether a split call leaves the stage of its last tile to the [second
+    /// launch](super::Stages).
     pub receives: bool,
 }
 
@@ -317,9 +318,9 @@ pub enum Routine {
     },
 }
 
-/// Says that one of the sources of a reduction is the rank's own operand, and is read in another way
-/// than the others. It has a different position on each rank, which the table gives. So all ranks
-/// share a kernel, and still reduce in one order.
+/// Says that one of the sources of a reduction is the rank's own operand, and is read in another
+/// way than the others. It has a different position on each rank, which the table gives. So all
+/// ranks share a kernel, and still reduce in one order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct OwnSource {
     /// The positions of the reduction's sources.
@@ -341,8 +342,8 @@ pub struct Typing {
     pub has_lists: bool,
     /// Whether the collective is routed.
     pub is_routed: bool,
-    /// The routed operands that peers address. If there is one, the tokens of a slice are consecutive,
-    /// so that their rows in that operand are too.
+    /// The routed operands that peers address. If there is one, the tokens of a slice are
+    /// consecutive, so that their rows in that operand are too.
     pub registered: crate::Registered,
     /// The routines, each with the shape that its moves would have without it.
     pub routines: Vec<(MoveShape, Routine)>,

@@ -10,13 +10,15 @@
 //! An element's tile and block depend only on the element's offset in its chunk, and on values that
 //! all ranks share. Block `b` of a lane therefore only ever waits for block `b` of another lane.
 //!
-//! The slices of a typed program consist of whole [granules](Granule). If a chunk has far fewer rows
-//! than its lane has blocks, several consecutive blocks *share* each row instead. They make the same
-//! moves in the same order, and exchange their sums along the row through words in the packet area.
+//! The slices of a typed program consist of whole [granules](Granule). If a chunk has far fewer
+//! rows than its lane has blocks, several consecutive blocks *share* each row instead. They make
+//! the same moves in the same order, and exchange their sums along the row through words in the
+//! packet area.
 //!
 //! In a routed program, the blocks take the tokens of a tile in turn. A rank often has far fewer
-//! tokens than the capacity, and they would otherwise all fall to its first blocks. If peers address a
-//! routed operand, which pays only for many tokens, a slice has consecutive tokens instead.
+//! tokens than the capacity, and they would otherwise all fall to its first blocks. If peers
+//! address a routed operand, which pays only for many tokens, a slice has consecutive tokens
+//! instead.
 
 use super::routing::MAX_SLICE_TOKENS;
 use super::typing::SPAN_BYTES_AS_LINES;

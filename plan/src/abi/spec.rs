@@ -49,7 +49,8 @@ pub struct KernelSpec {
     pub is_timed: bool,
     /// Whether the kernel takes a [`FusedLaunch`]. The general kernel runs other calls too.
     pub has_segments: bool,
-    /// Whether the kernel runs [uneven](crate::Lengths) calls. The general kernel runs other calls too.
+    /// Whether the kernel runs [uneven](crate::Lengths) calls. The general kernel runs other calls
+    /// too.
     pub is_uneven: bool,
 }
 

@@ -32,9 +32,9 @@ pub const SPAN_ELEMENTS: u32 = 32 * UNIT_ELEMENTS;
 /// The bytes of a span in [`Element::ScaledFp8`].
 pub const SCALED_SPAN_BYTES: u32 = SPAN_ELEMENTS + 4 * SPAN_ELEMENTS / Element::BLOCK;
 
-/// Returns the type of a move's places, if a kernel runs the move without a formula. A typed program
-/// stores packets and lines span by span, and only the code for formulas knows that form. Only
-/// that code can skip tokens, too.
+/// Returns the type of a move's places, if a kernel runs the move without a formula. A typed
+/// program stores packets and lines span by span, and only the code for formulas knows that form.
+/// Only that code can skip tokens, too.
 pub(super) fn plain_routine(schedule: &Schedule, one: &Move) -> Option<Element> {
     let has_flags = || one.from.iter().chain(&one.to).any(|place| place.area.is_flagged());
     let needs_formula = schedule.collective.is_routed() || schedule.is_typed() && has_flags();

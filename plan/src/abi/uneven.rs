@@ -5,8 +5,8 @@
 //! ```
 //!
 //! This *table of counts* consists of 64-bit words. The four lists in the middle each have room for
-//! a word for each rank. *Given* are the counts that this rank's host has passed for its inputs, and
-//! *expected* those for its outputs. *Gathered* are the counts of all ranks' inputs.
+//! a word for each rank. *Given* are the counts that this rank's host has passed for its inputs,
+//! and *expected* those for its outputs. *Gathered* are the counts of all ranks' inputs.
 //!
 //! A call takes as many tiles as its longest part needs, and each part is spread evenly over all
 //! tiles and blocks. An element's tile and block then depend only on its offset, on its part's

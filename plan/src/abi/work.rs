@@ -109,8 +109,8 @@ pub struct Work {
     pub segments: u32,
     /// Whether each segment has to wait on this rank until all earlier ones have ended.
     pub is_ordered: u32,
-    /// The address of the [table of counts](super::CountsLayout), or zero unless the call is uneven.
-    /// That table replaces the buffers, their lengths and the number of tiles.
+    /// The address of the [table of counts](super::CountsLayout), or zero unless the call is
+    /// uneven. That table replaces the buffers, their lengths and the number of tiles.
     pub count_table: u64,
     /// The address of the counts of an uneven call, by their [numbers](crate::CountNumbers).
     pub counts: u64,
@@ -279,7 +279,8 @@ pub enum Failure {
     /// A routing gives this rank or one of its experts [`Status::peer`] rows, but there is room for
     /// only [`Status::entry`].
     TooManyRows,
-    /// [`Status::peer`] has given the count [`Status::call`], but the capacity is [`Status::entry`].
+    /// [`Status::peer`] has given the count [`Status::call`], but the capacity is
+    /// [`Status::entry`].
     CountTooLarge,
     /// [`Status::peer`] has given a part the count [`Status::call`], and this rank another.
     CountsDiffer,

@@ -1,10 +1,10 @@
 //! Proves that a correct schedule is also right for [uneven](crate::Lengths) calls, whatever their
 //! counts are.
 //!
-//! In such a call, a move is as long as the count of the part that it carries. The other proofs hold
-//! for each element on its own, so they still hold if the elements beyond each count are left out
-//! everywhere. It remains to show that all places of a move have the same count. A schedule could
-//! break that by keeping one part in the output of another for a while.
+//! In such a call, a move is as long as the count of the part that it carries. The other proofs
+//! hold for each element on its own, so they still hold if the elements beyond each count are left
+//! out everywhere. It remains to show that all places of a move have the same count. A schedule
+//! could break that by keeping one part in the output of another for a while.
 
 use super::events::Events;
 use super::order::Order;

@@ -21,8 +21,8 @@
 //!
 //! For a schedule with types or formulas, the multiset may also hold [terms](crate::Terms), and
 //! [`precision`] proves a fifth claim about the roundings. For a routed collective, [`presence`]
-//! finds the tokens that each place has to hold. When a schedule is first needed for an uneven call,
-//! [`counts`] finds the count that each move has.
+//! finds the tokens that each place has to hold. When a schedule is first needed for an uneven
+//! call, [`counts`] finds the count that each move has.
 //!
 //! If the schedule has a symmetry, the claims are about the lanes of all ranks, but the proofs
 //! visit only the representatives. The first proof shows that every shift maps the domains, the
@@ -110,8 +110,8 @@ impl Verified {
         self.presence.get(rank.index()).map_or(&[], Vec::as_slice)
     }
 
-    /// Proves that the schedule can run uneven calls. Returns for each move of the representative of
-    /// `rank` a chunk of an input that has the move's count.
+    /// Proves that the schedule can run uneven calls. Returns for each move of the representative
+    /// of `rank` a chunk of an input that has the move's count.
     pub(crate) fn carried(&self, rank: Rank) -> Result<Vec<Place>, String> {
         let schedule = &self.schedule;
         if schedule.collective.count_numbers(Area::Input, rank).is_none() {

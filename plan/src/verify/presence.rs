@@ -53,7 +53,8 @@ struct Memory<'a> {
     latest: FxHashMap<Place, usize>,
 }
 
-/// Returns for each rank the presence of each place of each of its moves, in the order of its lanes.
+/// Returns for each rank the presence of each place of each of its moves, in the order of its
+/// lanes.
 pub(super) fn find(events: &Events, order: &Order, findings: &mut Findings) -> Vec<Vec<Presence>> {
     let schedule = events.schedule;
     let mut memory = Memory { schedule, values: Vec::new(), latest: FxHashMap::default() };

@@ -126,8 +126,9 @@ impl Bundle {
 
     /// Reads a schedule's preamble and one rank's part.
     ///
-    /// No stored part has the facts that uneven calls need, and version 1 of the format stored fewer
-    /// still. This reads and verifies the whole schedule in order to compute any missing facts.
+    /// No stored part has the facts that uneven calls need, and version 1 of the format stored
+    /// fewer still. This reads and verifies the whole schedule in order to compute any missing
+    /// facts.
     fn complete_part(
         &self,
         schedule: &StoredSchedule,

@@ -151,9 +151,9 @@ impl Communicator {
     }
 
     /// Runs a group's collectives as if in order, and its sends and receives at the same time. All
-    /// ranks must put the same collectives in the group, because those that are alike share a launch.
-    /// A transfer never waits for a transfer with a different peer. If a transfer and a collective use the
-    /// same elements, and either writes them, the collectives run first.
+    /// ranks must put the same collectives in the group, because those that are alike share a
+    /// launch. A transfer never waits for a transfer with a different peer. If a transfer and a
+    /// collective use the same elements, and either writes them, the collectives run first.
     ///
     /// What is received must not overlap any other transfer, except where a rank sends elements
     /// onto themselves. If any member of the group is refused, no member runs.

@@ -102,7 +102,8 @@ impl Embedded {
     /// Starts the first half of [`Communicator::run_around`] on the program's streams.
     ///
     /// # Safety
-    /// As for [`Self::run_on`]. The communicator's next launch must be that of [`Self::receive_on`].
+    /// As for [`Self::run_on`]. The communicator's next launch must be that of
+    /// [`Self::receive_on`].
     pub unsafe fn send_on(
         &mut self,
         streams: Streams,

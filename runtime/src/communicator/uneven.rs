@@ -24,7 +24,8 @@ use crate::plans::{Capacity, OnMiss, PlanId, Request};
 /// The most ranks that can exchange a count for each pair of them.
 const MAX_PAIRED_RANKS: u32 = 4096;
 
-/// What a communicator keeps from one uneven call to the next, so that a warm call allocates nothing.
+/// What a communicator keeps from one uneven call to the next, so that a warm call allocates
+/// nothing.
 #[derive(Default)]
 pub struct CountTables {
     /// A captured graph may use any of these, so a larger table does not replace a smaller one.
@@ -93,8 +94,8 @@ impl Communicator {
         self.run_uneven(&Call::new(Kind::ReduceScatter).operator(operator), inputs, &[output])
     }
 
-    /// Makes a call of an alltoall, an allgather or a reduce-scatter, with a view for each part. The
-    /// call may name any algorithm for those collectives.
+    /// Makes a call of an alltoall, an allgather or a reduce-scatter, with a view for each part.
+    /// The call may name any algorithm for those collectives.
     pub fn run_uneven(&mut self, call: &Call, inputs: &[View], outputs: &[View]) -> Result<()> {
         let (_label, rank) = (self.label(call.subject, call.tag), self.rank().index());
         let (kind, parts) = self.shape_of(call)?;
@@ -164,8 +165,9 @@ impl Communicator {
         unsafe { self.start(prepared.plan, &mut prepared.launch) }
     }
 
-    /// Makes a call of an alltoall, an allgather or a reduce-scatter whose counts are on the device.
-    /// The parts of the input follow each other without gaps, and so do those of the output.
+    /// Makes a call of an alltoall, an allgather or a reduce-scatter whose counts are on the
+    /// device. The parts of the input follow each other without gaps, and so do those of the
+    /// output.
     ///
     /// If a count is negative or above the capacity, or if the parts do not fit in a buffer, the
     /// communicator fails, and nothing is accessed out of bounds.
@@ -219,7 +221,8 @@ impl Communicator {
         launch.received = received.map_or(0, |view| view.address());
         self.gather_counts(call, sent, &prepared)?;
         self.launch_counts(&mut launch, CountsPhase::Pack)?;
-        // SAFETY: the views are still borrowed, and the counts kernel has checked that the parts fit.
+        // SAFETY: the views are still borrowed, and the counts kernel has checked that the parts
+        // fit.
         unsafe { self.start(prepared.plan, &mut prepared.launch) }
     }
 
@@ -322,8 +325,8 @@ impl Communicator {
         launch.phase = phase as u32;
         let attributes =
             LaunchAttributes { threads: MAX_THREADS, cluster: 1, ..Default::default() };
-        // SAFETY: the table has the layout that the parameters imply, and any counts that the caller
-        // receives have been checked to have room.
+        // SAFETY: the table has the layout that the parameters imply, and any counts that the
+        // caller receives have been checked to have room.
         unsafe {
             launch_kernel(&self.resources, self.resources.counts_kernel()?, launch, attributes, &[])
         }

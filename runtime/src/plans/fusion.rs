@@ -1,8 +1,8 @@
 //! Decides which consecutive calls of a group run as one launch.
 //!
 //! All ranks have to decide alike, so only what they agree on counts. In particular, it makes no
-//! difference whether calls share memory. The kernel then [orders](hocket_plan::abi::Work::is_ordered)
-//! them.
+//! difference whether calls share memory. The kernel then
+//! [orders](hocket_plan::abi::Work::is_ordered) them.
 
 use hocket_plan::{Engine, Kind, NicReach, Operator, Registered};
 
@@ -65,8 +65,8 @@ impl Fusible {
 
 /// Returns the key of the plan for some calls, and the most blocks that their launch may have.
 ///
-/// Each block takes at least one call at a time. So the plan is that for a call as long as the calls
-/// that run at the same time.
+/// Each block takes at least one call at a time. So the plan is that for a call as long as the
+/// calls that run at the same time.
 pub(super) fn plan_key(resources: &Resources, calls: &[Fusible]) -> Option<(CallKey, u32)> {
     let (FusionKey(key), hardware) = (calls.first()?.key, resources.hardware());
     // A rank on the CPU has one thread, however many blocks it is given.

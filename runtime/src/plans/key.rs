@@ -29,7 +29,8 @@ pub struct CallKey {
     pub tuning: Tuning,
     /// Whether the plan is for several calls in one launch. `bytes` is then the size of a tile.
     pub is_fused: bool,
-    /// If the lengths are uneven, `bytes` is the size that the call would have if all parts were full.
+    /// If the lengths are uneven, `bytes` is the size that the call would have if all parts were
+    /// full.
     pub lengths: Lengths,
     /// Whether the call sends and receives in two launches.
     pub is_split: bool,

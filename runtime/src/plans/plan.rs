@@ -115,8 +115,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Returns the kernel parameters that all segments of a fused call share, unless the segments do
-    /// not fit. The call takes further blocks, up to `most_blocks`, to give each segment one.
+    /// Returns the kernel parameters that all segments of a fused call share, unless the segments
+    /// do not fit. The call takes further blocks, up to `most_blocks`, to give each segment one.
     pub(super) fn fuse(
         &self,
         resources: &Resources,

@@ -248,9 +248,9 @@ impl Resources {
         }
     }
 
-    /// Loads the general kernel, the transfer kernel and the counts kernel. With these a GPU can run
-    /// any call without types, so no such call has to wait for a load. The first two take seconds to
-    /// compile if no cache has them, so they are compiled in parallel.
+    /// Loads the general kernel, the transfer kernel and the counts kernel. With these a GPU can
+    /// run any call without types, so no such call has to wait for a load. The first two take
+    /// seconds to compile if no cache has them, so they are compiled in parallel.
     pub fn load_first_kernels(&self) -> Result<()> {
         let (Inputs { config, programs, .. }, device) = (&self.inputs, &self.device);
         let general = || device.load(programs, &KernelSpec::general(), config.kernels).map(drop);

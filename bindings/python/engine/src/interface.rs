@@ -47,8 +47,8 @@ pub enum Given<'a> {
     Scalar(f32),
     RowStride(usize),
     Routing(Array<'a>, Routed),
-    /// The counts of an uneven call's input, with the capacity. The name `received` has the array for
-    /// the counts of the output.
+    /// The counts of an uneven call's input, with the capacity. The name `received` has the array
+    /// for the counts of the output.
     Counts(Array<'a>, usize),
 }
 
@@ -95,9 +95,9 @@ impl<'a> Names<'a> {
 #[repr(C)]
 pub struct Call<'a> {
     pub communicator: u64,
-    /// A collective, or the name or the key of an algorithm. Without one, the call makes the routing
-    /// that it names from the choices in its input, or weighs it if it is weighted. Without a routing
-    /// either, it only does any receiving that has been put off.
+    /// A collective, or the name or the key of an algorithm. Without one, the call makes the
+    /// routing that it names from the choices in its input, or weighs it if it is weighted. Without
+    /// a routing either, it only does any receiving that has been put off.
     pub subject: Text<'a>,
     pub operator: Text<'a>,
     pub root: u32,

@@ -95,8 +95,8 @@ impl<'i, 'a> Gpu<'i, 'a> {
     }
 
     /// Keeps the page's address in a register. NVIDIA's assembler otherwise computes that address
-    /// again before most uses, from a special register that is slow to read. A shuffle hides from it
-    /// where the address comes from.
+    /// again before most uses, from a special register that is slow to read. A shuffle hides from
+    /// it where the address comes from.
     pub fn with_page_in_register(self) -> Self {
         let (ir, word) = (self.ir, self.ir.context.i32_type());
         let address = ir.val(built(ir.builder.build_ptr_to_int(self.page, word, "")));

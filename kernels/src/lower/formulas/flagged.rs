@@ -1,7 +1,8 @@
 //! Polls and sends the spans of a place of packets or lines.
 //!
 //! A slot holds whole spans, and a warp covers a span in *passes*. In each pass, its threads access
-//! 32 consecutive vectors of 16 bytes, so each thread keeps its own unit and the access is coalesced.
+//! 32 consecutive vectors of 16 bytes, so each thread keeps its own unit and the access is
+//! coalesced.
 //!
 //! - As packets, each vector has two words of the unit and two flags. The scales of scaled blocks
 //!   follow as one more packet.

@@ -2,8 +2,8 @@
 //!
 //! A slice is cut into rows, and a row into *spans* of 256 elements. Each thread of a warp has a
 //! *unit* of 8 elements in a span. A warp holds a *strip* of one or more consecutive spans in its
-//! registers, and the warps of a block that work on one row are a *team*. A move that has no use for
-//! rows treats each strip as a row.
+//! registers, and the warps of a block that work on one row are a *team*. A move that has no use
+//! for rows treats each strip as a row.
 //!
 //! | Module | What it is for |
 //! | --- | --- |

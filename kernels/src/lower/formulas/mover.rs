@@ -96,7 +96,7 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
         if self.context.variant.is_routed() && accesses().any(Access::is_flagged) {
             (SHORT_REGISTERS - 32, LONG_REGISTERS - 16)
         } else if accesses().any(|access| access == Access::Lines) {
-            (SHORT_REGISTERS - 16, LONG_REGISTERS - 16)
+            (SHORT_REGISTERS - 24, LONG_REGISTERS - 8)
         } else {
             (SHORT_REGISTERS, LONG_REGISTERS)
         }

@@ -1,5 +1,5 @@
-//! Loads and stores *runs*, which are units without flags. A run may be misaligned, may be cut short
-//! by the end of its row, and in a list it may reach over several tensors.
+//! Loads and stores *runs*, which are units without flags. A run may be misaligned, may be cut
+//! short by the end of its row, and in a list it may reach over several tensors.
 
 use std::mem::offset_of;
 
@@ -107,9 +107,9 @@ impl<'a> Runs<'_, 'a> {
         self.context.block.backend.store(run.start, first, self.element_bytes, exists);
     }
 
-    /// Emits the accesses to all runs. If each run is either empty, or whole and aligned, `whole` is
-    /// given a run's index, its address, and whether it exists. Otherwise `element` is given a run's
-    /// index, an element's offset in the run, its address, and whether it exists.
+    /// Emits the accesses to all runs. If each run is either empty, or whole and aligned, `whole`
+    /// is given a run's index, its address, and whether it exists. Otherwise `element` is given a
+    /// run's index, an element's offset in the run, its address, and whether it exists.
     fn access(
         self,
         runs: &[Run<'a>],

@@ -134,8 +134,8 @@ impl<'a> Teams<'_, 'a> {
         fits | ir.bool(self.has_rows) & members.is(1)
     }
 
-    /// Runs `body` for each of the warp's tasks. If a team's warps meet at the block's barriers, all
-    /// warps run `body` in every round, and those without a task get a row of length zero.
+    /// Runs `body` for each of the warp's tasks. If a team's warps meet at the block's barriers,
+    /// all warps run `body` in every round, and those without a task get a row of length zero.
     pub fn for_each_task(self, batch: Batch<'a>, width: Width, body: impl FnOnce(Task<'a>)) {
         let (block, ir, warp) = (self.context.block, self.context.block.ir, self.context.warp());
         let spans = if let Width::Strips(spans) = width { spans } else { 1 };

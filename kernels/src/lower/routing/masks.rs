@@ -40,8 +40,8 @@ pub struct SliceTokens<'a> {
     /// Whether the place holds all tokens, wherever they are routed.
     pub has_all: Val<'a>,
     pub mask: Val<'a>,
-    /// If peers address any operand: whether the place is in such an operand, and the row of its first
-    /// token there.
+    /// If peers address any operand: whether the place is in such an operand, and the row of its
+    /// first token there.
     pub registered_row: Option<(Val<'a>, Val<'a>)>,
 }
 

@@ -152,7 +152,8 @@ impl<'a> Check<'_, 'a> {
             let part = first + backend.thread();
             let exists = part.below(parts);
             let count = exists.select(self.count_of(side, part, exists), 0);
-            // A count above the capacity is reported as such, and so must not overflow the buffer too.
+            // A count above the capacity is reported as such, and so must not overflow the buffer
+            // too.
             let count = launch!(block, capacity, 8).below(count).select(ir.u32(0), count.narrow());
             let sums = scan(block, count, |a, b| a + b);
             let offset = (total.get() + sums.so_far - count).wide() * launch!(block, unit_bytes, 8);

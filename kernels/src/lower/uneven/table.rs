@@ -75,9 +75,9 @@ impl<'k, 'a> CountTable<'k, 'a> {
         });
     }
 
-    /// Returns the address that the slice at `position` has in the caller's buffers, and its length.
-    /// `[kind, part, detail]` come from an entry. If that entry is no place or the call is even, this
-    /// returns `otherwise`.
+    /// Returns the address that the slice at `position` has in the caller's buffers, and its
+    /// length. `[kind, part, detail]` come from an entry. If that entry is no place or the call is
+    /// even, this returns `otherwise`.
     pub fn slice(
         self,
         [kind, part, detail]: [Val<'a>; 3],
