@@ -11,7 +11,7 @@ use itertools::{Itertools, chain};
 use serde::Serialize;
 use serde_json::json;
 
-use super::flags::{Buffers, Execution, Instance, Skew, load, named, size};
+use super::flags::{Buffers, Execution, Instance, load, named, size};
 use super::output::{self, Report};
 use super::query::Arguments;
 use super::simulated::{Simulated, hardware};
@@ -48,8 +48,6 @@ pub struct Explain {
     invariant: bool,
     #[command(flatten)]
     execution: Execution,
-    #[command(flatten)]
-    skew: Skew,
 }
 
 #[derive(Serialize)]
@@ -123,7 +121,7 @@ impl Explain {
         let row = |(index, it)| Row::new(it, index == 0, chosen, &machine);
         let mut rows = candidates.iter().enumerate().map(row).collect_vec();
         for (row, Candidate { choice, .. }) in rows.iter_mut().zip(&candidates) {
-            let is_wanted = self.skew.skew > 0.0 && row.time_us.is_some();
+            let is_wanted = self.execution.skew.skew > 0.0 && row.time_us.is_some();
             row.skewed_time_us =
                 is_wanted.then(|| self.skewed_time(choice, &given, &machine, bytes)).transpose()?;
         }
@@ -159,7 +157,7 @@ impl Explain {
         machine: &SimulatedMachine,
         bytes: u64,
     ) -> Result<f64, Error> {
-        let (Choice { recipe, blocks, slice_bytes, .. }, skew) = (choice, self.skew.skew);
+        let (Choice { recipe, blocks, slice_bytes, .. }, skew) = (choice, self.execution.skew.skew);
         let own = given.iter().find(|it| !recipe.is_built_in && it.name() == recipe.algorithm);
         let algorithm = own.cloned().map_or_else(|| Algorithm::load(&recipe.algorithm), Ok)?;
         let (verified, machine) =

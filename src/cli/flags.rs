@@ -287,7 +287,7 @@ pub struct Execution {
     #[arg(long, value_parser = named::<RowFor>())]
     row_for: Option<RowFor>,
     #[command(flatten)]
-    skew: Skew,
+    pub skew: Skew,
     /// How elements are reduced
     #[arg(long = "op", default_value = "sum", value_parser = named::<Operator>())]
     pub operator: Operator,

@@ -73,7 +73,7 @@ fn mistakes_in_a_header_are_named() {
         ("data[1] -> output[1]", "must start with `input`"),
         ("input[1], eps -> output[1]", "needs the number of its parts"),
         ("input[1], ranks: scalar -> output[1]", "has a meaning already"),
-        ("input[1] -> output[1]: scaled_fp8", "only scratch can hold"),
+        ("input[1] -> output[1]: scaled_fp8", "only scratch and a `routed` output"),
         ("input[1]: f16 f32 -> output[1]", "conflicts with an earlier word"),
     ];
     for (header, message) in cases {

@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use hocket_plan::abi::{Failure, Status, Workspace, flags};
+use hocket_plan::abi::{Failure, Status, Waits, Workspace, flags};
 
 use super::block::ThreadBlock;
 use super::network::Network;
@@ -17,7 +17,7 @@ use crate::backend::{Atomics, Order};
 use crate::ir::{Ir, Val};
 
 /// The number of parameters of the subroutine.
-const PARAMETERS: usize = 13;
+const PARAMETERS: usize = 14;
 
 /// What a wait reports about itself if it fails.
 #[derive(Clone, Copy)]
@@ -62,7 +62,13 @@ impl<'k, 'a> FailureCheck<'k, 'a> {
     }
 
     /// Looks for a reason to give up, reports any that it finds, and returns whether there was one.
-    pub fn gives_up(&self, report: WaitReport<'a>, has_expired: Val<'a>) -> Val<'a> {
+    /// `is_waiting` is false for a thread that only stays in a wait with the rest of its warp.
+    pub fn gives_up(
+        &self,
+        report: WaitReport<'a>,
+        is_waiting: Val<'a>,
+        has_expired: Val<'a>,
+    ) -> Val<'a> {
         let (block, ir) = (self.block, self.block.ir);
         let timeout = has_expired.select(ir.u32(Failure::TimedOut as u32), 0);
         let arguments: [Val; PARAMETERS] = [
@@ -79,6 +85,7 @@ impl<'k, 'a> FailureCheck<'k, 'a> {
             report.entry,
             report.failure.is(0).select(timeout, report.failure),
             report.peer,
+            is_waiting.select(ir.u32(1), 0),
         ];
         let body = |parameters: &[Val<'a>]| {
             give_up(ir, block.atomics(), std::array::from_fn(|index| parameters[index]))
@@ -121,6 +128,7 @@ fn give_up<'a>(
         entry,
         wait_failure,
         wait_peer,
+        is_waiting,
     ] = parameters;
     let load = |address| atomics.load_word(address, Order::Relaxed);
     let for_each_peer = |body: &dyn Fn(Peer<'a>)| {
@@ -166,7 +174,13 @@ fn give_up<'a>(
     let is_about_input = wait_failure.at_least(Failure::FIRST_ABOUT_INPUT as u64);
     failure.set(is_about_input.select(wait_failure, failure.get()));
     failed_peer.set(is_about_input.select(wait_peer, failed_peer.get()));
-    ir.when(failure.get().is(0), || ir.ret(Some(ir.u32(0))));
+    ir.when(failure.get().is(0), || {
+        let waits = status + offset_of!(Status, waits) as u64;
+        ir.when(is_waiting.is_not(0), || {
+            note_wait(ir, atomics, waits, [table, call, entry, wait_peer]);
+        });
+        ir.ret(Some(ir.u32(0)));
+    });
 
     // Only the first of the rank's threads to fail writes the report.
     ir.when(atomics.swap_word(workspace + Workspace::CLAIM, ir.u64(1)).is(0), || {
@@ -190,4 +204,25 @@ fn give_up<'a>(
         });
     });
     ir.u32(1)
+}
+
+/// Writes to the [`Waits`] at the address `waits`.
+fn note_wait<'a>(
+    ir: &Ir<'a>,
+    atomics: &dyn Atomics<'a>,
+    waits: Val<'a>,
+    [table, call, entry, peer]: [Val<'a>; 4],
+) {
+    let note = |words: usize, index: Val<'a>, high: Val<'a>| {
+        let word = waits + words as u64 + (index & (Waits::WORDS as u64 - 1)).wide() * 8;
+        atomics.store_word(word, high.wide() << 32 | entry.wide());
+    };
+    ir.if_else(
+        table.is(0),
+        || note(offset_of!(Waits, in_transfers), peer, peer + 1),
+        || {
+            atomics.store_word(waits + offset_of!(Waits, table) as u64, table);
+            note(offset_of!(Waits, in_table), entry, call);
+        },
+    );
 }

@@ -86,6 +86,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     };
     kernel.run_tiles(variant, table.slice());
     ir.when(!split.runs(Stages::Sending), || call.save());
+    kernel.timer.record_end();
 }
 
 /// Emits the loops over tiles, pages and stages.

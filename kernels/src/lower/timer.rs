@@ -11,7 +11,7 @@ use super::parameters::work;
 use super::variant::Variant;
 use crate::ir::{Val, Var};
 
-/// Writes a [`Timing`] for the prologue and for each stage.
+/// Writes a [`Timing`] for the prologue, for each stage and for the end.
 pub struct StageTimer<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
     is_enabled: bool,
@@ -45,6 +45,17 @@ impl<'k, 'a> StageTimer<'k, 'a> {
         });
     }
 
+    pub fn record_end(&self) {
+        self.when_timed(|| {
+            let (block, last) = (self.block, work!(self.block, timings) - 1);
+            self.write(block.ir.bool(true), last, |timing| {
+                let now = block.backend.now(work!(block, clock));
+                block.atomics().fence();
+                block.atomics().store_word(timing + offset_of!(Timing, done) as u64, now);
+            });
+        });
+    }
+
     fn when_timed(&self, then: impl FnOnce()) {
         if self.is_enabled {
             self.block.ir.when(work!(self.block, timings).is_not(0), then);
@@ -52,15 +63,20 @@ impl<'k, 'a> StageTimer<'k, 'a> {
     }
 
     fn record(&self, entry: Val<'a>, field: usize) {
+        let (block, atomics, stages) = (self.block, self.block.atomics(), self.stages.get());
+        self.write(stages.below(work!(block, timings) - 1), stages, |timing| {
+            atomics.store_word(timing + offset_of!(Timing, entry) as u64, entry.wide());
+            atomics.store_word(timing + field as u64, block.backend.now(work!(block, clock)));
+        });
+    }
+
+    /// Once all threads have arrived, has one of them `write` the lane's timing at `position`.
+    fn write(&self, has_room: Val<'a>, position: Val<'a>, write: impl FnOnce(Val<'a>)) {
         let (block, backend) = (self.block, self.block.backend);
         backend.barrier();
-        let (timings, atomics) = (work!(block, timings), block.atomics());
-        let is_recorded = (self.slice | backend.thread()).is(0) & self.stages.get().below(timings);
-        block.ir.when(is_recorded, || {
-            let index = block.index() / work!(block, slices) * timings + self.stages.get();
-            let timing = work!(block, timeline) + index.wide() * size_of::<Timing>() as u64;
-            atomics.store_word(timing + offset_of!(Timing, entry) as u64, entry.wide());
-            atomics.store_word(timing + field as u64, backend.now(work!(block, clock)));
+        block.ir.when((self.slice | backend.thread()).is(0) & has_room, || {
+            let index = block.index() / work!(block, slices) * work!(block, timings) + position;
+            write(work!(block, timeline) + index.wide() * size_of::<Timing>() as u64);
         });
     }
 }

@@ -79,11 +79,12 @@ impl<'k, 'a> Waiter<'k, 'a> {
         let last_report = Cell::new(None);
         let attempt = &mut || {
             let (is_over, report) = attempt();
-            last_report.set(Some(report));
+            last_report.set(Some((report, is_over)));
             is_over
         };
         let give_up = &|has_expired| {
-            self.gives_up(last_report.get().expect("an attempt comes first"), has_expired)
+            let (report, is_over) = last_report.get().expect("an attempt comes first");
+            self.check.gives_up(report, !is_over, has_expired)
         };
         self.wait_or_give_up(scope, attempt, give_up);
     }
@@ -116,6 +117,6 @@ impl<'k, 'a> Waiter<'k, 'a> {
 
     /// See [`FailureCheck::gives_up`].
     pub fn gives_up(&self, report: WaitReport<'a>, has_expired: Val<'a>) -> Val<'a> {
-        self.check.gives_up(report, has_expired)
+        self.check.gives_up(report, self.block.ir.bool(true), has_expired)
     }
 }

@@ -57,7 +57,7 @@ pub use uneven::{
 pub use work::{
     BlockState, CollectiveLaunch, Failure, Frame, HostCode, HostFunction, ListLaunch, MAX_TENSORS,
     MAX_THREADS, MIN_THREADS, OperandMemory, RoutingLaunch, Staging, Status, TMA_BUFFER_BYTES,
-    TMA_SHARED_BYTES, Tensor, Timing, TypedWork, Work, is_block_size,
+    TMA_SHARED_BYTES, Tensor, Timing, TypedWork, Waits, Work, is_block_size,
 };
 pub use workspace::Workspace;
 

@@ -230,7 +230,8 @@ pub struct ListLaunch {
 const _: () = assert!(size_of::<ListLaunch>() <= 4096);
 
 /// The times, in nanoseconds, at which a lane's first block got through one stage. The first timing
-/// of a lane is for the kernel's prologue.
+/// of a lane is for the kernel's prologue. The last has only the time at which the lane ended, and is
+/// written after all others.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Timing {
@@ -329,6 +330,27 @@ pub struct Status {
     /// compiling. Each change restarts every deadline, and no deadline expires while the counter is
     /// odd.
     pub timeout_pauses: u64,
+    /// What kernels are waiting for.
+    pub waits: Waits,
+}
+
+/// Words in which a long wait keeps noting itself, so that the host can tell where a call is stuck.
+/// The host sets them to zero, and reads them a little later. Waits that share a word overwrite
+/// each other.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Waits {
+    /// The address of the table that was running at the latest wait.
+    pub table: u64,
+    /// The low 32 bits of the call's number, followed by the entry of the table.
+    pub in_table: [u64; Waits::WORDS],
+    /// The peer plus one, followed by the [`super::Way`] of a send or a receive.
+    pub in_transfers: [u64; Waits::WORDS],
+}
+
+impl Waits {
+    /// The number of words for each kind of wait, which is a power of two.
+    pub const WORDS: usize = 16;
 }
 
 /// The saved state of a block of a kernel that runs on the CPU. Such a kernel returns from a wait

@@ -73,6 +73,10 @@ impl SharedStatus {
     pub fn failure(&self) -> Option<Status> {
         let words = [&status_word!(self, failure), &status_word!(self, poison)];
         let has_failed = words.iter().any(|word| word.load(Ordering::Acquire) != 0);
-        has_failed.then(|| bytemuck::cast(self.each_ref().map(|word| word.load(Ordering::Relaxed))))
+        has_failed.then(|| self.copy())
+    }
+
+    fn copy(&self) -> Status {
+        bytemuck::cast_slice(&self.each_ref().map(|word| word.load(Ordering::Relaxed)))[0]
     }
 }

@@ -79,7 +79,7 @@ impl Timeline {
                 spans.push(Span { lane, activity, origin, peer, time })
             };
             push(Activity::Prologue, None, None, all[0].ready..all[0].done);
-            for pair in all.windows(2).take_while(|pair| pair[1].done != 0) {
+            for pair in all[..all.len() - 1].windows(2).take_while(|pair| pair[1].done != 0) {
                 let Timing { entry, ready, done } = pair[1];
                 let origin = program.blame(entry as usize).1;
                 let peer = program.blame(entry as usize + 1).0;

@@ -92,11 +92,11 @@ impl<'k, 'a> FormulaMover<'k, 'a> {
     /// The registers for sources in a short batch and in others. Polling lines, and polling routed
     /// tokens, each take further registers.
     fn registers(&self) -> (u32, u32) {
-        let accesses = || self.evaluator.sources.values().map(|place| place.access);
-        if self.context.variant.is_routed() && accesses().any(Access::is_flagged) {
+        let is_routed = self.context.variant.is_routed();
+        let takes_more =
+            |access: Access| access == Access::Lines || is_routed && access.is_flagged();
+        if self.evaluator.sources.values().any(|place| takes_more(place.access)) {
             (SHORT_REGISTERS - 32, LONG_REGISTERS - 16)
-        } else if accesses().any(|access| access == Access::Lines) {
-            (SHORT_REGISTERS - 24, LONG_REGISTERS - 8)
         } else {
             (SHORT_REGISTERS, LONG_REGISTERS)
         }
