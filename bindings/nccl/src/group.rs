@@ -4,7 +4,7 @@
 //! a separate thread for each communicator. Queueing calls on a GPU waits for no peer, and needs no
 //! extra thread.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -31,6 +31,8 @@ struct Group {
 thread_local! {
     /// The group has no destructor, so that a program's own destructors can still make calls.
     static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default();
+    /// The position of the latest task that was not the first of its batch.
+    static LATEST_POSITION: Cell<usize> = const { Cell::new(0) };
 }
 
 pub fn start() {
@@ -44,7 +46,14 @@ pub fn is_open() -> bool {
 pub fn add(comm: Arc<Comm>, task: Task) {
     GROUP.with_borrow_mut(|group| {
         match group.batches.iter_mut().find(|batch| Arc::ptr_eq(&batch.comm, &comm)) {
-            Some(batch) => batch.tasks.push(task),
+            Some(batch) => {
+                // Tasks are large, and a program's next group is usually as long as its last.
+                if batch.tasks.len() == 1 {
+                    batch.tasks.reserve_exact(LATEST_POSITION.get());
+                }
+                LATEST_POSITION.set(batch.tasks.len());
+                batch.tasks.push(task);
+            }
             None => group.batches.push(Batch::new(comm, task)),
         }
     });

@@ -135,10 +135,14 @@ class Routing:
         tokens = self.communicator.ranks * self.shape.capacity
         return table.view(tokens, len(table) // tokens if tokens else self.shape.choices)
 
-    def choices(self) -> Tensor:
-        """The experts that each token of each rank has chosen, with -1 for none."""
+    def own_choices(self) -> Tensor:
+        """The choices of each token of each rank, as i32 numbers among this rank's experts. Any
+        other choice is -1."""
         stored = self._of_tokens(self._memory[self._tables["choices"]].view(torch.uint16))
-        return stored[:, : self.shape.choices].to(torch.int64) - 1
+        own = self.shape.experts // self.communicator.ranks
+        choices = stored[:, : self.shape.choices].to(torch.int32)
+        choices.sub_(1 + self.communicator.rank * own)
+        return choices.masked_fill_(choices >= own, -1).clamp_min_(-1)
 
     def rows(self) -> Tensor:
         """This rank's row plus one, or else zero, for each token or each choice of all ranks."""

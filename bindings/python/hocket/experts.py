@@ -164,17 +164,18 @@ class Buffer:
         self, routing: Routing, count: int, weights: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Returns each row's choices among this rank's experts, and their weights."""
-        positions, own = routing.rows(), routing.shape.experts // self.group_size
-        numbers = torch.arange(1, len(positions) + 1, device=positions.device)
-        # A zero stands for a row without a token, and takes the padding.
-        tokens = positions.new_zeros(1 + count).scatter_(0, positions, numbers)[1:]
-        experts = pad(routing.choices(), (0, 0, 1, 0), value=-1)[tokens] - self.rank * own
-        is_foreign = (experts < 0) | (experts >= own)
+        rows, experts = routing.rows(), routing.own_choices()
+
+        def of_rows(table: Tensor, unused: int) -> Tensor:
+            # The additional first row takes the tokens that this rank does not get.
+            all = table.new_full((1 + count, table.shape[1]), unused)
+            return all.index_put_((rows,), table)[1:]
+
         if weights is not None:
             padded = pad(weights, (0, 0, 0, routing.shape.capacity - routing.tokens))
-            gathered = pad(self.communicator.run("allgather", padded), (0, 0, 1, 0))
-            weights = gathered[tokens].masked_fill(is_foreign, 0)
-        return experts.masked_fill_(is_foreign, -1), weights
+            gathered = self.communicator.run("allgather", padded)
+            weights = of_rows(gathered.masked_fill(experts < 0, 0), 0)
+        return of_rows(experts, -1).to(torch.int64), weights
 
     @torch.compiler.disable
     def combine(

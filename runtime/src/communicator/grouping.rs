@@ -7,7 +7,7 @@ use super::Communicator;
 use super::group::{Launchers, PreparedGroup};
 use crate::calls::{Arguments, Call, Operation, View};
 use crate::error::{Result, usage};
-use crate::plans::{Fused, Fusible, OnMiss, Request};
+use crate::plans::{Fused, Fusible, FusionKey, OnMiss, Request};
 use crate::tuning::Tuning;
 
 /// A group with up to this many collectives in a row needs no allocation.
@@ -17,14 +17,13 @@ const USUAL_RUN: usize = 8;
 #[derive(Default)]
 struct Run<'v> {
     calls: SmallVec<[(Call<'v>, [Option<View<'v>>; 2]); USUAL_RUN]>,
+    key: Option<FusionKey>,
     fusible: SmallVec<[Fusible; USUAL_RUN]>,
 }
 
 impl Run<'_> {
-    fn takes(&self, next: Option<Fusible>) -> bool {
-        let is_alike =
-            self.fusible.first().zip(next).is_some_and(|(own, next)| own.key == next.key);
-        is_alike && self.calls.len() < MAX_SEGMENTS
+    fn takes(&self, next: Option<&FusionKey>) -> bool {
+        next.is_some() && next == self.key.as_ref() && self.calls.len() < MAX_SEGMENTS
     }
 }
 
@@ -40,7 +39,8 @@ impl Communicator {
     ) -> Result<Option<Box<PreparedGroup>>> {
         self.check_usable()?;
         let (mut group, mut run) = (self.spare_group.take().unwrap_or_default(), Run::default());
-        for member in members {
+        let mut members = members.into_iter();
+        while let Some(member) = members.next() {
             match member {
                 Operation::Send(view, to) => {
                     group.transfers.add(&self.resources, Way::Send, view, to)?
@@ -54,11 +54,19 @@ impl Communicator {
                     let request =
                         Request { call: &call, buffers, arguments, defaults, uneven: None };
                     let fusible = self.plans.fusible(&self.resources, request);
-                    if !run.takes(fusible) && !self.add_run(&mut group, &mut run, tag, on_miss)? {
-                        return Ok(None);
+                    if !run.takes(fusible.as_ref().map(|it| &it.0)) {
+                        if !self.add_run(&mut group, &mut run, tag, on_miss)? {
+                            return Ok(None);
+                        }
+                        run.key = fusible.map(|it| it.0);
+                    }
+                    if run.calls.len() == USUAL_RUN {
+                        // Calls are large, and growing in steps would copy them again and again.
+                        let more = members.size_hint().1.unwrap_or(0).min(MAX_SEGMENTS);
+                        run.calls.reserve_exact(1 + more);
                     }
                     run.calls.push((call, buffers));
-                    run.fusible.extend(fusible);
+                    run.fusible.extend(fusible.map(|it| it.1));
                 }
             }
         }
@@ -80,9 +88,12 @@ impl Communicator {
         tag: &str,
         on_miss: OnMiss,
     ) -> Result<bool> {
-        let fused = match run.calls.len() {
-            ..2 => Fused::Impossible,
-            _ => self.plans.fuse(&self.resources, &run.fusible, on_miss, &mut group.segments)?,
+        let fused = match run.key.filter(|_| run.calls.len() > 1) {
+            Some(key) => {
+                let calls = (key, &run.fusible[..]);
+                self.plans.fuse(&self.resources, calls, on_miss, &mut group.segments)?
+            }
+            None => Fused::Impossible,
         };
         match fused {
             Fused::NoPlanYet => return Ok(false),

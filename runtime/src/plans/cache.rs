@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::algorithms::NamedAlgorithms;
 use super::choosing::choose;
 use super::error::PlanError;
-use super::fusion::{self, Fusible};
+use super::fusion::{self, Fusible, FusionKey};
 use super::key::CallKey;
 use super::loader::Loader;
 use super::operands::Operands;
@@ -77,7 +77,12 @@ impl PlanCache {
     }
 
     /// Checks a call, and returns what fusing it needs, unless it cannot be fused.
-    pub fn fusible(&mut self, resources: &Resources, request: Request) -> Option<Fusible> {
+    #[inline]
+    pub fn fusible(
+        &mut self,
+        resources: &Resources,
+        request: Request,
+    ) -> Option<(FusionKey, Fusible)> {
         let lists = (&mut TypedWork::default(), &mut self.tensors);
         let (key, operands) =
             CallKey::of_call(resources, &mut self.algorithms, request, lists).ok()?;
@@ -88,11 +93,11 @@ impl PlanCache {
     pub fn fuse(
         &mut self,
         resources: &Resources,
-        calls: &[Fusible],
+        (key, calls): (FusionKey, &[Fusible]),
         on_miss: OnMiss,
         segments: &mut Vec<Segment>,
     ) -> Result<Fused, Error> {
-        let Some((key, most_blocks)) = fusion::plan_key(resources, calls) else {
+        let Some((key, most_blocks)) = fusion::plan_key(resources, key, calls) else {
             return Ok(Fused::Impossible);
         };
         if self.unfused.contains(&key) {

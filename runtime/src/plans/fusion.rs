@@ -21,7 +21,6 @@ pub struct FusionKey(CallKey);
 /// What fusing needs to know about one call.
 #[derive(Clone, Copy)]
 pub struct Fusible {
-    pub key: FusionKey,
     /// The addresses of the input and the output.
     pub(super) addresses: [u64; 2],
     pub(super) part_bytes: u32,
@@ -31,7 +30,12 @@ pub struct Fusible {
 
 impl Fusible {
     /// Returns `None` for a call that is never fused.
-    pub(super) fn new(resources: &Resources, key: CallKey, operands: &Operands) -> Option<Self> {
+    #[inline]
+    pub(super) fn new(
+        resources: &Resources,
+        key: CallKey,
+        operands: &Operands,
+    ) -> Option<(FusionKey, Self)> {
         let (hardware, tuning) = (resources.hardware(), key.tuning);
         let views = [operands.input, operands.output];
         let is_excluded = key.bytes > MAX_FUSED_BYTES
@@ -54,12 +58,12 @@ impl Fusible {
             is_fused: true,
             ..key
         };
-        (!is_excluded).then(|| Self {
-            key: FusionKey(plain),
+        let own = Self {
             addresses: views.map(|view| view.as_ref().map_or(0, View::address)),
             part_bytes: operands.part_bytes as u32,
             bytes: key.bytes,
-        })
+        };
+        (!is_excluded).then_some((FusionKey(plain), own))
     }
 }
 
@@ -67,8 +71,12 @@ impl Fusible {
 ///
 /// Each block takes at least one call at a time. So the plan is that for a call as long as the
 /// calls that run at the same time.
-pub(super) fn plan_key(resources: &Resources, calls: &[Fusible]) -> Option<(CallKey, u32)> {
-    let (FusionKey(key), hardware) = (calls.first()?.key, resources.hardware());
+pub(super) fn plan_key(
+    resources: &Resources,
+    FusionKey(key): FusionKey,
+    calls: &[Fusible],
+) -> Option<(CallKey, u32)> {
+    let hardware = resources.hardware();
     // A rank on the CPU has one thread, however many blocks it is given.
     let blocks = if hardware.gpus == 0 { 1 } else { key.tuning.budget(hardware).ok()? };
     let (total, tiles) =

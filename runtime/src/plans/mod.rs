@@ -20,7 +20,7 @@ mod source_map;
 mod typed;
 
 pub use cache::{Fused, OnMiss, PlanCache, PlanId};
-pub use fusion::Fusible;
+pub use fusion::{Fusible, FusionKey};
 pub use loader::Loaded;
 pub use plan::Plan;
 pub use request::{Capacity, Request};
