@@ -50,6 +50,21 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The name by which NCCL's status reports and profilers know the collective.
+    pub fn name_in_nccl(self) -> &'static str {
+        match self {
+            Self::AllReduce => "AllReduce",
+            Self::AllGather => "AllGather",
+            Self::ReduceScatter => "ReduceScatter",
+            Self::AllToAll => "AlltoAll",
+            Self::Broadcast => "Broadcast",
+            Self::Reduce => "Reduce",
+            Self::Gather => "Gather",
+            Self::Scatter => "Scatter",
+            Self::Barrier => "Barrier",
+        }
+    }
+
     /// Whether the collective has a root, which is the only rank with an input or the only rank
     /// with an output.
     pub fn has_root(self) -> bool {

@@ -245,6 +245,9 @@ pub struct Setting {
     /// The libfabric provider [default: any that reaches an RDMA NIC]
     #[arg(long, env = "FI_PROVIDER")]
     provider: Option<String>,
+    /// NCCL's net plugins to try before Hocket's own networks, as in NCCL_NET_PLUGIN
+    #[arg(long = "net-plugin", value_name = "NAME,...", value_delimiter = ',')]
+    plugins: Vec<String>,
 }
 
 impl Setting {
@@ -264,6 +267,7 @@ impl Setting {
         config.nvls = !self.no_nvls;
         let network = &mut config.network;
         (network.interface, network.provider) = (self.interface.clone(), self.provider.clone());
+        network.plugins.clone_from(&self.plugins);
         (network.nics, network.contexts) = (self.nics.clone(), self.contexts);
         (network.traffic_class, network.service_level) = (self.traffic_class, self.service_level);
         (network.gid_index, network.verbs.pkey) =

@@ -31,6 +31,7 @@ mod results;
 mod run;
 mod sim;
 mod simulated;
+mod status;
 mod synth;
 mod timeline;
 mod topo;
@@ -98,6 +99,8 @@ enum Command {
     Bundle(Box<bundle::Precompile>),
     /// Test the GPUs, transports and settings of this machine or job
     Doctor(doctor::Doctor),
+    /// Ask a running job where each of its ranks is
+    Status(status::Status),
     /// Write the manual pages and shell completions
     #[command(hide = true)]
     Manuals(manuals::Manuals),
@@ -124,6 +127,7 @@ fn execute(arguments: &Arguments) -> Result<Report, Error> {
         Command::Tune(tune) => tune.run()?,
         Command::Bundle(bundle) => bundle.run()?,
         Command::Doctor(doctor) => doctor.run()?,
+        Command::Status(status) => status.run()?,
         Command::Manuals(manuals) => manuals.run(Arguments::command())?,
     };
     Ok(report)

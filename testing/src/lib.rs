@@ -25,9 +25,11 @@
 //! The flags and the report are those of the built-in harness, through `libtest-mimic`. The one
 //! difference is that a test's output is not captured, so a test that passes should print nothing.
 
+use std::collections::BTreeSet;
 use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Mutex;
 use std::thread;
 
 use clap::{ArgAction, CommandFactory, FromArgMatches};
@@ -61,6 +63,22 @@ pub fn ignore(reason: impl ToString) -> ! {
 /// The path in an environment variable. The current test is ignored if the variable is not set.
 pub fn required_variable(name: &str) -> PathBuf {
     std::env::var_os(name).unwrap_or_else(|| ignore(format!("{name} is not set"))).into()
+}
+
+/// Compiles one of the plugins in `testing/plugins` with these macros, and returns its path.
+pub fn plugin(kind: &str, defines: &[&str]) -> String {
+    static MADE: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let program = std::env::current_exe().expect("the test program has a path");
+    let path = program.with_extension(format!("{kind}-{}.so", defines.join("-")));
+    let mut made = MADE.lock().expect("the plugins compile");
+    if made.insert(path.clone()) {
+        let mut compiler = std::process::Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-o"]).arg(&path);
+        compiler.arg(format!("{}/plugins/{kind}.c", env!("CARGO_MANIFEST_DIR")));
+        let status = compiler.args(defines.iter().map(|it| format!("-D{it}"))).status();
+        assert!(status.is_ok_and(|it| it.success()), "{compiler:?}");
+    }
+    path.display().to_string()
 }
 
 /// Runs the tests that the command line selects. A test program imports this as its `main`.

@@ -50,6 +50,7 @@ mod report;
 mod selection;
 mod simulation;
 mod sites;
+mod status;
 mod support;
 mod suspension;
 mod symmetry;

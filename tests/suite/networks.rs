@@ -8,7 +8,7 @@ use hocket::{
 };
 use hocket_engine::trial::Trial;
 use hocket_plan::abi::Ring;
-use hocket_testing::ignore;
+use hocket_testing::{ignore, plugin, required_variable};
 use itertools::{Itertools, iproduct};
 
 use crate::experts::{CASE, Case, check_case, check_split_calls, one_tile_and_several};
@@ -24,6 +24,8 @@ on_both!(
     a_timeline_follows_each_lane,
     every_pair_over_libfabric,
     every_pair_over_verbs,
+    two_nodes_over_a_net_plugin,
+    two_nodes_over_a_sites_net_plugin,
     experts_over_tcp,
     experts_over_libfabric,
     experts_over_verbs,
@@ -130,6 +132,20 @@ fn every_pair_over_libfabric(backend: Backend) {
 
 fn every_pair_over_verbs(backend: Backend) {
     everything(&over(backend, Transport::Verbs, None), &[PUSH, PULL]);
+}
+
+fn two_nodes_over(backend: Backend, plugin: String) {
+    let mut config = over(backend, Transport::Plugin, Some(2));
+    config.network.plugins = vec![plugin];
+    everything(&config, &[PUSH, PULL]);
+}
+
+fn two_nodes_over_a_net_plugin(backend: Backend) {
+    two_nodes_over(backend, plugin("net", &["VERSION=12"]));
+}
+
+fn two_nodes_over_a_sites_net_plugin(backend: Backend) {
+    two_nodes_over(backend, required_variable("HOCKET_NET_PLUGIN").display().to_string());
 }
 
 fn experts_over(backend: Backend, transport: Transport) {

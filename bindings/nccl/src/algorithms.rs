@@ -9,13 +9,8 @@ use strum::VariantArray;
 use crate::failure::{Outcome, misuse};
 
 /// The collectives to which `NCCL_ALGO` applies.
-const FUNCTIONS: [(&str, Kind); 5] = [
-    ("AllReduce", Kind::AllReduce),
-    ("AllGather", Kind::AllGather),
-    ("ReduceScatter", Kind::ReduceScatter),
-    ("Broadcast", Kind::Broadcast),
-    ("Reduce", Kind::Reduce),
-];
+const FUNCTIONS: [Kind; 5] =
+    [Kind::AllReduce, Kind::AllGather, Kind::ReduceScatter, Kind::Broadcast, Kind::Reduce];
 
 /// The algorithm names in `NCCL_ALGO`, each with the families of Hocket's algorithms that it
 /// covers. A user who excludes `NVLS` wants no use of the NVLink switch, so that name covers both
@@ -78,7 +73,8 @@ impl Algorithms {
         for (position, entry) in text.split(';').filter(|it| !it.trim().is_empty()).enumerate() {
             match entry.split_once(':') {
                 Some((function, list)) => {
-                    all.0[find(&FUNCTIONS, function)?] = Some(parse_list(list)?);
+                    all.0[find(&FUNCTIONS.map(|kind| (kind.name_in_nccl(), kind)), function)?] =
+                        Some(parse_list(list)?);
                 }
                 None if position == 0 => all.0.fill(Some(parse_list(entry)?)),
                 None => {
@@ -106,7 +102,7 @@ impl Algorithms {
     }
 
     fn list(&self, kind: Kind) -> Option<Filter> {
-        self.0[FUNCTIONS.iter().position(|function| function.1 == kind)?]
+        self.0[FUNCTIONS.iter().position(|&function| function == kind)?]
     }
 
     /// Combines `NCCL_ALGO` with a call's `algSelection`, which is `given`. If no algorithm

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hocket_engine::{DataType, Operation};
-use hocket_runtime::interop::{OnMiss, OneSidedOperation, PreparedGroup, Streams};
+use hocket_runtime::interop::{Embedded, OnMiss, OneSidedOperation, PreparedGroup, Streams};
 use smallvec::{SmallVec, smallvec};
 
 use crate::abi::STREAM_OF_THREAD;
@@ -59,8 +59,10 @@ impl Batch {
                 let [input, output] = own.operands(memory);
                 Some(Operation::Collective(own.call(), input, output))
             }
-            Queued::Send(bytes, to) => Some(Operation::Send(memory.plain(bytes, DataType::U8), to)),
-            Queued::Receive(bytes, from) => {
+            Queued::Send(bytes, _, to) => {
+                Some(Operation::Send(memory.plain(bytes, DataType::U8), to))
+            }
+            Queued::Receive(bytes, _, from) => {
                 Some(Operation::Receive(memory.plain(bytes, DataType::U8), from))
             }
             Queued::Signal(..) | Queued::Wait(..) => None,
@@ -116,7 +118,7 @@ impl Batch {
         }
         let comm = &self.comm;
         self.prepared = comm.noting_failure(|| {
-            comm.with(|Running { communicator, memory }| {
+            comm.with(|Running { communicator, memory, .. }| {
                 let tuning = comm.settings.blocks.transfer_tuning(communicator.hardware());
                 Ok(communicator.prepare_group(tuning, self.operations(memory), on_miss)?)
             })
@@ -126,7 +128,7 @@ impl Batch {
 
     /// Queues the calls that have been prepared.
     pub fn launch(&mut self) -> Outcome {
-        let Some(group) = self.prepared.take() else { return Ok(()) };
+        let Some(mut group) = self.prepared.take() else { return Ok(()) };
         let launched = self.queued().find_map(|queued| match queued {
             Queued::Collective(own) => own.launched,
             _ => None,
@@ -134,11 +136,19 @@ impl Batch {
         let (handles, orders_graphs) = (&self.streams(), self.comm.settings.orders_graphs);
         let streams = Streams { handles, launched, orders_graphs };
         self.comm.noting_failure(|| {
-            self.comm.with(|Running { communicator, memory }| {
+            self.comm.with(|Running { communicator, memory, profile }| {
                 let one_sided = self.one_sided(memory)?;
                 // SAFETY: this communicator prepared the group. NCCL's interface requires the
                 // program to guarantee the other conditions.
-                Ok(unsafe { communicator.start_group_on(streams, group, &one_sided) }?)
+                let start = |communicator: &mut Embedded, group| unsafe {
+                    Ok(communicator.start_group_on(streams, group, &one_sided)?)
+                };
+                let Some(profile) = profile else { return start(communicator, group) };
+                // SAFETY: as above.
+                let is_captured = unsafe { communicator.is_capturing(streams) }?;
+                let planned = communicator.planned(&mut group, !is_captured);
+                let context = (communicator.ranks(), is_captured);
+                profile.report((&self.tasks, planned), context, || start(communicator, group))
             })
         })
     }

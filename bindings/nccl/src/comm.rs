@@ -10,6 +10,7 @@ use hocket_runtime::{Factor, Group};
 
 use crate::failure::{Code, Failure, Outcome, invalid, lock, misuse, without_panics};
 use crate::memory::Memory;
+use crate::profiler::Profile;
 use crate::settings::Settings;
 use crate::windows::Windows;
 
@@ -50,11 +51,14 @@ pub struct Place {
     pub hardware: Hardware,
     pub id: u128,
     send_buffers: Arc<SendBuffers>,
+    is_profiled: bool,
 }
 
 pub struct Running {
     pub communicator: Embedded,
     pub memory: Memory,
+    /// This is dropped after the communicator, whose calls have then ended.
+    pub profile: Option<Profile>,
 }
 
 impl Comm {
@@ -155,6 +159,11 @@ impl Comm {
         self.place.get().ok_or_else(|| self.absence())
     }
 
+    /// Whether a single collective can do without a group, which is also where a profiler sees it.
+    pub fn runs_calls_at_once(&self) -> bool {
+        self.settings.is_blocking && self.place.get().is_some_and(|place| !place.is_profiled)
+    }
+
     fn absence(&self) -> Failure {
         let cause = "the communicator has not been set up, or has been destroyed".into();
         self.failure.get().cloned().unwrap_or(Failure { code: Code::InvalidUsage, cause })
@@ -199,7 +208,8 @@ impl Comm {
     }
 
     pub fn start(&self, communicator: Communicator) {
-        let communicator = Embedded::from(communicator);
+        let mut communicator = Embedded::from(communicator);
+        let profile = Profile::new(&mut communicator, &self.settings.name);
         let (rank, group) = (communicator.rank(), communicator.host_group());
         self.enter(group);
         self.place.get_or_init(|| Place {
@@ -207,11 +217,12 @@ impl Comm {
             hardware: communicator.hardware().clone(),
             id: group.id(),
             send_buffers: communicator.send_buffers(),
+            is_profiled: profile.is_some(),
         });
         let mut running = lock(&self.running);
         if !self.attempt.is_abandoned() {
             let memory = Memory::new(&communicator, self.windows.clone());
-            *running = Some(Running { memory, communicator });
+            *running = Some(Running { memory, communicator, profile });
         }
     }
 

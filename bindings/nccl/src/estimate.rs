@@ -37,17 +37,15 @@ fn of_batch(batch: &Batch) -> Outcome<f64> {
             Queued::Collective(own) => {
                 let collective =
                     hocket_plan::Collective::standard(own.kind, hardware.ranks, own.root);
-                let parts = [collective.input_parts(), collective.output_parts()];
-                let part = |side: usize| Some(own.buffers[side]?.len / u64::from(parts[side]));
-                let bytes = part(0).or(part(1)).unwrap_or(0) * u64::from(collective.parts());
+                let bytes = own.part_bytes(hardware.ranks) * u64::from(collective.parts());
                 let mut query = Query::new(hardware, Some(own.kind), own.data_type, bytes);
                 (query.operator, query.root, query.tuning) = (own.operator, own.root, own.tuning);
                 query.algorithm = own.algorithm.as_deref().filter(|_| own.is_forced);
                 query.max_blocks = own.tuning.budget(hardware)?;
                 total += if bytes == 0 { 0.0 } else { time(query, bytes)? };
             }
-            Queued::Send(bytes, _)
-            | Queued::Receive(bytes, _)
+            Queued::Send(bytes, ..)
+            | Queued::Receive(bytes, ..)
             | Queued::Signal(Some((bytes, ..)), _) => {
                 longest_transfer = longest_transfer.max(bytes.len);
             }

@@ -62,6 +62,7 @@ mod group;
 mod layout;
 mod logging;
 mod memory;
+mod profiler;
 mod reporting;
 mod settings;
 mod setup;

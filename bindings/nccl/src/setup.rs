@@ -53,7 +53,7 @@ impl SetUp {
                 })
             }
             Self::Register { window, bytes, is_symmetric } => comm.with(|running| {
-                let Running { communicator, memory } = running;
+                let Running { communicator, memory, .. } = running;
                 // SAFETY: NCCL requires the program to keep the memory allocated until it is
                 // deregistered.
                 unsafe { memory.register(communicator, window, bytes, is_symmetric) }

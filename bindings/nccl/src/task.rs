@@ -34,8 +34,8 @@ pub enum SetUp {
 
 pub enum Queued {
     Collective(Collective),
-    Send(Bytes, Rank),
-    Receive(Bytes, Rank),
+    Send(Bytes, DataType, Rank),
+    Receive(Bytes, DataType, Rank),
     /// Sends a signal to a rank. If there is a put, the put goes first. It consists of the source,
     /// the destination window, and the offset in that window.
     Signal(Option<(Bytes, WindowId, u64)>, Rank),
@@ -64,6 +64,19 @@ pub struct Collective {
 }
 
 impl Collective {
+    /// The bytes of the call's `count` elements.
+    pub fn part_bytes(&self, ranks: u32) -> u64 {
+        let collective = hocket_plan::Collective::standard(self.kind, ranks, self.root);
+        let parts = [collective.input_parts(), collective.output_parts()];
+        let part = |side: usize| Some(self.buffers[side]?.len / u64::from(parts[side]));
+        part(0).or(part(1)).unwrap_or(0)
+    }
+
+    /// The tag in the call's config, or zero.
+    pub fn user_tag(&self) -> u64 {
+        self.tag.parse().unwrap_or(0)
+    }
+
     /// The views of the collective's input and output.
     pub fn operands<'m>(&self, memory: &'m Memory) -> [Option<View<'m>>; 2] {
         match self.uses_windows {
@@ -78,7 +91,7 @@ impl Collective {
         let orders_graphs = comm.settings.orders_graphs;
         let streams = Streams { handles: &[stream], launched: self.launched, orders_graphs };
         comm.noting_failure(|| {
-            comm.with(|Running { communicator, memory }| {
+            comm.with(|Running { communicator, memory, .. }| {
                 // SAFETY: NCCL requires the program to pass a live stream and event of this GPU.
                 Ok(unsafe {
                     communicator.run_on(

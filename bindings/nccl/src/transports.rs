@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hocket_engine::{Config, Distance, NetworkConfig, Pkey, Transport, UniqueId};
+use hocket_status::{NCCL_ADDRESS, parse_address};
 
 use crate::failure::{Outcome, invalid};
 use crate::variables::{bit, flag, number, parsed, text};
@@ -34,15 +35,24 @@ pub fn apply_variables(config: &mut Config, named: Option<String>) {
     config.shared_memory = bit("NCCL_SHM_DISABLE") != Some(true);
     config.nvls = flag("NCCL_NVLS_ENABLE").unwrap_or(config.nvls);
 
+    let address = || parsed("NCCL_RAS_ADDR", |it| parse_address(it).ok()).unwrap_or(NCCL_ADDRESS);
+    config.status = flag("NCCL_RAS_ENABLE").unwrap_or(true).then(address);
+
     let network = &mut config.network;
     (network.interface, network.is_ipv6) = interface();
+    network.plugins = net_plugins();
     let nic_level = level("NCCL_NET_GDR_LEVEL");
     (network.is_staged, network.direct_distance) =
         (nic_level.is_none(), nic_level.unwrap_or_default());
     let variable = text("NCCL_NET").map(|name| ("NCCL_NET", name));
     if let Some((setting, name)) = variable.or(named.map(|name| ("netName", name))) {
         let only = NETWORKS.iter().find(|(start, _)| name.to_lowercase().starts_with(start));
-        network.avoided.extend(Transport::usual().filter(|&it| Some(it) != only.map(|it| it.1)));
+        // NCCL's own networks come last, so a plugin can have any other name.
+        let is_built_in = ["socket", "ib"].iter().any(|it| name.eq_ignore_ascii_case(it));
+        let is_allowed =
+            |it| Some(it) == only.map(|it| it.1) || it == Transport::Plugin && !is_built_in;
+        network.avoided.extend(Transport::usual().filter(|&it| !is_allowed(it)));
+        network.plugin_network = Some(name.clone());
         network.avoided_by.push(format!("{setting}={name}"));
     }
     if flag("NCCL_IB_DISABLE") == Some(true) {
@@ -51,6 +61,13 @@ pub fn apply_variables(config: &mut Config, named: Option<String>) {
         network.verbs.through_libfabric = false;
     }
     apply_to_verbs(network);
+}
+
+/// The plugins in `NCCL_NET_PLUGIN`, where an empty name stands for the default one.
+pub fn net_plugins() -> Vec<String> {
+    let Some(list) = text("NCCL_NET_PLUGIN") else { return vec![String::new()] };
+    let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+    names.filter(|name| !name.eq_ignore_ascii_case("none")).map(Into::into).collect()
 }
 
 /// The list of interfaces in `NCCL_SOCKET_IFNAME`, and whether `NCCL_SOCKET_FAMILY` requires IPv6

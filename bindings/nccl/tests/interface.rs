@@ -4,6 +4,8 @@
 #[macro_use]
 extern crate hocket_testing;
 
+#[path = "interface/plugins.rs"]
+mod plugins;
 #[path = "interface/processes.rs"]
 mod processes;
 #[path = "interface/virtual_machines.rs"]

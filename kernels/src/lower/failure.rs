@@ -213,16 +213,16 @@ fn note_wait<'a>(
     waits: Val<'a>,
     [table, call, entry, peer]: [Val<'a>; 4],
 ) {
-    let note = |words: usize, index: Val<'a>, high: Val<'a>| {
+    let note = |words: usize, index: Val<'a>, high: Val<'a>, low: Val<'a>| {
         let word = waits + words as u64 + (index & (Waits::WORDS as u64 - 1)).wide() * 8;
-        atomics.store_word(word, high.wide() << 32 | entry.wide());
+        atomics.store_word(word, high.wide() << 32 | low.wide());
     };
     ir.if_else(
         table.is(0),
-        || note(offset_of!(Waits, in_transfers), peer, peer + 1),
+        || note(offset_of!(Waits, in_transfers), peer, call, peer << Waits::WAY_BITS | entry),
         || {
             atomics.store_word(waits + offset_of!(Waits, table) as u64, table);
-            note(offset_of!(Waits, in_table), entry, call);
+            note(offset_of!(Waits, in_table), entry, call, entry);
         },
     );
 }

@@ -230,8 +230,8 @@ pub struct ListLaunch {
 const _: () = assert!(size_of::<ListLaunch>() <= 4096);
 
 /// The times, in nanoseconds, at which a lane's first block got through one stage. The first timing
-/// of a lane is for the kernel's prologue. The last has only the time at which the lane ended, and is
-/// written after all others.
+/// of a lane is for the kernel's prologue. The last has only the time at which the lane ended, and
+/// is written after all others.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Timing {
@@ -344,13 +344,15 @@ pub struct Waits {
     pub table: u64,
     /// The low 32 bits of the call's number, followed by the entry of the table.
     pub in_table: [u64; Waits::WORDS],
-    /// The peer plus one, followed by the [`super::Way`] of a send or a receive.
+    /// The low 32 bits of a message's number, followed by its peer and its [`super::Way`].
     pub in_transfers: [u64; Waits::WORDS],
 }
 
 impl Waits {
     /// The number of words for each kind of wait, which is a power of two.
     pub const WORDS: usize = 16;
+    /// The number of bits for the way.
+    pub const WAY_BITS: u64 = 2;
 }
 
 /// The saved state of a block of a kernel that runs on the CPU. Such a kernel returns from a wait

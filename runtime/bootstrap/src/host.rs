@@ -24,6 +24,8 @@ pub struct Member {
     pub host: u64,
     /// Identifies the process. It is equal for ranks that are threads of one process.
     pub process: u64,
+    /// The id that the process has on its host, for people to read.
+    pub pid: u32,
 }
 
 impl Member {
@@ -41,7 +43,7 @@ impl Member {
             // If the host cannot be identified, assume that no other process shares it.
             _ => process,
         };
-        Self { host, process }
+        Self { host, process, pid: std::process::id() }
     }
 }
 

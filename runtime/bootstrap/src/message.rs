@@ -37,6 +37,7 @@ pub enum Topic {
     Stream(u64),
     Descriptor(u64),
     Allgather,
+    Inquiry,
     /// The reply to the receiver's request with this number.
     Reply(u64),
 }

@@ -15,3 +15,9 @@ pub fn children(rank: Rank, ranks: u32) -> impl Iterator<Item = Rank> {
 pub fn neighbours(rank: Rank, ranks: u32) -> impl Iterator<Item = Rank> {
     parent(rank).into_iter().chain(children(rank, ranks))
 }
+
+/// The neighbour of `rank` that is on the way to `goal`, unless the two are the same.
+pub fn towards(rank: Rank, goal: Rank) -> Option<Rank> {
+    let mut ancestors = std::iter::successors(Some(goal), |&it| parent(it));
+    ancestors.find(|&it| parent(it) == Some(rank)).or(parent(rank).filter(|_| rank != goal))
+}

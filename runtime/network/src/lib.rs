@@ -22,6 +22,7 @@ mod error;
 mod fabric;
 mod network;
 mod pages;
+mod plugin;
 mod rail_local;
 mod settings;
 mod shuffled;
@@ -38,6 +39,7 @@ pub use endpoint::{
 pub use error::{Error, Result};
 pub use fabric::LIBFABRIC;
 pub use network::Network;
+pub use plugin::{PLUGIN, expects_plugin};
 pub use rail_local::RailLocal;
 pub use settings::{Pkey, Settings, VerbsConfig};
 pub use shuffled::SHUFFLED;

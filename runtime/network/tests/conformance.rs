@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use hocket_network::*;
 use hocket_plan::Rank;
-use hocket_testing::{ignore, main};
+use hocket_testing::{ignore, main, plugin, required_variable};
 
 const WORDS: usize = 1 << 19;
 const BYTES: u32 = 8 * WORDS as u32;
@@ -29,8 +29,21 @@ struct Pair([Side; 2]);
 
 impl Pair {
     fn new(network: Network) -> Self {
+        Self::with(network, Vec::new(), Placement::Host)
+    }
+
+    fn over_plugin(defines: &[&str], placement: Placement) -> Self {
+        Self::with(PLUGIN, vec![plugin("net", defines)], placement)
+    }
+
+    fn over_sites_plugin() -> Self {
+        let path = required_variable("HOCKET_NET_PLUGIN").display().to_string();
+        Self::with(PLUGIN, vec![path], Placement::Host)
+    }
+
+    fn with(network: Network, plugins: Vec<String>, placement: Placement) -> Self {
         let mut settings = Settings::new(Ipv4Addr::LOCALHOST.into());
-        settings.provider = Some("tcp".into());
+        (settings.provider, settings.plugins) = (Some("tcp".into()), plugins);
         let devices = match (network.devices)(&settings) {
             Err(Error::Absent(why)) => ignore(why),
             devices => devices.unwrap(),
@@ -39,7 +52,7 @@ impl Pair {
             let mut endpoint = (network.open)(&devices[0], &settings).unwrap();
             let memory: Vec<_> =
                 (0..2 * WORDS).map(|index| AtomicU64::new(word(rank, index))).collect();
-            let (address, placement) = (memory.as_ptr() as u64, Placement::Host);
+            let address = memory.as_ptr() as u64;
             let region = Region { id: REGION, address, bytes: BYTES.into(), placement };
             // SAFETY: the endpoint is dropped before the memory.
             let key = unsafe { endpoint.register(region) }.unwrap();
@@ -84,6 +97,17 @@ impl Pair {
 
     fn load(&self, rank: usize, index: usize) -> u64 {
         self.0[rank].memory[index].load(Ordering::Acquire)
+    }
+}
+
+/// The two sides close at the same time, as two ranks do.
+impl Drop for Pair {
+    fn drop(&mut self) {
+        std::thread::scope(|scope| {
+            for side in &mut self.0 {
+                scope.spawn(|| side.endpoint.deliver());
+            }
+        });
     }
 }
 
@@ -162,21 +186,42 @@ fn a_deregistered_region_is_out_of_reach(mut pair: Pair) {
     assert_eq!(pair.load(1, 0), word(1, 0));
 }
 
+#[test]
+fn every_version_of_a_net_plugin_carries_data() {
+    for version in 6..=12 {
+        let pair = || Pair::over_plugin(&[&format!("VERSION={version}")], Placement::Host);
+        a_store_follows_its_data_in_both_directions_at_once(pair());
+        a_get_has_landed_when_it_completes(pair());
+    }
+}
+
 macro_rules! on_each_network {
-    ($($module:ident: $network:ident),*; $tests:tt) => {
-        $(on_each_network!($module $network $tests);)*
+    ($($module:ident: $pair:expr),*; $tests:tt) => {
+        $(on_each_network!(@one $module, $pair, $tests);)*
     };
-    ($module:ident $network:ident [$($test:ident),* $(,)?]) => {
-        mod $module {$(
-            #[test]
-            fn $test() {
-                super::$test(super::Pair::new(super::$network));
-            }
-        )*}
+    (@one $module:ident, $pair:expr, [$($test:ident),* $(,)?]) => {
+        mod $module {
+            use super::*;
+            $(
+                #[test]
+                fn $test() {
+                    super::$test($pair);
+                }
+            )*
+        }
     };
 }
 
-on_each_network!(tcp: TCP, shuffled: SHUFFLED, verbs: VERBS, libfabric: LIBFABRIC; [
+const AS_IF_ON_GPU: Placement = Placement::Gpu { device: 0, dma_buf: None };
+
+on_each_network!(
+    tcp: Pair::new(TCP),
+    shuffled: Pair::new(SHUFFLED),
+    verbs: Pair::new(VERBS),
+    libfabric: Pair::new(LIBFABRIC),
+    test_plugin: Pair::over_plugin(&["VERSION=12"], Placement::Host),
+    test_plugin_with_device_memory: Pair::over_plugin(&["VERSION=9", "ON_GPU"], AS_IF_ON_GPU),
+    sites_plugin: Pair::over_sites_plugin(); [
     a_store_follows_its_data_in_both_directions_at_once,
     a_get_has_landed_when_it_completes,
     more_operations_than_a_queue_holds_each_complete_once,

@@ -1,14 +1,16 @@
 //! A group of collectives, sends and receives that has been checked, and is ready to start.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use hocket_plan::abi::{CollectiveLaunch, Segment, TypedWork, Work};
+use hocket_plan::{Protocol, Registered};
 
 use crate::calls::{Call, Label, View};
 use crate::device::Owner;
 use crate::error::Result;
 use crate::health::Monitor;
-use crate::launcher::Launcher;
+use crate::launcher::{LaneTimer, LaneTimers, Launcher};
 use crate::p2p::{TransferLauncher, Transfers};
 use crate::plans::{PlanCache, PlanId};
 use crate::resources::Resources;
@@ -22,6 +24,22 @@ struct PreparedLaunch {
     /// The subject and the tag, if a log or a profiler will show them.
     label: Option<(String, String)>,
     typed: TypedWork,
+}
+
+/// What a profiler is told about the launch of some consecutive collectives of a group.
+pub struct Planned {
+    /// How many collectives share the launch.
+    pub calls: usize,
+    /// The name of their algorithm.
+    pub algorithm: String,
+    /// Their protocol.
+    pub protocol: Protocol,
+    /// The number of threads in a block.
+    pub threads: u32,
+    /// Whether peers address the calls' buffers.
+    pub uses_windows: bool,
+    /// Where the launch will write its times, if it does.
+    pub timer: Option<LaneTimer>,
 }
 
 /// A group whose members have all been checked and have their plans.
@@ -62,6 +80,26 @@ impl PreparedGroup {
         self.buffers.clear();
         self.transfers.clear();
         self.windows.clear();
+    }
+
+    /// Describes the launches of the collectives, and has them timed by `timers`.
+    pub(super) fn planned(
+        &mut self,
+        plans: &PlanCache,
+        timers: Option<&Arc<LaneTimers>>,
+    ) -> Vec<Planned> {
+        let describe = |PreparedLaunch { plan, work, .. }: &mut PreparedLaunch| {
+            let (plan, choice) = (&plans[*plan], plans[*plan].choice());
+            Planned {
+                calls: work.segments.max(1) as usize,
+                algorithm: choice.recipe.algorithm.to_string(),
+                protocol: choice.recipe.target.protocol,
+                threads: choice.threads,
+                uses_windows: choice.recipe.target.registered != Registered::NEITHER,
+                timer: timers.and_then(|timers| timers.attach(plan, work)),
+            }
+        };
+        self.launches.iter_mut().map(describe).collect()
     }
 
     pub(super) fn is_one_collective(&self) -> bool {

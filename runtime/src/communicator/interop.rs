@@ -10,6 +10,7 @@ use hocket_plan::Rank;
 use hocket_plan::abi::{CollectiveLaunch, RoutingPhase, Stages};
 
 pub use super::calls::SplitCall;
+pub use super::group::Planned;
 use super::{Communicator, group};
 use crate::calls::{Arguments, Call, Counts, Operation, Routing, View};
 use crate::config::Config;
@@ -17,7 +18,10 @@ pub use crate::device::{Caller, Streams, release_memory, stop_compiling};
 use crate::device::{Memory, allocate_registrable, host_memory};
 use crate::error::Result;
 pub use crate::gin::SendBuffers;
+use crate::launcher::LaneTimers;
+pub use crate::launcher::{LaneTimer, LaneTimes};
 pub use crate::plans::OnMiss;
+pub use crate::team::warn_once;
 use crate::tuning::Tuning;
 
 /// How long a process that is exiting waits for its calls to end.
@@ -177,6 +181,28 @@ impl Embedded {
         on_miss: OnMiss,
     ) -> Result<Option<PreparedGroup>> {
         Ok(self.0.prepare_group(tuning, "", members, on_miss)?.map(PreparedGroup))
+    }
+
+    /// Lets [`Self::planned`] time the lanes of launches. Call this before the first call.
+    pub fn time_lanes(&mut self) -> Result<()> {
+        self.0.lane_timers = Some(LaneTimers::new(&self.resources)?);
+        self.0.plans.time_all();
+        Ok(())
+    }
+
+    /// Describes the launches of a group's collectives. A launch that `is_timed` writes its times
+    /// once, so it must not be captured.
+    pub fn planned(&self, group: &mut PreparedGroup, is_timed: bool) -> Vec<Planned> {
+        group.0.planned(&self.plans, self.lane_timers.as_ref().filter(|_| is_timed))
+    }
+
+    /// Whether work on these streams is being captured into a graph.
+    ///
+    /// # Safety
+    /// As for [`Self::run_on`].
+    pub unsafe fn is_capturing(&self, streams: Streams) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.resources.device().would_capture(streams) }
     }
 
     /// Starts a group on the program's streams. Its puts and signals go first, because a peer may

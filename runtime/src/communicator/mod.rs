@@ -16,13 +16,14 @@ use std::sync::Arc;
 
 use hocket_bootstrap::Group;
 use hocket_plan::{DataType, Kind, Rank, ReductionOrder};
+use hocket_status::Registration;
 use hocket_topology::Hardware;
 
 use crate::calls::{Buffer, Defaults, bytes_of};
 use crate::device::{Memory, Stream};
 use crate::error::Result;
 use crate::health::{Health, Monitor};
-use crate::launcher::Launcher;
+use crate::launcher::{LaneTimers, Launcher};
 use crate::p2p::{OneSided, Signals, TransferLauncher};
 use crate::plans::PlanCache;
 use crate::resources::{MemoryUse, Resources, Suspension, Windows};
@@ -35,6 +36,8 @@ use group::PreparedGroup;
 /// On a GPU, a call returns once it is queued on the rank's [`Stream`]. On the CPU, a call runs on
 /// the calling thread. Either way, each rank needs a thread of its own.
 pub struct Communicator {
+    /// This field is dropped first, because it shares memory with the other parts.
+    registration: Option<Registration>,
     defaults: Defaults,
     plans: PlanCache,
     launcher: Launcher,
@@ -48,6 +51,7 @@ pub struct Communicator {
     /// The buffer that a barrier reduces.
     barrier_buffer: Option<Buffer>,
     count_tables: uneven::CountTables,
+    lane_timers: Option<Arc<LaneTimers>>,
     /// This field is dropped last, because the other parts hold memory of its device.
     resources: Resources,
 }
@@ -95,8 +99,10 @@ impl Communicator {
         self.defaults.set_algorithm(kind, name);
     }
 
-    /// Sets the text that logs and profilers show for all later calls that have no tag.
+    /// Sets the text that logs and profilers show for all later calls that have no tag. The job's
+    /// status shows it as the communicator's name.
     pub fn set_tag(&mut self, tag: &str) {
+        self.resources.log().set_name(tag);
         tag.clone_into(&mut self.defaults.tag);
     }
 
@@ -172,8 +178,10 @@ impl Communicator {
 
     /// How much device memory the communicator holds.
     pub fn memory_use(&self) -> MemoryUse {
-        self.suspension
-            .memory_use(&self.resources, self.plans.table_bytes() + self.count_tables.bytes())
+        self.suspension.memory_use(
+            &self.resources,
+            self.plans.programs().table_bytes() + self.count_tables.bytes(),
+        )
     }
 
     /// Waits for the calls so far, and frees the memory that calls use. All ranks call this

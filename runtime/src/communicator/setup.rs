@@ -11,6 +11,7 @@ use super::Communicator;
 use crate::config::{Backend, Config};
 use crate::device::{RankDevice, gpu_count, start_driver};
 use crate::error::{Error, Result, cannot};
+use crate::health::register;
 use crate::machine::{Placement, configured_site};
 use crate::programs::Programs;
 use crate::resources::{Inputs, Resources, check_ranks_on_host};
@@ -122,6 +123,7 @@ impl Communicator {
     fn open(group: Group, device: Result<Arc<RankDevice>>, inputs: Inputs) -> Result<Self> {
         let _span = tracing::info_span!("set_up", rank = group.rank().0).entered();
         let mut communicator = Self {
+            registration: None,
             resources: Resources::new(group, device, inputs)?,
             defaults: Default::default(),
             plans: Default::default(),
@@ -133,11 +135,13 @@ impl Communicator {
             suspension: Default::default(),
             spare_group: None,
             count_tables: Default::default(),
+            lane_timers: None,
             barrier_buffer: None,
         };
         let words = VECTOR_BYTES as usize / DataType::U32.bytes();
         communicator.barrier_buffer = Some(communicator.allocate(DataType::U32, words)?);
         let resources = &communicator.resources;
+        communicator.registration = Some(register(resources, &communicator.plans)?);
         if resources.hardware().gpus > 0 {
             agree(resources.group(), "load its kernels", resources.load_first_kernels())?;
         }

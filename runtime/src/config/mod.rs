@@ -2,6 +2,7 @@
 
 mod network;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,6 +99,9 @@ pub struct Config {
     pub channels: Option<ChannelBudget>,
     /// When the specialised kernels for calls are compiled.
     pub kernels: Kernels,
+    /// Where the process listens for requests for the job's status, if it does. The default is
+    /// `localhost:28029`. The environment variable `HOCKET_STATUS` overrides this.
+    pub status: Option<SocketAddr>,
     /// The settings of the network transports.
     pub network: NetworkConfig,
 }
@@ -121,6 +125,7 @@ impl Default for Config {
             prefers_invariant: false,
             channels: None,
             kernels: Kernels::default(),
+            status: Some(hocket_status::USUAL_ADDRESS),
             network: NetworkConfig::default(),
         }
     }
@@ -138,6 +143,16 @@ impl Config {
                 usage(format!("HOCKET_INVARIANT is 0 or 1, not `{}`", value.display()))
             }
             _ => Ok(self.invariant),
+        }
+    }
+
+    pub(crate) fn status_address(&self) -> Result<Option<SocketAddr>> {
+        match std::env::var_os("HOCKET_STATUS").unwrap_or_default().to_string_lossy().trim() {
+            "" => Ok(self.status),
+            "off" => Ok(None),
+            text => hocket_status::parse_address(text)
+                .map(Some)
+                .or_else(|why| usage(format!("HOCKET_STATUS is `off` or an address, but {why}"))),
         }
     }
 

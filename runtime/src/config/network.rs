@@ -18,6 +18,8 @@ pub enum Transport {
     Shm,
     /// The NICs of a virtual machine, for ranks that run on one.
     Virtual,
+    /// A net plugin for NCCL.
+    Plugin,
     /// InfiniBand or RoCE.
     Verbs,
     /// A libfabric provider, such as AWS's EFA.
@@ -33,6 +35,7 @@ impl Transport {
         match self {
             Self::Nvlink | Self::Shm => None,
             Self::Virtual => Some(hocket_network::VIRTUAL),
+            Self::Plugin => Some(hocket_network::PLUGIN),
             Self::Verbs => Some(hocket_network::VERBS),
             Self::Libfabric => Some(hocket_network::LIBFABRIC),
             Self::Tcp => Some(hocket_network::TCP),
@@ -98,13 +101,25 @@ pub struct NetworkConfig {
     pub verbs: VerbsConfig,
     /// The libfabric provider. By default, any provider that has an RDMA NIC is used.
     pub provider: Option<String>,
+    /// The net plugins to try, each as in `NCCL_NET_PLUGIN`. An empty name stands for
+    /// `libnccl-net.so`. By default, there is none.
+    pub plugins: Vec<String>,
+    /// The name that a plugin's network must have, as in `NCCL_NET`. By default, any is accepted.
+    pub plugin_network: Option<String>,
 }
 
 impl NetworkConfig {
     pub(crate) fn settings(&self, address: IpAddr) -> Settings {
-        let Self { nics, gid_index, traffic_class, service_level, verbs, provider, .. } =
-            self.clone();
-        let devices = nics.unwrap_or_default();
-        Settings { address, devices, gid_index, traffic_class, service_level, verbs, provider }
+        Settings {
+            address,
+            devices: self.nics.clone().unwrap_or_default(),
+            gid_index: self.gid_index,
+            traffic_class: self.traffic_class,
+            service_level: self.service_level,
+            verbs: self.verbs.clone(),
+            provider: self.provider.clone(),
+            plugins: self.plugins.clone(),
+            plugin_network: self.plugin_network.clone(),
+        }
     }
 }

@@ -86,6 +86,15 @@ impl RankDevice {
         }
     }
 
+    /// Whether work on these streams would be captured into a graph.
+    ///
+    /// # Safety
+    /// As for [`Self::on_streams`].
+    pub unsafe fn would_capture(&self, streams: Streams) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.call_streams().map_or(Ok(false), |own| unsafe { own.would_capture(streams) })
+    }
+
     /// Whether work is now being queued on one of the program's streams.
     pub fn is_on_borrowed_stream(&self) -> bool {
         self.call_streams().is_some_and(CallStreams::is_borrowed)

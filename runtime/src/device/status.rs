@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hocket_plan::Rank;
-use hocket_plan::abi::Status;
+use hocket_plan::abi::{Status, Waits};
 
 use super::interface::Device;
 use super::memory::Memory;
@@ -76,7 +76,13 @@ impl SharedStatus {
         has_failed.then(|| self.copy())
     }
 
-    fn copy(&self) -> Status {
+    /// Clears the words in which waits note themselves.
+    pub fn forget_waits(&self) {
+        let words = &self[std::mem::offset_of!(Status, waits) / 8..][..size_of::<Waits>() / 8];
+        words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+    }
+
+    pub fn copy(&self) -> Status {
         bytemuck::cast_slice(&self.each_ref().map(|word| word.load(Ordering::Relaxed)))[0]
     }
 }

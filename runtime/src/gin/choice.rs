@@ -7,7 +7,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use hocket_network::{Endpoint, Network, RailLocal};
+use hocket_network::{Endpoint, Network, RailLocal, expects_plugin};
 use hocket_plan::Rank;
 use hocket_plan::abi::Descriptor;
 use hocket_topology::{Distance, Gpu, Hardware, NetworkKind};
@@ -158,7 +158,11 @@ impl Chooser<'_> {
         let own = networks.iter().map(|(transport, _)| {
             let avoided_by = || self.config.avoided_by.join(" and ");
             let ruled_out_by = self.config.avoided.contains(transport).then(avoided_by);
-            (ruled_out_by, self.host.sysfs.has_nic_for(*transport))
+            let has_nic = match transport {
+                Transport::Plugin => ruled_out_by.is_none() && expects_plugin(&self.settings),
+                _ => self.host.sysfs.has_nic_for(*transport),
+            };
+            (ruled_out_by, has_nic)
         });
         let all = self.team.group().allgather("name its networks", &own.collect_vec())?;
         let (mut options, mut absent) = (Vec::new(), Vec::new());

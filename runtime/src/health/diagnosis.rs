@@ -1,7 +1,7 @@
 //! Puts a failed call's report into words.
 
 use hocket_plan::Rank;
-use hocket_plan::abi::{Failure, Status, Way, Workspace};
+use hocket_plan::abi::{Failure, RankProgram, Status, Way, Workspace};
 use itertools::Itertools;
 
 use crate::device::SharedStatus;
@@ -24,16 +24,14 @@ pub fn diagnose(
     waited: &str,
 ) -> Diagnosis {
     let (rank, call) = (resources.rank(), status.call);
-    let program = plans.program_with_table(status.table);
+    let loaded = plans.programs().with_table(status.table);
+    let program = loaded.as_ref().map(|it| &it.program);
     let peer = Rank(if status.failure == 0 { status.poison - 1 } else { status.peer } as u32);
     let differs = "its collective, count, type, operator, root, window, group or tuning differs";
     let (awaited, place, which) = match (program, Way::from_repr(status.entry as u32)) {
         (Some(program), _) => {
-            let (awaited, origin) = program.blame(status.entry as usize);
-            let name = &program.name;
-            let place = origin.map_or_else(|| format!("in {name}"), |at| format!("at {at}"));
-            let which = format!("call {call} or an earlier one: {differs}");
-            (awaited, format!("{place}, in call {call}"), which)
+            let (awaited, place) = place_in(program, status.entry as usize, call);
+            (awaited, place, format!("call {call} or an earlier one: {differs}"))
         }
         _ if status.table == SharedStatus::NO_TABLE || status.failure == 0 => {
             let which = "a call on the copy engines";
@@ -102,6 +100,13 @@ pub fn diagnose(
         Some(Failure::Aborted) => (format!("rank {rank} gave up {place}"), false),
     };
     Diagnosis { text, names_cause }
+}
+
+/// Returns the rank that an entry of a table waits for, and says in words where that entry is.
+pub fn place_in(program: &RankProgram, entry: usize, call: u64) -> (Option<Rank>, String) {
+    let (awaited, origin) = program.blame(entry);
+    let place = origin.map_or_else(|| format!("in {}", program.name), |at| format!("at {at}"));
+    (awaited, format!("{place}, in call {call}"))
 }
 
 /// Names the peers that never started this call, as in "; rank 3 is at call 41, the others at 42".

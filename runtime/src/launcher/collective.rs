@@ -33,6 +33,7 @@ impl Launcher {
         segments: &[Segment],
     ) -> Result<()> {
         let Loaded { program, code, .. } = plan.loaded();
+        resources.log().add_collectives(program.collective.kind(), segments.len());
         let code = code.as_ref().expect("a fused call has a kernel");
         let table = code.table_address(resources.device(), program)?;
         let mut launch = FusedLaunch::new(Work { table, ..work }, segments);
@@ -57,6 +58,7 @@ impl Launcher {
     ) -> Result<()> {
         let work = &mut parameters.work;
         let Loaded { program, code, .. } = plan.loaded();
+        resources.log().add_collectives(program.collective.kind(), 1);
         let Some(code) = code else {
             // SAFETY: the caller's promise.
             unsafe { self.copy_engines.start(resources, program, work) }?;

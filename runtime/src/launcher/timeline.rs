@@ -44,6 +44,12 @@ extern "C" fn now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
+/// Makes a launch write this many timings for each lane, starting at `address`.
+pub(super) fn attach(work: &mut Work, address: u64, timings_per_lane: u32) {
+    (work.timeline, work.timings) = (address, timings_per_lane);
+    work.clock = now as extern "C" fn() -> u64 as usize as u64;
+}
+
 /// The device memory in which the kernel of one call records its timings.
 pub struct Timeline {
     memory: Memory,
@@ -61,8 +67,7 @@ impl Timeline {
         // SAFETY: the memory is new, and has this length.
         unsafe { resources.device().write(memory.address, &zeros) }?;
         let timings_per_lane = TIMINGS / plan.loaded().program.lanes;
-        (work.timeline, work.timings) = (memory.address, timings_per_lane);
-        work.clock = now as extern "C" fn() -> u64 as usize as u64;
+        attach(work, memory.address, timings_per_lane);
         Ok(Self { memory, timings_per_lane })
     }
 

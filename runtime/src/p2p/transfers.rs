@@ -171,6 +171,9 @@ impl TransferLauncher {
         let parameters = &mut **self.parameters.as_mut().expect("it has been configured");
         let (all, blocks, overflow) =
             (&transfers.list.messages, parameters.work.blocks, parameters.overflow);
+        for way in all.iter().filter_map(|message| Way::from_repr(message.tag & Message::WAY)) {
+            resources.log().add_transfer(way);
+        }
         // Each launch but the last only copies its messages into the overflow buffer. The last
         // launch gets the first messages, and runs them all.
         for (index, messages) in all.chunks(TransferLaunch::INLINE).enumerate().rev() {

@@ -1,6 +1,6 @@
 //! The plans that a communicator has made, by the keys of their calls.
 
-use hocket_plan::abi::{CollectiveLaunch, RankProgram, Segment, Tensor, TypedWork, Work};
+use hocket_plan::abi::{CollectiveLaunch, Segment, Tensor, TypedWork, Work};
 use hocket_plan::{Engine, Kind, Protocol};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -9,7 +9,7 @@ use super::choosing::choose;
 use super::error::PlanError;
 use super::fusion::{self, Fusible, FusionKey};
 use super::key::CallKey;
-use super::loader::Loader;
+use super::loader::{LoadedPrograms, Loader};
 use super::operands::Operands;
 use super::plan::Plan;
 use super::request::Request;
@@ -143,15 +143,13 @@ impl PlanCache {
         })
     }
 
-    /// The program whose table is at this address in device memory.
-    pub fn program_with_table(&self, address: u64) -> Option<&RankProgram> {
-        let mut tables = self.loader.tables();
-        tables.find_map(|(table, program)| (table.address == address).then_some(program))
+    pub fn programs(&self) -> &LoadedPrograms {
+        &self.loader.programs
     }
 
-    /// The device memory that the programs' tables take.
-    pub fn table_bytes(&self) -> u64 {
-        self.loader.tables().map(|(table, _)| table.bytes).sum()
+    /// Gives all later plans a kernel that can record a timeline.
+    pub fn time_all(&mut self) {
+        self.loader.times_all = true;
     }
 
     #[inline]

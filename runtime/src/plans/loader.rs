@@ -1,6 +1,6 @@
 //! The programs that a rank has loaded, with their kernels. Plans for many sizes can share one.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use hocket_plan::abi::{KernelSpec, RankProgram, Slicing, reduction_code};
 use hocket_plan::{DataType, Engine, Lengths, Operator, Rank};
@@ -37,6 +37,13 @@ pub struct Loaded {
     pub identity: u64,
 }
 
+impl Loaded {
+    /// The program's table, if that has been uploaded.
+    fn table(&self) -> Option<&Memory> {
+        self.code.as_ref()?.table.get()
+    }
+}
+
 /// The kernel that runs a program, and the program's table in device memory.
 pub struct Code {
     pub kernel: Kernel,
@@ -44,6 +51,7 @@ pub struct Code {
     /// The type and the operator, which the general kernel reads from its parameters.
     pub reduction: u32,
     pub uses_multicast: bool,
+    pub is_timed: bool,
 }
 
 impl Code {
@@ -58,19 +66,40 @@ impl Code {
     }
 }
 
+/// All programs that a rank has loaded. Any thread can look them up.
+#[derive(Clone, Default)]
+pub struct LoadedPrograms(Arc<Mutex<Vec<Arc<Loaded>>>>);
+
+impl LoadedPrograms {
+    fn all(&self) -> MutexGuard<'_, Vec<Arc<Loaded>>> {
+        self.0.lock().expect("nothing panics under it")
+    }
+
+    /// The program whose table is at this address in device memory.
+    pub fn with_table(&self, address: u64) -> Option<Arc<Loaded>> {
+        self.all().iter().find(|it| it.table().is_some_and(|it| it.address == address)).cloned()
+    }
+
+    /// The device memory that the programs' tables take.
+    pub fn table_bytes(&self) -> u64 {
+        self.all().iter().filter_map(|it| it.table()).map(|table| table.bytes).sum()
+    }
+}
+
 #[derive(Default)]
-pub struct Loader(FxHashMap<LoadedKey, Arc<Loaded>>);
+pub struct Loader {
+    by_key: FxHashMap<LoadedKey, Arc<Loaded>>,
+    pub programs: LoadedPrograms,
+    /// Whether all kernels are to be able to record a timeline, as a profiler needs.
+    pub times_all: bool,
+}
 
 impl Loader {
     /// This rank's program for a recipe, if the program has been loaded for any type or engine.
     pub fn program(&self, recipe: &Recipe, lengths: Lengths) -> Option<&RankProgram> {
-        let found = self.0.iter().find(|(key, _)| key.recipe == *recipe && key.lengths == lengths);
+        let found =
+            self.by_key.iter().find(|(key, _)| key.recipe == *recipe && key.lengths == lengths);
         found.map(|(_, loaded)| &loaded.program)
-    }
-
-    /// Each table that has been uploaded, with its program.
-    pub fn tables(&self) -> impl Iterator<Item = (&Memory, &RankProgram)> {
-        self.0.values().filter_map(|it| Some((it.code.as_ref()?.table.get()?, &it.program)))
     }
 
     /// Gets the kernel for a program, and starts connecting to the program's peers.
@@ -83,7 +112,7 @@ impl Loader {
     ) -> Result<Arc<Loaded>> {
         let CallKey { data_type, operator, is_multicast, is_fused, lengths, .. } = *call;
         let (recipe, engine, is_timed) =
-            (choice.recipe.clone(), choice.engine, call.tuning.is_timed);
+            (choice.recipe.clone(), choice.engine, call.tuning.is_timed || self.times_all);
         let is_long = is_long(resources, call, choice, &program);
         let key = LoadedKey {
             recipe,
@@ -96,7 +125,7 @@ impl Loader {
             is_fused,
             lengths,
         };
-        if let Some(loaded) = self.0.get(&key) {
+        if let Some(loaded) = self.by_key.get(&key) {
             return Ok(loaded.clone());
         }
         let is_uneven = lengths == Lengths::Uneven;
@@ -132,6 +161,7 @@ impl Loader {
                 table: OnceLock::new(),
                 reduction: reduction_code(spec.data_type, spec.operator),
                 uses_multicast: spec.uses_multicast,
+                is_timed,
             })
         };
         let code = (engine != Engine::Copy).then(load_code).transpose()?;
@@ -139,7 +169,8 @@ impl Loader {
         send_source_map(resources.rank(), &program);
         let identity = digest((program.digest, engine, data_type, operator));
         let loaded = Arc::new(Loaded { program, code, identity });
-        self.0.insert(key, loaded.clone());
+        self.by_key.insert(key, loaded.clone());
+        self.programs.all().push(loaded.clone());
         Ok(loaded)
     }
 }

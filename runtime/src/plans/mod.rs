@@ -21,6 +21,6 @@ mod typed;
 
 pub use cache::{Fused, OnMiss, PlanCache, PlanId};
 pub use fusion::{Fusible, FusionKey};
-pub use loader::Loaded;
+pub use loader::{Loaded, LoadedPrograms};
 pub use plan::Plan;
 pub use request::{Capacity, Request};

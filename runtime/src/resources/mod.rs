@@ -1,5 +1,6 @@
 //! What set-up produces for a rank, and what all other parts of a communicator share.
 
+mod call_log;
 mod channels;
 mod division;
 mod inputs;
@@ -11,6 +12,7 @@ mod ways;
 mod windows;
 mod workspace;
 
+pub use call_log::CallLog;
 pub use inputs::Inputs;
 pub use shared::Resources;
 pub use survey::check_ranks_on_host;

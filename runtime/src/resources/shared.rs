@@ -9,6 +9,7 @@ use hocket_plan::abi::{KernelSpec, Work, Workspace};
 use hocket_plan::{NicReach, Rank, ReductionOrder};
 use hocket_topology::{Hardware, NetworkKind};
 
+use super::call_log::CallLog;
 use super::channels::Channels;
 use super::inputs::Inputs;
 use super::survey::Survey;
@@ -35,6 +36,7 @@ pub struct Resources {
     counts_kernel: OnceLock<Kernel>,
     routing_kernel: OnceLock<Kernel>,
     status: SharedStatus,
+    log: Arc<CallLog>,
     _pause_observer: Arc<PauseObserver>,
     gin: Option<Gin>,
     team: Team,
@@ -105,6 +107,7 @@ impl Resources {
             counts_kernel: OnceLock::new(),
             routing_kernel: OnceLock::new(),
             status,
+            log: Arc::default(),
             _pause_observer: pause_observer,
             gin,
             team,
@@ -164,6 +167,10 @@ impl Resources {
 
     pub fn status(&self) -> &SharedStatus {
         &self.status
+    }
+
+    pub fn log(&self) -> &Arc<CallLog> {
+        &self.log
     }
 
     /// The network, which exists if the ranks are in more than one domain.

@@ -85,6 +85,7 @@ impl Survey {
         let report = device.and_then(|device| device.profile(with_fabric));
         let report = report.and_then(|mut profile| {
             profile.gpu.iter_mut().for_each(|gpu| gpu.has_multicast &= config.nvls);
+            config.status_address()?;
             let settings = format!(
                 "Hocket {} on {}, transport {}, {} contexts, {} channels, invariant mode {}",
                 env!("CARGO_PKG_VERSION"),

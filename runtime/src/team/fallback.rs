@@ -57,8 +57,8 @@ pub fn warn_once(topic: &str, text: &str) {
     } else if tracing::event_enabled!(tracing::Level::WARN) {
         tracing::warn!("{text}");
     } else {
-        // Print the warning even though logging is off. A fallback only makes the job slower, so
-        // the user would have no reason to turn logging on.
+        // Print the warning even though logging is off. The job goes on, so the user would have no
+        // reason to turn logging on.
         std::io::stderr().write_all(format!("Hocket: {text}\n").as_bytes()).ok();
     }
 }

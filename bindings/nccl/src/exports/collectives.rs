@@ -76,7 +76,7 @@ impl Arguments {
     unsafe fn call(self, kind: Kind) -> Outcome<Code> {
         // SAFETY: the caller's promise.
         match without_panics(|| unsafe { self.check(kind) }) {
-            Ok((comm, collective)) if comm.settings.is_blocking && !group::is_open() => {
+            Ok((comm, collective)) if comm.runs_calls_at_once() && !group::is_open() => {
                 collective.run(&comm, self.stream).map(|()| Code::Success)
             }
             checked => group::member(|| {

@@ -43,9 +43,12 @@ export!(
         comm: Handle,
         stream: Stream,
     ) {
-        let bytes = || buffer(start, count, 1, abi::data_type(data_type)?, "sendbuff");
+        let send = |to| {
+            let data_type = abi::data_type(data_type)?;
+            Ok(Queued::Send(buffer(start, count, 1, data_type, "sendbuff")?, data_type, to))
+        };
         // SAFETY: the caller's promise.
-        group::member(|| unsafe { queue(comm, stream, peer, |to| Ok(Queued::Send(bytes()?, to))) })
+        group::member(|| unsafe { queue(comm, stream, peer, send) })
     }
 
     fn ncclRecv(
@@ -56,8 +59,10 @@ export!(
         comm: Handle,
         stream: Stream,
     ) {
-        let bytes = || buffer(start, count, 1, abi::data_type(data_type)?, "recvbuff");
-        let receive = |from| Ok(Queued::Receive(bytes()?, from));
+        let receive = |from| {
+            let data_type = abi::data_type(data_type)?;
+            Ok(Queued::Receive(buffer(start, count, 1, data_type, "recvbuff")?, data_type, from))
+        };
         // SAFETY: the caller's promise.
         group::member(|| unsafe { queue(comm, stream, peer, receive) })
     }

@@ -174,6 +174,39 @@ static void deregistering_waits_for_no_call(void) {
     meet();
 }
 
+static void a_few_calls(void) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclCollConfig_t tagged = NCCL_COLLCONFIG_INITIALIZER;
+    ncclComm_t comm;
+    int *data = numbers(8, 0, 0), *parts = numbers(24, rank, 0);
+    config.commName = "mine", tagged.userProfilerTag = 77;
+    share_ids(1);
+    OK(ncclCommInitRankConfig(&comm, ranks, shared->ids[0], rank, &config));
+    add_up(comm, data, 8);
+    OK(ncclAllReduceConfig(data, data, 8, ncclInt, ncclSum, comm, stream, &tagged));
+    OK(ncclGroupStart());
+    for (int *part = parts; part < parts + 16; part += 8)
+        OK(ncclAllReduce(part, part, 8, ncclInt, ncclSum, comm, stream));
+    OK(ncclBcast(parts + 16, 4, ncclInt, 2, comm, stream));
+    OK(ncclSend(parts + 20, 2, ncclInt, (rank + 1) % 4, comm, stream));
+    OK(ncclRecv(parts + 22, 2, ncclInt, (rank + 3) % 4, comm, stream));
+    OK(ncclGroupEnd());
+    CHECK(holds(parts, 16, 6, 0) && holds(parts + 16, 4, 2, 0));
+    CHECK(holds(parts + 22, 2, (rank + 3) % 4, 0));
+    OK(ncclCommDestroy(comm));
+}
+
+static void the_survivor_of_a_death_lingers(void) {
+    ncclComm_t comm = join();
+    int *data = numbers(8, 0, 0);
+    meet();
+    if (rank == 1) _exit(0);
+    FAILS(ncclAllReduce(data, data, 8, ncclInt, ncclSum, comm, stream), ncclRemoteError, "rank 1");
+    usleep(100000);
+    puts("it has died");
+    getchar();
+}
+
 int main(int count, char **arguments) {
 #define SCENARIO(name, ranks) \
     if (strcmp(arguments[1], #name) == 0) return launch(ranks, name)
@@ -186,5 +219,7 @@ int main(int count, char **arguments) {
     SCENARIO(the_limit_on_files_is_raised, 4);
     SCENARIO(freed_memory_loses_its_windows, 2);
     SCENARIO(deregistering_waits_for_no_call, 2);
+    SCENARIO(a_few_calls, 4);
+    SCENARIO(the_survivor_of_a_death_lingers, 2);
     return 2;
 }

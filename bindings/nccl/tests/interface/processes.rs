@@ -14,7 +14,7 @@ const TWO_NODES: &str = r#"(version: 1, network: (rails: 2), nodes: [(
     ],
 )])"#;
 
-fn command(name: &str, processor: Processor) -> Command {
+pub fn command(name: &str, processor: Processor) -> Command {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
     let nccl = real_nccl();
     let program = PROGRAM.get_or_init(|| {

@@ -164,6 +164,10 @@ impl State {
         }
     }
 
+    pub fn disconnect_reason(&self, world_rank: WorldRank) -> Option<&DisconnectReason> {
+        self.disconnected.get(&world_rank)
+    }
+
     pub fn is_gone(&self, group: GroupId, world_rank: WorldRank) -> bool {
         self.disconnected.contains_key(&world_rank)
             || self.groups.get(&group).is_some_and(|record| record.left.contains(&world_rank))

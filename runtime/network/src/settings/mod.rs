@@ -25,6 +25,10 @@ pub struct Settings {
     pub verbs: VerbsConfig,
     /// The libfabric provider to use. By default, the first that drives an RDMA NIC is chosen.
     pub provider: Option<String>,
+    /// The net plugins to try, each as in `NCCL_NET_PLUGIN`. An empty name stands for the default.
+    pub plugins: Vec<String>,
+    /// The name that a plugin's network must have.
+    pub plugin_network: Option<String>,
 }
 
 impl Settings {
@@ -38,6 +42,8 @@ impl Settings {
             service_level: 0,
             verbs: VerbsConfig::default(),
             provider: None,
+            plugins: Vec::new(),
+            plugin_network: None,
         }
     }
 

@@ -195,6 +195,20 @@ impl CallStreams {
         self.current.load(Relaxed) != 0
     }
 
+    /// Whether calls on these streams would be captured.
+    ///
+    /// # Safety
+    /// The streams are alive, and belong to the rank's GPU.
+    pub unsafe fn would_capture(&self, streams: Streams) -> Result<bool> {
+        // This makes the context current.
+        self.own.raw()?;
+        let is_captured = |&handle: &usize| {
+            // SAFETY: the caller's promise.
+            unsafe { Capture::of(handle.max(LEGACY) as _) }.map(|it| it.is_some())
+        };
+        streams.handles.first().map_or(Ok(false), is_captured)
+    }
+
     pub fn is_borrowed_capture(&self) -> bool {
         self.is_captured.load(Relaxed)
     }
