@@ -126,7 +126,7 @@ impl Memory {
             let shared = self.windows.iter().find(holds).and_then(|it| it.view(bytes, data_type));
             shared.unwrap_or_else(|| self.plain(bytes, data_type))
         };
-        buffers.map(|bytes| bytes.map(view))
+        [buffers[0].map(view), buffers[1].map(view)]
     }
 
     /// The views of a put's source and destination. The source is looked up in the windows too,

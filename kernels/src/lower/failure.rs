@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use hocket_plan::abi::{Failure, Status, Waits, Workspace, flags};
+use hocket_plan::abi::{Failure, Message, Status, Waits, Workspace, flags};
 
 use super::block::ThreadBlock;
 use super::network::Network;
@@ -219,7 +219,7 @@ fn note_wait<'a>(
     };
     ir.if_else(
         table.is(0),
-        || note(offset_of!(Waits, in_transfers), peer, call, peer << Waits::WAY_BITS | entry),
+        || note(offset_of!(Waits, in_transfers), peer, call, peer << Message::WAY_BITS | entry),
         || {
             atomics.store_word(waits + offset_of!(Waits, table) as u64, table);
             note(offset_of!(Waits, in_table), entry, call, entry);

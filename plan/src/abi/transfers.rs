@@ -51,6 +51,8 @@ pub struct Message {
 impl Message {
     /// The mask of the [`Way`] in the tag.
     pub const WAY: u32 = 3;
+    /// The number of those bits.
+    pub const WAY_BITS: u64 = Self::WAY.count_ones() as u64;
     /// Set in the tag if the message crosses the network.
     pub const IS_REMOTE: u32 = 1 << 2;
     /// Set in the tag if the message travels as packets, in one lane.

@@ -351,8 +351,6 @@ pub struct Waits {
 impl Waits {
     /// The number of words for each kind of wait, which is a power of two.
     pub const WORDS: usize = 16;
-    /// The number of bits for the way.
-    pub const WAY_BITS: u64 = 2;
 }
 
 /// The saved state of a block of a kernel that runs on the CPU. Such a kernel returns from a wait

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hocket_plan::DataType;
+use strum::VariantArray;
 
 use crate::device::{Memory, RankDevice, Stream};
 use crate::error::{Error, Result, out_of_memory, usage};
@@ -57,8 +58,14 @@ pub struct Buffer {
 pub struct View<'a> {
     buffer: &'a Buffer,
     address: u64,
-    data_type: DataType,
+    /// A reference fills its word. The compiler would copy the padding after a single byte in
+    /// overlapping pieces, which stalls every call.
+    data_type: &'static DataType,
     len: usize,
+}
+
+fn lasting(data_type: DataType) -> &'static DataType {
+    &DataType::VARIANTS[data_type as usize]
 }
 
 impl Buffer {
@@ -86,7 +93,7 @@ impl Buffer {
         );
         let (data_type, len) = (self.data_type, range.len());
         let address = self.memory.address + (range.start * data_type.bytes()) as u64;
-        View { buffer: self, address, data_type, len }
+        View { buffer: self, address, data_type: lasting(data_type), len }
     }
 
     /// A view of `len` elements of any type, starting `offset` bytes into the buffer. Returns
@@ -98,7 +105,7 @@ impl Buffer {
         (is_inside && address.is_multiple_of(data_type.bytes() as u64)).then_some(View {
             buffer: self,
             address,
-            data_type,
+            data_type: lasting(data_type),
             len,
         })
     }
@@ -123,7 +130,7 @@ impl<'a> View<'a> {
 
     /// The type of the elements.
     pub fn data_type(&self) -> DataType {
-        self.data_type
+        *self.data_type
     }
 
     /// The address of the first element, for use by other kernels or libraries.

@@ -111,7 +111,9 @@ impl PreparedGroup {
         let windows =
             buffers.iter().flatten().filter(|it| it.window_in(resources.team()).is_some());
         self.windows.extend(windows.map(|view| view.memory().owner.clone()));
-        self.buffers.push(buffers.map(|view| view.as_ref().map(View::addresses)));
+        let [input, output] = &buffers;
+        self.buffers
+            .push([input.as_ref().map(View::addresses), output.as_ref().map(View::addresses)]);
     }
 
     /// Adds a launch, after the buffers and any segments of its calls have been added.

@@ -49,7 +49,7 @@ impl Observer {
             }
         }
         for word in now.in_transfers.into_iter().filter(|it| earlier.in_transfers.contains(it)) {
-            let (peer, way) = (Rank(word as u32 >> Waits::WAY_BITS), word as u32 & Message::WAY);
+            let (peer, way) = (Rank(word as u32 >> Message::WAY_BITS), word as u32 & Message::WAY);
             let wait = |way| Wait { peer: Some(peer), place: format!("in a {way}") };
             waits.extend(Way::from_repr(way).map(wait));
         }

@@ -37,7 +37,7 @@ impl Fusible {
         operands: &Operands,
     ) -> Option<(FusionKey, Self)> {
         let (hardware, tuning) = (resources.hardware(), key.tuning);
-        let views = [operands.input, operands.output];
+        let address = |view: &Option<View>| view.as_ref().map_or(0, View::address);
         let is_excluded = key.bytes > MAX_FUSED_BYTES
             || key.kind == Some(Kind::Barrier)
             // Each call has a factor of its own.
@@ -48,7 +48,7 @@ impl Fusible {
             // Such a network borrows the buffers of one call at a time.
             || hardware.nic_reach == NicReach::OwnBuffers && !hardware.domains.is_whole()
             // The operands of a signature are not among the views.
-            || views.iter().all(Option::is_none);
+            || operands.input.is_none() && operands.output.is_none();
         // Segments count as plain buffers, even if they are in windows.
         let plain = CallKey {
             bytes: 0,
@@ -59,7 +59,7 @@ impl Fusible {
             ..key
         };
         let own = Self {
-            addresses: views.map(|view| view.as_ref().map_or(0, View::address)),
+            addresses: [address(&operands.input), address(&operands.output)],
             part_bytes: operands.part_bytes as u32,
             bytes: key.bytes,
         };

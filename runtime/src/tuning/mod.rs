@@ -60,6 +60,7 @@ impl Tuning {
     /// A value from `outer` is dropped or clamped if it would override a related field of `self`.
     /// For example, the engine of `outer` is dropped if `self` sets `zero_sm`, and the block counts
     /// of `outer` are clamped to the bounds that `self` sets.
+    #[inline]
     pub(crate) fn or(self, outer: Self) -> Self {
         let (least, most) = (self.least_blocks(), self.most_blocks());
         let of_kernel = |value: Option<u32>| value.filter(|_| self.engine != Some(Engine::Copy));

@@ -11,8 +11,6 @@ use crate::lower::block::ThreadBlock;
 use crate::lower::parameters::launch;
 use crate::lower::wait::Waiter;
 
-const WAY_BITS: u64 = Message::WAY.count_ones() as u64;
-
 /// How the jobs of a page are to be polled in this round.
 #[derive(Clone, Copy)]
 pub struct PollOptions<'a> {
@@ -75,7 +73,7 @@ impl<'k, 'a> PollResults<'k, 'a> {
         let ir = self.ir;
         let (channel, message) = (self.unfinished_channel.get(), self.unfinished_message.get());
         let gives_up = ir.var(ir.bool(false));
-        let (way, peer) = (channel & u64::from(Message::WAY), channel >> WAY_BITS);
+        let (way, peer) = (channel & u64::from(Message::WAY), channel >> Message::WAY_BITS);
         ir.when(way.is_not(0), || {
             gives_up.set(waiter.gives_up(wait_report(ir, way, peer, message), has_expired));
         });
@@ -163,7 +161,8 @@ impl<'k, 'a> JobPoller<'k, 'a> {
             let has_more = ir.var(!is_last);
             ir.when(is_last, || _ = has_more.set(list.find_message(job, lane, position + 1).1));
             ir.when(has_more.get(), || {
-                let (channel, number) = (peer << WAY_BITS | way, counts.messages.narrow() + 1);
+                let (channel, number) =
+                    (peer << Message::WAY_BITS | way, counts.messages.narrow() + 1);
                 results.unfinished_channel.set(channel);
                 results.unfinished_message.set(number);
             });
