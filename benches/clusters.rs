@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use hocket::{Algorithm, DataType, Error, Kind, Library, Rank, Topology};
+use hocket::{Algorithm, DataType, Error, Kind, Library, Rank, Target, Topology};
 use hocket_engine::selection::Verdict;
 use hocket_runtime::Query;
 use hocket_tuner::SimulatedMachine;
@@ -45,8 +45,15 @@ fn check() -> Result<(), Error> {
     }
     time("check", "benches/pipeline.coll --topology dgx-h100:2048");
     let (target, start) = (cluster(128).target(), Instant::now());
-    let count = Algorithm::built_in().map(|it| it.compile(&target)).fold_ok(0, |sum, _| sum + 1)?;
-    println!("{:6.2} s for all {count} built-in algorithms on 1,024 ranks", seconds_since(start));
+    let is_untyped = |it: &Algorithm| !it.is_typed(&Target::new(4)).expect("it suits 4 ranks");
+    let count = Algorithm::built_in()
+        .filter(is_untyped)
+        .map(|it| it.compile(&target))
+        .fold_ok(0, |sum, _| sum + 1)?;
+    println!(
+        "{:6.2} s for all {count} built-in algorithms without types on 1,024 ranks",
+        seconds_since(start)
+    );
     Ok(())
 }
 

@@ -8,8 +8,8 @@
 use std::collections::hash_map::Entry;
 
 use hocket_plan::{
-    Area, Collective, Element, Formula, Function, Fused, Image, Layout, Node, NodeId, OriginId,
-    Place, Primitive,
+    Area, Collective, Element, Formula, Function, Fused, Image, Layout, MAX_NODES, Node, NodeId,
+    OriginId, Place, Primitive,
 };
 use itertools::{Itertools, chain};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -171,7 +171,7 @@ impl Drafts<'_> {
             });
         }
         formula.results.extend(guest.formula.results.iter().map(|result| renamed[result.index()]));
-        formula.check(usize::MAX).ok()?;
+        formula.check(usize::MAX, MAX_NODES).ok()?;
         let lines = chain!(&host.absorbed, &guest.absorbed, [&guest.attributes.origin]).copied();
         Some(Draft {
             from,

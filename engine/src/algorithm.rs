@@ -338,7 +338,13 @@ impl Algorithm {
         match (self.kind(), self.fixed_collective()) {
             (_, Some(own)) => self.check_ranks_and_root(target).map(|()| own.clone()),
             (Some(kind), _) => Ok(Collective::standard(kind, target.ranks, target.root)),
-            (None, _) => Ok(self.expand(target)?.collective),
+            (None, _) => {
+                let mut own = self.clone();
+                if let Source::Program(_, request) = &mut own.0 {
+                    request.wants_only_collective = true;
+                }
+                Ok(own.expand(target)?.collective)
+            }
         }
     }
 

@@ -280,15 +280,15 @@ impl Formula {
         if shared.is_empty() { results } else { format!("{results} where {}", shared.join(", ")) }
     }
 
-    /// Checks that the formula is well formed, for a collective with so many arguments.
-    pub fn check(&self, arguments: usize) -> Result<(), String> {
+    /// Checks that the formula is well formed, for a collective with so many arguments, and is not too large.
+    pub fn check(&self, arguments: usize, most_nodes: usize) -> Result<(), String> {
         let is_sound = |(own, Node(primitive, operands)): (usize, &Node)| {
             operands.len() == primitive.arity()
                 && operands.iter().all(|operand| operand.index() < own)
                 && !matches!(*primitive, Primitive::Argument(at) if usize::from(at) >= arguments)
         };
-        Err(if self.nodes.len() > MAX_NODES {
-            format!("a formula has at most {MAX_NODES} sources and operations")
+        Err(if self.nodes.len() > most_nodes {
+            format!("a formula has at most {most_nodes} sources and operations")
         } else if self.primitives().filter(|it| it.reduces_rows()).count() > MAX_ROW_REDUCTIONS {
             format!("a formula has at most {MAX_ROW_REDUCTIONS} reductions along a row")
         } else if !self.nodes.iter().enumerate().all(is_sound) {

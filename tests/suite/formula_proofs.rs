@@ -128,3 +128,22 @@ fn a_stored_schedule_keeps_its_formulas_and_any_change_to_them_is_refused() {
         assert!(verify(changed).is_err(), "{old} became {new}");
     }
 }
+
+#[test]
+fn a_definition_may_be_too_large_to_be_an_algorithm() {
+    let text = "collective scaled: input[1], factor: scalar -> output[1]: f32 {
+        output[0] = reduce(input[all]) * factor
+    }";
+    let halves = "algorithm halves: scaled {
+        scratch half[1]
+        half[0] = reduce([input[r] for r in 0..300])
+        half[1] = reduce([input[r] for r in 300..ranks])
+        output[0] = reduce(half[0], half[1]) * factor
+    }";
+    let (definition, target) = (Algorithm::parse("own.coll", text).unwrap(), Target::new(600));
+    let refusal = definition.compile(&target).map(drop).unwrap_err().to_string();
+    assert!(refusal.contains("at most 1024 sources"), "{refusal}");
+    let algorithm = Algorithm::parse("own.coll", &format!("{text}\n{halves}")).unwrap();
+    let verified = algorithm.compile(&target).unwrap();
+    assert_eq!(definition.collective(&target).unwrap(), verified.schedule().collective);
+}

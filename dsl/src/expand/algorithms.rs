@@ -47,7 +47,9 @@ impl Expander<'_> {
                 journal.printed.clear();
             }
             this.start_trace(item, header, unit)?;
-            this.run_body(item)?;
+            if !(request.wants_only_collective && matches!(item.kind, ItemKind::Collective(_))) {
+                this.run_body(item)?;
+            }
             this.finish_trace(item.name.span)
         })
     }
@@ -145,7 +147,10 @@ impl Expander<'_> {
             Collective { ranks: group.len(), definition: Definition::Custom(custom.clone()) };
         let (outer, variables) = (std::mem::replace(&mut self.group, group), self.locals.clone());
         self.start_trace(item, Header { collective, chunks: 1 }, 1)?;
-        match self.run_body(item) {
+        self.is_defining = true;
+        let outcome = self.run_body(item);
+        self.is_defining = false;
+        match outcome {
             Err(Stop::Subdivide(_, span)) => {
                 return fail(
                     span,

@@ -116,6 +116,8 @@ pub struct Expander<'a> {
     pub cells: u64,
     /// If the hops are limited, the most hops between ranks that lead to each write of the trace.
     pub hops: Vec<u32>,
+    /// Whether the trace is that of a collective's definition, from which no kernel is made.
+    pub is_defining: bool,
     pub may_dry_run: bool,
     /// How many assignments the dry run has counted. It is zero outside a dry run.
     pub dry_run_assignments: u32,
@@ -173,6 +175,7 @@ impl<'a> Expander<'a> {
             assignments: 0,
             cells: 0,
             hops: Vec::new(),
+            is_defining: false,
             may_dry_run,
             dry_run_assignments: 0,
             errors: Vec::new(),

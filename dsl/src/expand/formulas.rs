@@ -118,6 +118,7 @@ pub fn builtin(builtin: Builtin, arguments: &[Value], span: Span) -> Option<Outc
 /// Writes out the formula that an expression gives for one of its ranks.
 #[derive(Default)]
 struct Builder {
+    most_nodes: usize,
     formula: Formula,
     /// The chunks of each source, which are on one rank.
     sources: Vec<Rc<Region>>,
@@ -153,7 +154,7 @@ impl Builder {
             }
         };
         self.by_expression.insert(key, node);
-        (self.formula.nodes.len() <= MAX_NODES).then_some(node)
+        (self.formula.nodes.len() <= self.most_nodes).then_some(node)
     }
 
     fn source(&mut self, region: Region) -> NodeId {
@@ -205,16 +206,17 @@ impl Expander<'_> {
         target: Rc<Region>,
         span: Span,
     ) -> Outcome<()> {
-        let mut builder = Builder::default();
+        let most_nodes = if self.is_defining { usize::MAX } else { MAX_NODES };
+        let mut builder = Builder { most_nodes, ..Builder::default() };
         let result = builder.add(value, member);
         let Builder { formula, sources, by_expression, .. } = builder;
         self.charge(by_expression.len() as u64 * target.chunks.len().max(1), span)?;
         let formula = match result {
             Some(result) if !sources.is_empty() => formula.ending_in(result, target.element),
-            None if formula.nodes.len() > MAX_NODES => formula,
+            None if formula.nodes.len() > most_nodes => formula,
             _ => return fail(span, "this formula reads no chunk", ""),
         };
-        if let Err(fault) = formula.check(usize::MAX) {
+        if let Err(fault) = formula.check(usize::MAX, most_nodes) {
             return fail(span, fault, "compute it in several assignments");
         }
         self.check_chunk_counts(&sources, &target, span)?;

@@ -12,6 +12,9 @@ pub struct Request {
     /// Values for the algorithm's parameters, by name. Each is a number, `true`, `false` or the
     /// name of an algorithm.
     pub settings: BTreeMap<String, String>,
+    /// Whether only the trace's collective is wanted. A definition is then not run again as an
+    /// algorithm, for which its formulas may be too large.
+    pub wants_only_collective: bool,
 }
 
 /// Limits for a caller that has no use for a large or a slow algorithm, and wants to know soon.

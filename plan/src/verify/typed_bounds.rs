@@ -11,9 +11,8 @@ pub(super) fn check_header(schedule: &Schedule) -> Result<(), String> {
     let arguments = collective.signature().map_or(0, |signature| signature.arguments.len());
     for formula in formulas {
         // A kernel has a loop for a plain reduction, so that may have any number of sources.
-        let is_long_and_plain =
-            formula.nodes.len() > MAX_NODES && formula.plain_element().is_some();
-        is_long_and_plain.then_some(()).map_or_else(|| formula.check(arguments), Ok)?;
+        let most_nodes = if formula.plain_element().is_some() { usize::MAX } else { MAX_NODES };
+        formula.check(arguments, most_nodes)?;
     }
     if schedule.is_typed() && !schedule.symmetry.is_trivial() {
         return Err("a schedule with types or formulas cannot have a symmetry".into());
