@@ -9,29 +9,12 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Element, NodeId, Signature, Sum};
+use crate::{Constant, Element, NodeId, Signature, Sum};
 
 /// The most nodes in a formula. A kernel has code for each of them.
 pub const MAX_NODES: usize = 1024;
 /// The most reductions along a row in one formula. Each needs shared memory.
 pub const MAX_ROW_REDUCTIONS: usize = 4;
-
-/// A finite f32. It is held as its bits, so that it can be hashed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "f32", into = "f32")]
-pub struct Constant(u32);
-
-impl From<f32> for Constant {
-    fn from(number: f32) -> Self {
-        Self(number.to_bits())
-    }
-}
-
-impl From<Constant> for f32 {
-    fn from(constant: Constant) -> Self {
-        Self::from_bits(constant.0)
-    }
-}
 
 /// What a node of a formula computes from its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -280,7 +263,8 @@ impl Formula {
         if shared.is_empty() { results } else { format!("{results} where {}", shared.join(", ")) }
     }
 
-    /// Checks that the formula is well formed, for a collective with so many arguments, and is not too large.
+    /// Checks that the formula is well formed, for a collective with so many arguments, and is not
+    /// too large.
     pub fn check(&self, arguments: usize, most_nodes: usize) -> Result<(), String> {
         let is_sound = |(own, Node(primitive, operands)): (usize, &Node)| {
             operands.len() == primitive.arity()

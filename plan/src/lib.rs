@@ -7,6 +7,7 @@
 pub mod abi;
 mod capability;
 mod collective;
+mod constant;
 mod costs;
 mod defaults;
 mod difference;
@@ -43,10 +44,11 @@ mod wiring;
 
 pub use capability::Capability;
 pub use collective::{Collective, Custom, Definition, Kind};
+pub use constant::Constant;
 pub use costs::Costs;
 pub use element::Element;
 pub use experts::{Experts, MAX_CHOICES, MAX_DIRECTLY_ROUTED_RANKS, RowFor};
-pub use formula::{Application, Constant, Formula, MAX_NODES, MAX_ROW_REDUCTIONS, Node, Primitive};
+pub use formula::{Application, Formula, MAX_NODES, MAX_ROW_REDUCTIONS, Node, Primitive};
 pub use ids::{BufferId, FormulaId, LaneId, NodeId, OriginId, Rank, StepId, WriteId};
 pub use limits::{MAX_AVERAGED_TERMS, MAX_LANES, MAX_RANKS};
 pub use memory::{Area, NicReach, Place, Registered, Scratch};

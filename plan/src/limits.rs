@@ -7,4 +7,4 @@ pub const MAX_RANKS: u32 = 1 << 18;
 pub const MAX_LANES: u32 = 256;
 
 /// The most terms that an average can have.
-pub const MAX_AVERAGED_TERMS: u32 = crate::abi::flags::DIVISOR_MASK + 1;
+pub const MAX_AVERAGED_TERMS: u32 = 1 << 20;

@@ -10,7 +10,8 @@ use crate::abi::STREAM_OF_THREAD;
 use crate::comm::{Comm, Running};
 use crate::failure::Outcome;
 use crate::memory::Memory;
-use crate::task::{Queued, SetUp, Task};
+use crate::queued::Queued;
+use crate::task::{SetUp, Task};
 
 /// A thread that makes more launches than this may have to wait for room in the GPU's queue.
 const QUEUE_LENGTH: usize = 256;
@@ -35,11 +36,15 @@ impl Batch {
         })
     }
 
-    pub fn queued(&self) -> impl Iterator<Item = &Queued> + Clone {
+    fn with_streams(&self) -> impl Iterator<Item = (usize, &Queued)> + Clone {
         self.tasks.iter().filter_map(|task| match task {
-            Task::Queue(_, queued) => Some(queued),
+            Task::Queue(stream, queued) => Some((*stream, queued)),
             Task::SetUp(_) => None,
         })
+    }
+
+    pub fn queued(&self) -> impl Iterator<Item = &Queued> + Clone {
+        self.with_streams().map(|it| it.1)
     }
 
     fn streams(&self) -> SmallVec<[usize; 4]> {
@@ -148,7 +153,7 @@ impl Batch {
                 let is_captured = unsafe { communicator.is_capturing(streams) }?;
                 let planned = communicator.planned(&mut group, !is_captured);
                 let context = (communicator.ranks(), is_captured);
-                profile.report((&self.tasks, planned), context, || start(communicator, group))
+                profile.report(self.with_streams(), planned, context, || start(communicator, group))
             })
         })
     }

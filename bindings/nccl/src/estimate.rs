@@ -6,8 +6,8 @@ use hocket_runtime::Query;
 
 use crate::batch::Batch;
 use crate::failure::Outcome;
+use crate::queued::Queued;
 use crate::setup::LIBRARY;
-use crate::task::Queued;
 
 /// Predicts the time of a group. Different communicators run concurrently, and the calls of one
 /// communicator run one after another.

@@ -63,6 +63,7 @@ mod layout;
 mod logging;
 mod memory;
 mod profiler;
+mod queued;
 mod reporting;
 mod settings;
 mod setup;

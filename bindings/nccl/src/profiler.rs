@@ -1,7 +1,7 @@
 //! Reports a communicator's calls to a profiler plugin.
 //!
-//! The events of the host surround the launch of each batch. Those of a kernel's lanes are reported by
-//! a thread of the communicator's, once the kernel has ended.
+//! The events of the host surround the launch of each batch. Those of a kernel's lanes are reported
+//! by a thread of the communicator's, once the kernel has ended.
 
 use std::ffi::c_int;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -16,7 +16,7 @@ use hocket_runtime::interop::{Embedded, LaneTimer, LaneTimes, Planned, warn_once
 use strum::VariantArray;
 
 use crate::bytes::Bytes;
-use crate::task::{Collective, Queued, Task};
+use crate::queued::{Collective, Queued};
 use crate::transports::net_plugins;
 use crate::variables::text;
 
@@ -84,10 +84,12 @@ impl Profile {
         Some(Self { context, numbers: Default::default(), lanes })
     }
 
-    /// Reports the tasks of a batch around `launch`. `planned` has their launches, in order.
-    pub fn report<T>(
+    /// Reports a batch's calls, each with its stream, around `launch`. `planned` has the launches
+    /// of the collectives, in order.
+    pub fn report<'q, T>(
         &mut self,
-        (tasks, planned): (&[Task], Vec<Planned>),
+        queued: impl Iterator<Item = (usize, &'q Queued)> + Clone,
+        planned: Vec<Planned>,
         (ranks, is_captured): (u32, bool),
         launch: impl FnOnce() -> T,
     ) -> T {
@@ -95,10 +97,6 @@ impl Profile {
         let all =
             context.start(none, Event::GroupCall(details::GroupCall { is_captured, depth: 1 }));
         context.record(all, State::GroupOpened);
-        let queued = tasks.iter().filter_map(|task| match task {
-            Task::Queue(stream, queued) => Some((*stream, queued)),
-            Task::SetUp(_) => None,
-        });
         let call = |(stream, queued)| {
             let event = call_event(queued, ranks, stream, is_captured);
             let call = event.map_or(none, |event| context.start(all, event));
@@ -223,7 +221,8 @@ fn transfer_event(queued: &Queued, group: Handle) -> Option<Event> {
     }))
 }
 
-/// Reports each launch once it has ended. When the channel closes, all launches have ended or failed.
+/// Reports each launch once it has ended. When the channel closes, all launches have ended or
+/// failed.
 fn report_lanes(context: &Context, launches: &Receiver<Running>) {
     let (mut running, mut is_open) = (Vec::<Running>::new(), true);
     while is_open {

@@ -118,9 +118,9 @@ class Communicator(_rank.Rank):
     ) -> tuple[Tensor, Tensor]:
         """Runs an alltoall, an allgather or a reduce-scatter whose parts have different lengths.
 
-        `counts` has the number of rows in each part of the input, and is read on the device. No rank
-        may give a count above `capacity`. Returns the output, which starts with the parts that have
-        arrived, and their numbers of rows. No gradient flows through the call.
+        `counts` has the number of rows in each part of the input, and is read on the device. No
+        rank may give a count above `capacity`. Returns the output, which starts with the parts that
+        have arrived, and their numbers of rows. No gradient flows through the call.
         """
         subject, shape = _rank.subject_of(algorithm), input.shape[1:]
         if input.requires_grad and torch.is_grad_enabled():

@@ -21,7 +21,7 @@ use crate::{Algorithm, Buffer, Call, Communicator, Error};
 pub use checking::TrialBuffers;
 use description::{GUARD, POISON};
 pub use description::{Trial, Typed};
-use numbers::{encode, hash};
+use numbers::{count_terms, encode, hash};
 use typed::RankTrial;
 
 /// The number of elements after which the values in a part repeat.
@@ -38,11 +38,6 @@ pub fn buffers(
         false => communicator.allocate(data_type, len),
     };
     Ok([one()?, one()?])
-}
-
-fn count_terms(sum: &Sum) -> u64 {
-    let counts = sum.terms().iter().map(|term| term.times.saturating_mul(term.ranks.len() as u64));
-    counts.fold(0, u64::saturating_add)
 }
 
 impl Trial {

@@ -1,6 +1,6 @@
 //! Makes random numbers, and converts numbers to and from the bytes of each type.
 
-use hocket_plan::{DataType, Encoding, Float};
+use hocket_plan::{DataType, Encoding, Float, Sum};
 
 /// Hashes a number with the finaliser of SplitMix64.
 pub fn hash(number: u64) -> u64 {
@@ -57,6 +57,11 @@ fn float_bits(float: Float, value: f32) -> u64 {
     let below = ((exponent + float.bias() - 1) as u64) << float.mantissa_bits;
     let sign = u64::from(value.is_sign_negative()) << (float.exponent_bits + float.mantissa_bits);
     sign | (below + steps.round_ties_even() as u64)
+}
+
+pub fn count_terms(sum: &Sum) -> u64 {
+    let counts = sum.terms().iter().map(|term| term.times.saturating_mul(term.ranks.len() as u64));
+    counts.fold(0, u64::saturating_add)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use hocket_plan::{Application, Collective, Definition, Operator, Primitive, Rank, Sum};
 
-use super::count_terms;
+use super::numbers::count_terms;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Number {

@@ -68,7 +68,9 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     if variant.is_routed() {
         routing::check_room(block, &waiter);
     }
-    CountTable::of(block, variant).inspect(|table| table.report_failure(&waiter));
+    if let Some(table) = CountTable::of(block, variant) {
+        table.on_failure(|it| waiter.wait_with_report(Scope::Thread, || (it.failure.is(0), it)));
+    }
     let kernel = Kernel {
         block,
         call: &call,

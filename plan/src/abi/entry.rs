@@ -63,7 +63,7 @@ pub mod flags {
     /// number by which an average of floats has divided the value, minus one.
     pub const DIVISOR_SHIFT: u32 = 9;
     /// The mask of the field at [`DIVISOR_SHIFT`], once it has been shifted down.
-    pub const DIVISOR_MASK: u32 = (1 << 20) - 1;
+    pub const DIVISOR_MASK: u32 = crate::MAX_AVERAGED_TERMS - 1;
     /// On the first source of a plain move with [few](crate::abi::Fan::Few) sources: the position
     /// of a field that says how many sources follow the table's last one in the order of reduction.
     /// The table lists flagged sources first, which can differ from that order.

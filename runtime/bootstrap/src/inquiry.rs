@@ -1,8 +1,9 @@
 //! Asks all ranks of a group a question, without the help of their programs.
 //!
-//! A question spreads along the group's tree from the rank that asks, and each answer returns the way
-//! that the question came. So an inquiry normally opens no connection, and the ranks on the way keep no
-//! state. If a rank stays silent, the asker *bypasses* it, by asking the ranks behind it directly.
+//! A question spreads along the group's tree from the rank that asks, and each answer returns the
+//! way that the question came. So an inquiry normally opens no connection, and the ranks on the way
+//! keep no state. If a rank stays silent, the asker *bypasses* it, by asking the ranks behind it
+//! directly.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};

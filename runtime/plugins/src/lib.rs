@@ -1,8 +1,9 @@
-//! Loads the plugins that sites have built for NCCL, and hides the differences between their versions.
+//! Loads the plugins that sites have built for NCCL, and hides the differences between their
+//! versions.
 //!
-//! A plugin is a shared library with a *table*, which is a C structure of functions. The name of the
-//! table's symbol ends in its version. A library that has been loaded is never unloaded, because it may
-//! have started threads.
+//! A plugin is a shared library with a *table*, which is a C structure of functions. The name of
+//! the table's symbol ends in its version. A library that has been loaded is never unloaded,
+//! because it may have started threads.
 
 #![allow(unsafe_code, reason = "plugins have a C interface")]
 

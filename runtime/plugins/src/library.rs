@@ -31,8 +31,8 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads a plugin of a `kind` such as `net`. The `name` is that of a file, or a short one such as
-    /// `ofi` for `libnccl-net-ofi.so`. An empty name stands for `libnccl-net.so`.
+    /// Loads a plugin of a `kind` such as `net`. The `name` is that of a file, or a short one such
+    /// as `ofi` for `libnccl-net-ofi.so`. An empty name stands for `libnccl-net.so`.
     pub fn open(kind: &str, name: &str) -> Result<Self, Error> {
         let is_file = name.contains('/') || name.starts_with("lib") && name.ends_with(".so");
         let files = match name {
@@ -57,7 +57,8 @@ impl Library {
         Err(error)
     }
 
-    /// Returns the newest table whose symbol is `prefix` and one of the `versions`, with that version.
+    /// Returns the newest table whose symbol is `prefix` and one of the `versions`, with that
+    /// version.
     pub(crate) fn table<T>(
         &self,
         prefix: &str,

@@ -1,8 +1,8 @@
 //! Net plugins, of versions 6 to 12.
 //!
-//! A net plugin offers sends and receives on connections that have one direction each. A receive gets
-//! the oldest message that no earlier receive has got. No function waits: one that returns `None` has
-//! to be called again.
+//! A net plugin offers sends and receives on connections that have one direction each. A receive
+//! gets the oldest message that no earlier receive has got. No function waits: one that returns
+//! `None` has to be called again.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};

@@ -1,7 +1,7 @@
 //! Profiler plugins, of versions 4 to 7.
 //!
-//! A profiler is told when each *event* starts and stops. An event may have a parent, which can have
-//! stopped long before. The plugin sets a *mask* of the kinds of event that it wants.
+//! A profiler is told when each *event* starts and stops. An event may have a parent, which can
+//! have stopped long before. The plugin sets a *mask* of the kinds of event that it wants.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};

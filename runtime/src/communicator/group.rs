@@ -172,7 +172,7 @@ impl PreparedGroup {
     /// the group's members are alive.
     pub(super) unsafe fn start(&self, launchers: Launchers) -> Result<()> {
         let Launchers { resources, plans, monitor, collectives, transfers: launcher } = launchers;
-        let Self { launches, segments, buffers, transfers, .. } = &*self;
+        let Self { launches, segments, buffers, transfers, .. } = self;
         // Only ranks that share a GPU can lack the room.
         let has_room =
             |blocks: &u32| blocks + transfers.least_blocks() <= resources.device().most_blocks();

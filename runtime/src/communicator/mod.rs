@@ -5,6 +5,7 @@
 //! different lengths, and `routing` has those that route tokens to experts.
 
 mod calls;
+mod count_tables;
 mod group;
 mod grouping;
 pub mod interop;
@@ -50,7 +51,7 @@ pub struct Communicator {
     spare_group: Option<Box<PreparedGroup>>,
     /// The buffer that a barrier reduces.
     barrier_buffer: Option<Buffer>,
-    count_tables: uneven::CountTables,
+    count_tables: count_tables::CountTables,
     lane_timers: Option<Arc<LaneTimers>>,
     /// This field is dropped last, because the other parts hold memory of its device.
     resources: Resources,

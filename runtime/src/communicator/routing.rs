@@ -94,8 +94,8 @@ impl Communicator {
         let plan = self.prepare(&call, buffers, &Arguments::default(), &mut allgather)?;
         self.resources.routing_kernel()?;
 
-        let mut launch = CollectiveLaunch::default();
-        launch.work = Work { ranks: self.ranks(), ..self.resources.common_work() };
+        let work = Work { ranks: self.ranks(), ..self.resources.common_work() };
+        let mut launch = CollectiveLaunch { work, ..CollectiveLaunch::default() };
         launch.typed.routing = layout.work(routing.memory.address(), tokens as u32, 0);
         // Peers address each other's rows only if all ranks are in one domain.
         launch.typed.routing.peers *= u32::from(self.hardware().domains.is_whole());

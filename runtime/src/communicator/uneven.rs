@@ -4,8 +4,6 @@
 //! its lengths from that table. Unless every rank's host knows all counts, an allgather exchanges
 //! them first, and the counts kernel checks them.
 
-use std::ops::Range;
-
 use bytemuck::Zeroable;
 use hocket_plan::abi::{
     CollectiveLaunch, CountedBuffer, CountsLaunch, CountsLayout, CountsPhase, CountsSummary,
@@ -15,7 +13,7 @@ use hocket_plan::{Area, Collective, DataType, Kind, Operator};
 
 use super::Communicator;
 use crate::calls::{Arguments, Buffer, Call, Counts, View};
-use crate::device::{LaunchAttributes, Memory};
+use crate::device::LaunchAttributes;
 use crate::digest::digest;
 use crate::error::{Result, usage};
 use crate::launcher::launch_kernel;
@@ -23,46 +21,6 @@ use crate::plans::{Capacity, OnMiss, PlanId, Request};
 
 /// The most ranks that can exchange a count for each pair of them.
 const MAX_PAIRED_RANKS: u32 = 4096;
-
-/// What a communicator keeps from one uneven call to the next, so that a warm call allocates
-/// nothing.
-#[derive(Default)]
-pub struct CountTables {
-    /// A captured graph may use any of these, so a larger table does not replace a smaller one.
-    tables: Vec<Memory>,
-    /// The words that the host copies to the start of a table.
-    words: Vec<u64>,
-    /// The addresses of a call's parts, each with whether the call writes it.
-    parts: Vec<(Range<u64>, bool)>,
-}
-
-impl CountTables {
-    pub fn bytes(&self) -> u64 {
-        self.tables.iter().map(|table| table.bytes).sum()
-    }
-
-    /// Checks that no output overlaps another part, unless it is this rank's own input.
-    fn check_overlaps(&mut self, [inputs, outputs]: [&[View]; 2], rank: usize) -> Result<()> {
-        let own = |parts: &[View]| parts[rank.min(parts.len() - 1)].addresses();
-        let inputs = inputs.iter().map(View::addresses).enumerate();
-        let is_in_place = |position| position == rank.min(inputs.len() - 1);
-        let read = inputs.clone().filter(|(at, it)| !is_in_place(*at) || *it != own(outputs));
-        self.parts.clear();
-        self.parts.extend(read.map(|it| (it.1, false)));
-        self.parts.extend(outputs.iter().map(|it| (it.addresses(), true)));
-        self.parts.retain(|it| !it.0.is_empty());
-        self.parts.sort_unstable_by_key(|it| it.0.start);
-        let (mut any_end, mut written_end) = (0, 0);
-        for (addresses, is_written) in &self.parts {
-            if addresses.start < if *is_written { any_end } else { written_end } {
-                return usage("a part of the output overlaps another part");
-            }
-            any_end = addresses.end.max(any_end);
-            written_end = if *is_written { addresses.end } else { written_end };
-        }
-        Ok(())
-    }
-}
 
 /// An uneven call that has its plan and its table.
 struct Prepared {
@@ -143,9 +101,10 @@ impl Communicator {
         let words = &mut self.count_tables.words;
         words.clear();
         words.extend(bytemuck::cast::<_, [u64; CountsLayout::SUMMARY]>(summary));
-        let lists: [(_, _, fn(&View) -> u64); 4] = [
-            (&layout.inputs, inputs, |view| view.address()),
-            (&layout.outputs, outputs, |view| view.address()),
+        let (address, bytes): (&dyn Fn(&View) -> u64, _) = (&|view| view.address(), &bytes);
+        let lists = [
+            (&layout.inputs, inputs, address),
+            (&layout.outputs, outputs, address),
             (&layout.given, known.unwrap_or(inputs), bytes),
             (&layout.expected, outputs, bytes),
         ];

@@ -37,8 +37,8 @@ pub fn register(resources: &Resources, plans: &PlanCache) -> Result<Registration
 }
 
 impl Observer {
-    /// Every call waits for its peers now and then. So a wait counts only if its call or its message
-    /// was already waiting before the waits were forgotten.
+    /// Every call waits for its peers now and then. So a wait counts only if its call or its
+    /// message was already waiting before the waits were forgotten.
     fn waits(&self) -> Vec<Wait> {
         let (now, earlier, mut waits) = (self.status.copy().waits, self.earlier.get(), Vec::new());
         let call = earlier.in_table.iter().fold(0, |latest, word| latest.max(word >> 32));

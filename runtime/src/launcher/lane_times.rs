@@ -1,4 +1,5 @@
-//! When each lane of a call has run, for a profiler. Unlike a timeline, this never waits for the call.
+//! When each lane of a call has run, for a profiler. Unlike a timeline, this never waits for the
+//! call.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -69,8 +70,8 @@ impl LaneTimer {
         self.lanes
     }
 
-    /// Returns the times of all lanes if they have all ended, and otherwise the timer. The place of a
-    /// timer that is dropped is never used again, because its kernel may still write there.
+    /// Returns the times of all lanes if they have all ended, and otherwise the timer. The place of
+    /// a timer that is dropped is never used again, because its kernel may still write there.
     pub fn finish(self) -> std::result::Result<Vec<LaneTimes>, Self> {
         let words = |lane: u32| {
             let first = self.slot * SLOT_BYTES + u64::from(lane) * LANE_BYTES;

@@ -1,8 +1,8 @@
 //! Tells an operator where each rank of a running job is.
 //!
-//! Each rank [registers](Registration) with its process, and each process has a small *server*, which
-//! speaks the protocol of NCCL's RAS. When a client asks, that server makes a *survey*: it asks the
-//! other processes through the bootstrap, and merges their reports into a [`JobStatus`].
+//! Each rank [registers](Registration) with its process, and each process has a small *server*,
+//! which speaks the protocol of NCCL's RAS. When a client asks, that server makes a *survey*: it
+//! asks the other processes through the bootstrap, and merges their reports into a [`JobStatus`].
 //!
 //! Nothing here waits for a rank's program or for its GPU, because those may be what is stuck.
 
@@ -23,7 +23,8 @@ pub use job::JobStatus;
 pub use process::{Activity, Observed, Wait};
 pub use registration::Registration;
 
-/// Where a job listens by default. This is not NCCL's port, because a program may use both libraries.
+/// Where a job listens by default. This is not NCCL's port, because a program may use both
+/// libraries.
 pub const USUAL_ADDRESS: SocketAddr = on_loopback(28029);
 /// Where NCCL listens by default, and Hocket does when it replaces NCCL.
 pub const NCCL_ADDRESS: SocketAddr = on_loopback(28028);

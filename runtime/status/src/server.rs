@@ -1,5 +1,5 @@
-//! The thread that serves a process's clients. It never waits for one, and what a client can make it
-//! hold is bounded.
+//! The thread that serves a process's clients. It never waits for one, and what a client can make
+//! it hold is bounded.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind, Read, Write};

@@ -140,7 +140,8 @@ impl Words {
     }
 }
 
-/// Sends and receives are left out, because their numbers differ between the ranks of a healthy job.
+/// Sends and receives are left out, because their numbers differ between the ranks of a healthy
+/// job.
 fn calls(rank: &PresentRank) -> String {
     let made = rank.collective_counts.iter().filter(|it| *it.1 > 0);
     match made.map(|(name, count)| format!("{count} {name}")).join(", ") {

@@ -11,8 +11,9 @@ use crate::abi::{self, CallConfig, OPERATORS, Out, place};
 use crate::comm::{Comm, Handle};
 use crate::failure::{Code, Outcome, invalid, lock, without_panics};
 use crate::group;
+use crate::queued::{Collective, Queued};
 use crate::settings::Blocks;
-use crate::task::{Collective, Queued, Task};
+use crate::task::Task;
 
 struct Arguments {
     send: *const c_void,

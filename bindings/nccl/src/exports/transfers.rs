@@ -8,7 +8,8 @@ use super::{Stream, buffer};
 use crate::abi::{self, Header, SignalWait, Simulation};
 use crate::comm::{Comm, Handle};
 use crate::failure::{Code, Outcome, invalid};
-use crate::task::{Queued, Task};
+use crate::queued::Queued;
+use crate::task::Task;
 use crate::windows::WindowId;
 use crate::{estimate, group};
 

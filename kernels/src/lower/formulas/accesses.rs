@@ -4,7 +4,7 @@ use hocket_plan::abi::{Access, OwnSource, SCALED_SPAN_BYTES, SPAN_ELEMENTS, UNIT
 use hocket_plan::{DataType, Element};
 
 use super::Context;
-use super::flagged::Flagged;
+use super::flagged::{Flagged, Held};
 use super::routed::{Token, strip_in};
 use super::runs::{Run, Runs};
 use super::teams::{Strip, first_column};
@@ -22,9 +22,6 @@ pub struct Place {
     pub access: Access,
     pub element: Element,
 }
-
-/// The words of a thread's unit. For scaled blocks, the span's two scales follow as a second item.
-pub type Held<'a> = Vec<Val<'a>>;
 
 #[derive(Clone, Copy)]
 pub struct Accesses<'k, 'a> {

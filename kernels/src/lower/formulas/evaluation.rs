@@ -12,7 +12,8 @@ use inkwell::FloatPredicate;
 use inkwell::values::InstructionOpcode as Opcode;
 
 use super::Context;
-use super::accesses::{Accesses, Held, Place};
+use super::accesses::{Accesses, Place};
+use super::flagged::Held;
 use super::scaling::Undivided;
 use super::teams::Strip;
 use super::warp::{PerThread, Warp};

@@ -13,11 +13,13 @@
 use hocket_plan::abi::Access;
 
 use super::Context;
-use super::accesses::Held;
 use super::teams::Strip;
 use super::warp::THREADS;
 use crate::ir::Val;
 use crate::lower::moves::{THREADS_IN_LINE, carries_flag};
+
+/// The words of a thread's unit. For scaled blocks, the span's two scales follow as a second item.
+pub type Held<'a> = Vec<Val<'a>>;
 
 const VECTOR_BYTES: u64 = 16;
 const LINE_BYTES: u64 = THREADS_IN_LINE * VECTOR_BYTES;

@@ -8,7 +8,7 @@ use hocket_plan::abi::{UNIT_ELEMENTS, flags};
 use hocket_plan::{DataType, Element, Operator};
 
 use super::Context;
-use super::accesses::Held;
+use super::flagged::Held;
 use crate::ir::Val;
 use crate::lower::arithmetic::{Arithmetic, Scalars, tag_of};
 

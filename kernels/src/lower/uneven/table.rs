@@ -10,7 +10,6 @@ use crate::lower::block::ThreadBlock;
 use crate::lower::failure::WaitReport;
 use crate::lower::parameters::work;
 use crate::lower::variant::Variant;
-use crate::lower::wait::{Scope, Waiter};
 
 /// Slices that start on a cache line share no line with another block.
 const LINE_BYTES: u64 = 128;
@@ -56,8 +55,8 @@ impl<'k, 'a> CountTable<'k, 'a> {
         is_used.select(stored, work!(self.block, tiles))
     }
 
-    /// Makes the call fail if the counts kernel has found a wrong count.
-    pub fn report_failure(self, waiter: &Waiter<'_, 'a>) {
+    /// Emits `fail` for the case that the counts kernel has found a wrong count.
+    pub fn on_failure(self, fail: impl FnOnce(WaitReport<'a>)) {
         let (block, always) = (self.block, self.block.ir.bool(true));
         let half_word = |offset| block.backend.load(self.field(offset), 4, always).lane(0);
         block.ir.when(self.is_used(), || {
@@ -70,7 +69,7 @@ impl<'k, 'a> CountTable<'k, 'a> {
                     failure,
                     peer: half_word(offset_of!(CountsSummary, peer)),
                 };
-                waiter.wait_with_report(Scope::Thread, || (failure.is(0), report));
+                fail(report);
             });
         });
     }

@@ -1,7 +1,7 @@
 //! Obeys the items that one peer sends.
 //!
-//! Payloads are received straight into their regions, and several at once. A store is made only when
-//! all payloads before it have arrived.
+//! Payloads are received straight into their regions, and several at once. A store is made only
+//! when all payloads before it have arrived.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -138,7 +138,9 @@ impl Inbox {
                     let (item, payload) =
                         (Item { kind: Kind::Reply as u32, ..item }, span(item.bytes)?);
                     let reply = Outgoing { item, payload: Some(payload), ticket: None };
-                    outbox.as_deref_mut().map(|outbox| outbox.push(reply));
+                    if let Some(outbox) = &mut outbox {
+                        outbox.push(reply);
+                    }
                     continue;
                 }
                 Kind::Reply => {

@@ -1,8 +1,8 @@
 //! A network over one of NCCL's net plugins.
 //!
 //! A plugin has only sends and receives. So an endpoint sends its peer a *header* that lists some
-//! operations, and the peer's endpoint then receives each put's data at the right place, sends the data
-//! for each get, and makes each store. The data itself is never copied.
+//! operations, and the peer's endpoint then receives each put's data at the right place, sends the
+//! data for each get, and makes each store. The data itself is never copied.
 
 mod end;
 mod header;
