@@ -81,8 +81,9 @@ def main() -> None:
     torch.distributed.init_process_group("gloo")
     with hocket.torch.Communicator() as communicator:
         model, prompt = load(arguments.model, communicator.ranks)
-        if model.config.num_key_value_heads % communicator.ranks != 0:
-            parser.error(f"the ranks must divide {model.config.num_key_value_heads} heads")
+        heads = model.config.num_key_value_heads or model.config.num_attention_heads
+        if heads % communicator.ranks != 0:
+            parser.error(f"the ranks must divide {heads} heads")
         model = model.to(communicator.device, getattr(torch, arguments.dtype)).eval()
         whole = prompt = prompt.to(communicator.device)
         if communicator.rank == 0:
