@@ -44,7 +44,7 @@ typedef size_t Length;
 typedef int Length;
 #endif
 
-enum { SUCCESS, SYSTEM_ERROR = 2, MAX_REQUESTS = 32, HOST = 1, GPU = 2 };
+enum { SUCCESS, SYSTEM_ERROR = 2, MAX_REQUESTS = VERSION > 6 ? 32 : 8, HOST = 1, GPU = 2 };
 typedef void (*Logger)(int, unsigned long, const char *, int, const char *, ...);
 static Logger logger;
 
@@ -79,6 +79,7 @@ static int init(void **context, uint64_t id, int *config, Logger given, void *ca
 #else
 static int init(Logger given) {
 #endif
+    REQUIRE(VERSION >= 11 || !logger);
     logger = given;
 #ifdef FAILS
     logger(2, 0, __FILE__, __LINE__, "there are %d %s", 0, "cables");

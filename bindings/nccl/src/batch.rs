@@ -122,6 +122,7 @@ impl Batch {
             return Ok(true);
         }
         let comm = &self.comm;
+        comm.check_not_revoked()?;
         self.prepared = comm.noting_failure(|| {
             comm.with(|Running { communicator, memory, .. }| {
                 let tuning = comm.settings.blocks.transfer_tuning(communicator.hardware());

@@ -1,7 +1,7 @@
 //! What an `ncclComm_t` points to.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use hocket_engine::{Communicator, DataType, Hardware, Rank};
@@ -37,6 +37,7 @@ pub struct Comm {
     group: Mutex<Option<Group>>,
     /// The number of background threads that are running this communicator's tasks.
     helpers: AtomicU32,
+    is_revoked: AtomicBool,
     failure: OnceLock<Failure>,
     pub attempt: Attempt,
     pub windows: Arc<Windows>,
@@ -71,6 +72,7 @@ impl Comm {
             running: Mutex::default(),
             group: Mutex::default(),
             helpers: 0.into(),
+            is_revoked: false.into(),
             failure: OnceLock::new(),
             attempt: Attempt::default(),
             windows: Arc::default(),
@@ -161,7 +163,9 @@ impl Comm {
 
     /// Whether a single collective can do without a group, which is also where a profiler sees it.
     pub fn runs_calls_at_once(&self) -> bool {
-        self.settings.is_blocking && self.place.get().is_some_and(|place| !place.is_profiled)
+        self.settings.is_blocking
+            && !self.is_revoked()
+            && self.place.get().is_some_and(|place| !place.is_profiled)
     }
 
     fn absence(&self) -> Failure {
@@ -242,6 +246,23 @@ impl Comm {
         }
     }
 
+    /// Like [`Self::interrupt`], and also refuses all later calls.
+    pub fn revoke(&self) -> Outcome {
+        self.check_process()?;
+        self.place()?;
+        self.is_revoked.store(true, Ordering::Relaxed);
+        self.interrupt();
+        Ok(())
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Ordering::Relaxed)
+    }
+
+    pub fn check_not_revoked(&self) -> Outcome {
+        if self.is_revoked() { misuse("the communicator has been revoked") } else { Ok(()) }
+    }
+
     /// Like [`Self::interrupt`], but permanent. This also stops a set-up that has not yet connected
     /// to its peers.
     pub fn abandon(&self) {
@@ -294,6 +315,9 @@ impl Comm {
         self.check_process()?;
         if self.helpers.load(Ordering::Acquire) > 0 {
             return Ok(Code::InProgress);
+        }
+        if self.is_revoked() {
+            return Ok(Code::Success);
         }
         // If another thread holds the lock, that thread will detect any failure itself.
         if let Ok(Some(running)) = self.running.try_lock().as_deref()

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use hocket_engine::{Communicator, Error, Library, Rank};
+use hocket_engine::{Communicator, Error, Library, Rank, UniqueId};
 use hocket_runtime::Programs;
 use hocket_runtime::interop::release_memory;
+use itertools::Itertools;
 
 use crate::comm::{Comm, Running};
 use crate::failure::{Outcome, misuse};
@@ -31,17 +32,17 @@ impl SetUp {
 
     fn attempt(&self, comm: &Comm) -> Outcome {
         match *self {
-            Self::Join { ref ids, rank, ranks } => {
-                let (config, options) = (&comm.settings.config, comm.settings.config.options());
-                let group = comm.attempt.join_by_many(ids, rank, ranks, &options);
-                let group = group.map_err(Error::from)?;
-                comm.enter(&group);
-                let programs = group.pausing_timeouts(|| PROGRAMS.clone());
-                start(comm, Communicator::join(group, config, programs)?)
-            }
+            Self::Join { ref ids, rank, ranks } => join(comm, ids, rank, ranks),
             Self::Split { ref child, key } => comm.with(|Running { communicator, .. }| {
                 let (colour, own) = child.as_ref().map_or((None, comm), |it| (Some(it.0), &it.1));
-                let made = communicator.split_apart(colour, key, &own.settings.config)?;
+                // Stopping the calls may have failed the host group, so it is first made anew.
+                let group = communicator.host_group();
+                let group = if comm.is_revoked() {
+                    group.shrink(&[]).map_err(Error::from)?
+                } else {
+                    communicator.health().map(|()| group.clone())?
+                };
+                let made = communicator.split_apart(&group, colour, key, &own.settings.config)?;
                 made.map_or(Ok(()), |made| start(own, made))
             }),
             Self::Shrink { ref child, ref without } => {
@@ -52,13 +53,36 @@ impl SetUp {
                     start(child, communicator.shrink_apart(without, &child.settings.config)?)
                 })
             }
+            Self::Grow { ref child, id, ranks } => {
+                let (given, rank) = (id.map(|id| id.to_bytes().to_vec()), comm.place()?.rank);
+                let all = comm.with(|Running { communicator, .. }| {
+                    let purpose = format!("grow to {ranks} ranks");
+                    Ok(communicator
+                        .host_group()
+                        .allgather(&purpose, &given)
+                        .map_err(Error::from)?)
+                })?;
+                let id = all.into_iter().flatten().all_equal_value().ok();
+                match id.and_then(|id| UniqueId::from_bytes(&id.try_into().ok()?).ok()) {
+                    Some(id) => join(child, &[id], rank, ranks),
+                    None => misuse("the old ranks must give one uniqueId to ncclCommGrow"),
+                }
+            }
+            // The calls that were stopped have failed, as they should.
+            Self::Revoke => comm.with(|running| {
+                running.communicator.synchronize().ok();
+                Ok(())
+            }),
             Self::Register { window, bytes, is_symmetric } => comm.with(|running| {
                 let Running { communicator, memory, .. } = running;
                 // SAFETY: NCCL requires the program to keep the memory allocated until it is
                 // deregistered.
                 unsafe { memory.register(communicator, window, bytes, is_symmetric) }
             }),
-            Self::Finalize => comm.with(|running| Ok(running.communicator.synchronize()?)),
+            Self::Finalize => {
+                comm.check_not_revoked()?;
+                comm.with(|running| Ok(running.communicator.synchronize()?))
+            }
             Self::Suspend => comm.with(|running| Ok(running.communicator.suspend()?)),
             Self::Resume => comm.with(|running| Ok(running.communicator.resume()?)),
             Self::Destroy => {
@@ -73,6 +97,14 @@ impl SetUp {
             }
         }
     }
+}
+
+fn join(comm: &Comm, ids: &[UniqueId], rank: Rank, ranks: u32) -> Outcome {
+    let (config, options) = (&comm.settings.config, comm.settings.config.options());
+    let group = comm.attempt.join_by_many(ids, rank, ranks, &options).map_err(Error::from)?;
+    comm.enter(&group);
+    let programs = group.pausing_timeouts(|| PROGRAMS.clone());
+    start(comm, Communicator::join(group, config, programs)?)
 }
 
 fn start(comm: &Comm, mut communicator: Communicator) -> Outcome {

@@ -20,11 +20,32 @@ pub enum Task {
 }
 
 pub enum SetUp {
-    Join { ids: Vec<UniqueId>, rank: Rank, ranks: u32 },
-    Split { child: Option<(u32, Arc<Comm>)>, key: i64 },
-    Shrink { child: Arc<Comm>, without: Vec<Rank> },
-    Register { window: WindowId, bytes: Bytes, is_symmetric: bool },
+    Join {
+        ids: Vec<UniqueId>,
+        rank: Rank,
+        ranks: u32,
+    },
+    Split {
+        child: Option<(u32, Arc<Comm>)>,
+        key: i64,
+    },
+    Shrink {
+        child: Arc<Comm>,
+        without: Vec<Rank>,
+    },
+    /// One of the old ranks has the id by which the new ranks join.
+    Grow {
+        child: Arc<Comm>,
+        id: Option<UniqueId>,
+        ranks: u32,
+    },
+    Register {
+        window: WindowId,
+        bytes: Bytes,
+        is_symmetric: bool,
+    },
     Finalize,
+    Revoke,
     Suspend,
     Resume,
     Destroy,
@@ -54,10 +75,12 @@ impl Collective {
 }
 
 impl SetUp {
-    /// The new communicator that this task creates, if the task is a split or a shrink.
+    /// The new communicator that this task creates, if it makes one from another.
     pub fn child(&self) -> Option<&Arc<Comm>> {
         match self {
-            Self::Split { child: Some((_, child)), .. } | Self::Shrink { child, .. } => Some(child),
+            Self::Split { child: Some((_, child)), .. }
+            | Self::Shrink { child, .. }
+            | Self::Grow { child, .. } => Some(child),
             _ => None,
         }
     }

@@ -154,7 +154,7 @@ macro_rules! scenarios {
 
 scenarios!(
     both: bad_arguments, collectives, types_and_operators, call_configs, transfers,
-        one_thread_for_all_ranks, non_blocking, split, shrink_after_a_death,
+        one_thread_for_all_ranks, non_blocking, split, shrink_after_a_death, grow, revoke_and_go_on,
         abort_from_another_thread, ranks_that_finish_first_fail_nobody, windows, suspension,
         a_half_precision_average;
     gpu: streams, a_pending_receive_stalls_nothing, graphs, windows_during_a_capture,

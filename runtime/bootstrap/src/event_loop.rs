@@ -21,7 +21,7 @@ use crate::contact::Contact;
 use crate::frames::Frames;
 use crate::handshake::{HandshakeError, Intent, Key};
 use crate::mailbox::Mailbox;
-use crate::message::{GroupId, Message, Notice, Payload, Topic, WorldRank};
+use crate::message::{Body, GroupId, Message, Notice, Payload, Topic, WorldRank};
 use crate::poller::{Event, Poller, TICK};
 use crate::state::{DisconnectReason, State};
 
@@ -32,12 +32,16 @@ const GRACE: Duration = Duration::from_millis(200);
 const LINGER: Duration = Duration::from_secs(10);
 /// The shorter wait that is used once a group has failed, since some peer may never answer.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// An inquiry is dropped if this much is waiting for a peer, which may have been stopped.
+const MAX_BACKLOG: usize = 16 << 20;
 /// The close frame. Every other frame on a link holds `Some` message.
 const CLOSE_FRAME: Option<Message> = None;
 
 struct Link {
     peer: WorldRank,
     frames: Frames,
+    /// Whether it has carried only inquiries. Failing to open such a link must not fail a group.
+    is_optional: bool,
 }
 
 pub struct EventLoop {
@@ -146,11 +150,15 @@ impl EventLoop {
         if !self.outgoing.contains_key(&peer) && !self.gone.contains(&peer) {
             let token = self.poller.token();
             self.outgoing.insert(peer, token);
-            self.links.insert(token, Link { peer, frames: Frames::default() });
+            self.links.insert(token, Link { peer, frames: Frames::default(), is_optional: true });
             self.dial_link(peer);
         }
         if let Some(link) = self.outgoing.get(&peer).and_then(|token| self.links.get_mut(token)) {
-            link.frames.write(&Some(message));
+            let is_inquiry = matches!(message.body, Body::Data(Topic::Inquiry, _));
+            link.is_optional &= is_inquiry;
+            if !is_inquiry || link.frames.unsent_bytes() < MAX_BACKLOG {
+                link.frames.write(&Some(message));
+            }
         }
     }
 
@@ -182,7 +190,10 @@ impl EventLoop {
             match event {
                 Event::Accepted(token, socket, Intent::Messages { from }) => {
                     self.incoming.insert(from, token);
-                    self.links.insert(token, Link { peer: from, frames: Frames::new(socket) });
+                    self.links.insert(
+                        token,
+                        Link { peer: from, frames: Frames::new(socket), is_optional: false },
+                    );
                     self.serve_link(token);
                 }
                 Event::Accepted(_, socket, Intent::Stream { from, group, topic }) => {
@@ -222,6 +233,10 @@ impl EventLoop {
                 link.frames.socket = Some(socket);
                 self.serve_link(token);
             }
+            (Err(_), _, Some(Link { is_optional: true, .. })) => {
+                self.links.remove(&token);
+                self.outgoing.remove(&peer);
+            }
             (Err(HandshakeError::Io(error)), ..)
                 if error.kind() != ErrorKind::ConnectionRefused =>
             {
@@ -234,7 +249,7 @@ impl EventLoop {
 
     /// Sends a link's buffered output, and delivers the messages that have arrived on it.
     fn serve_link(&mut self, token: Token) {
-        let Some(Link { peer, frames }) = self.links.get_mut(&token) else { return };
+        let Some(Link { peer, frames, .. }) = self.links.get_mut(&token) else { return };
         let peer = *peer;
         frames.flush();
         loop {

@@ -68,6 +68,10 @@ impl Frames {
         self.flush();
     }
 
+    pub fn unsent_bytes(&self) -> usize {
+        self.output.len()
+    }
+
     /// Sends as much buffered output as possible. If the connection is broken, [`Self::read`]
     /// reports that, once it has returned the last frames that the peer sent.
     pub fn flush(&mut self) {

@@ -10,6 +10,8 @@ pub struct Network {
     /// Whether NICs move the data, in which case the data may be in GPU memory. Otherwise the proxy
     /// thread moves it.
     pub is_rdma: bool,
+    /// Whether a write that has completed may still be waiting for the receiver's endpoint.
+    pub needs_receiver: bool,
     /// Whether the runtime may choose this network when the user has not asked for it.
     pub is_usual: bool,
     /// Advice for the user, which is shown when this network fails.

@@ -16,6 +16,7 @@ use crate::{
 /// The network of a virtual machine, which exists only for programs that run on one.
 pub const VIRTUAL: Network = Network {
     is_rdma: true,
+    needs_receiver: false,
     is_usual: true,
     remedy: "use it with --backend virtual",
     devices: |settings| {

@@ -191,7 +191,20 @@ fn every_version_of_a_net_plugin_carries_data() {
     for version in 6..=12 {
         let pair = || Pair::over_plugin(&[&format!("VERSION={version}")], Placement::Host);
         a_store_follows_its_data_in_both_directions_at_once(pair());
-        a_get_has_landed_when_it_completes(pair());
+        more_operations_than_a_queue_holds_each_complete_once(pair());
+    }
+}
+
+#[test]
+fn an_old_net_plugin_is_initialised_once_and_refuses_large_regions_at_once() {
+    let mut settings = Settings::new(Ipv4Addr::LOCALHOST.into());
+    settings.plugins = vec![plugin("net", &["VERSION=7"])];
+    for traffic_class in [1, 2] {
+        let mut endpoint = (PLUGIN.open)("unix0", &Settings { traffic_class, ..settings.clone() });
+        let region = Region { id: REGION, address: 8, bytes: 1 << 31, placement: Placement::Host };
+        // SAFETY: the endpoint has no connection through which to access the region.
+        let refusal = unsafe { endpoint.as_mut().unwrap().register(region) }.unwrap_err();
+        assert!(refusal.to_string().contains("cannot register 2147483648 bytes"), "{refusal}");
     }
 }
 

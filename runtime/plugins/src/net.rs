@@ -10,6 +10,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Mutex, PoisonError};
 
+use rustix::param::page_size;
+
 use crate::library::{Error, Library, text};
 use crate::logger::{checked, logger};
 
@@ -102,6 +104,7 @@ pub struct Message {
 }
 
 /// A net plugin that has been initialised.
+#[derive(Clone)]
 pub struct Net {
     /// The name in its table, by which `NCCL_NET` asks for it.
     pub name: String,
@@ -143,14 +146,20 @@ impl Net {
             return Err(Error::Failed(format!("{file} has the network {own_name}, not {name}")));
         }
         let traffic_class = traffic_class.map_or(NO_TRAFFIC_CLASS, c_int::from);
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        // Before version 11, a plugin has no contexts, and can be initialised only once.
+        let first = loaded.iter().find(|it| it.0.0 == address as usize && version < 11);
+        let first = first.map(|it| it.1.clone());
         let start = || {
+            if let Some(first) = first {
+                return Ok(&*Box::leak(Box::new(Self { traffic_class, ..first?.clone() })));
+            }
             let (name, devices, context) = (own_name, Vec::new(), 0);
             let mut net = Self { name, file, devices, table, version, context, traffic_class };
             net.start().map_err(|why| Error::Failed(format!("in {}, {why}", net.file)))?;
             tracing::info!("loaded the net plugin {} from {}", net.name, net.file);
             Ok(&*Box::leak(Box::new(net)))
         };
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         loaded.entry((address as usize, traffic_class)).or_insert_with(start).clone()
     }
 
@@ -193,6 +202,19 @@ impl Net {
         let reaches_gpus = memory_kinds & (GPU_MEMORY | DMA_BUF) != 0 && !needs_more;
         let takes_dma_buf = memory_kinds & DMA_BUF != 0 && self.table.register_dma_buf != 0;
         Ok(Device { name, reaches_gpus, takes_dma_buf, index })
+    }
+
+    /// The most requests that a connection may have at once.
+    pub fn most_requests(&self) -> usize {
+        if self.version == 6 { 8 } else { 32 }
+    }
+
+    /// Checks that the plugin's version can register this much memory at once.
+    pub fn check_length(&self, bytes: u64) -> Result<()> {
+        match self.version < 8 && c_int::try_from(bytes).is_err() {
+            true => Err(format!("version {} cannot register {bytes} bytes", self.version)),
+            false => Ok(()),
+        }
     }
 
     /// Prepares to receive from one peer.
@@ -247,8 +269,8 @@ impl Net {
         Ok(if_ready(made).map(Connection))
     }
 
-    /// Registers memory. `gpu` is `Some` for GPU memory, and may hold a dma-buf together with the
-    /// memory's offset in it.
+    /// Registers memory. `gpu` is `Some` for GPU memory, and may hold a dma-buf that starts at the
+    /// memory's first page.
     ///
     /// # Safety
     /// The connection is open, and the memory stays valid until it is deregistered.
@@ -256,19 +278,18 @@ impl Net {
         &self,
         (device, Connection(connection)): (&Device, Connection),
         (address, bytes): (u64, u64),
-        gpu: Option<Option<(BorrowedFd, u64)>>,
+        gpu: Option<Option<BorrowedFd>>,
     ) -> Result<Registration> {
         let Table { register, register_dma_buf, .. } = self.table;
         let kind = if gpu.is_some() { GPU_MEMORY } else { HOST_MEMORY };
-        if self.version < 8 && c_int::try_from(bytes).is_err() {
-            return Err(format!("version {} cannot register {bytes} bytes", self.version));
-        }
+        self.check_length(bytes)?;
         // SAFETY: the caller's promise, and these are the arguments of this version.
         let made = made("regMr", |made| unsafe {
             match gpu.flatten().filter(|_| device.takes_dma_buf) {
-                Some((file, offset)) => {
-                    let file = file.as_raw_fd();
-                    call!(register_dma_buf, connection, address, bytes, kind, offset, file, made)
+                Some(file) => {
+                    let (file, before) = (file.as_raw_fd(), address % page_size() as u64);
+                    let (page, bytes) = (address - before, bytes + before);
+                    call!(register_dma_buf, connection, page, bytes, kind, 0_u64, file, made)
                 }
                 None if self.version < 8 => {
                     call!(register, connection, address, bytes as c_int, kind, made)

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hocket_bootstrap::Group;
 pub use hocket_bootstrap::{Attempt, Process};
 use hocket_plan::Rank;
 use hocket_plan::abi::{CollectiveLaunch, RoutingPhase, Stages};
@@ -281,14 +282,15 @@ impl Embedded {
     }
 
     /// Like [`Communicator::split`], but the new communicator has its own settings, and its calls
-    /// are not ordered with this one's.
+    /// are not ordered with this one's. `all` is a host group with this communicator's ranks.
     pub fn split_apart(
         &self,
+        all: &Group,
         colour: Option<u32>,
         key: i64,
         config: &Config,
     ) -> Result<Option<Communicator>> {
-        self.split_by(colour, key, |group| self.independent_child(group, config))
+        Communicator::split_by(all, colour, key, |group| self.independent_child(group, config))
     }
 
     /// Like [`Communicator::shrink`], with the same differences as [`Self::split_apart`].

@@ -79,7 +79,8 @@ impl Communicator {
     /// All ranks call this together. The new communicator uses the same stream as this one, and
     /// accepts the same plain buffers.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        self.split_by(colour, key, |group| self.child(group))
+        self.health()?;
+        Self::split_by(self.host_group(), colour, key, |group| self.child(group))
     }
 
     /// Makes a communicator without some ranks, which may have died. Only the remaining ranks call
@@ -90,15 +91,14 @@ impl Communicator {
     }
 
     pub(super) fn split_by(
-        &self,
+        all: &Group,
         colour: Option<u32>,
         key: i64,
         open: impl FnOnce(Group) -> Result<Self>,
     ) -> Result<Option<Self>> {
-        self.health()?;
-        let child = self.host_group().split(colour, key)?.map(open).transpose();
+        let child = all.split(colour, key)?.map(open).transpose();
         // Setting up can stall a GPU, so no rank goes on before all ranks have finished.
-        self.host_group().allgather("finish a split", &())?;
+        all.allgather("finish a split", &())?;
         child
     }
 

@@ -165,6 +165,10 @@ impl Gin {
         self.network.is_rdma
     }
 
+    pub fn needs_receiver(&self) -> bool {
+        self.network.needs_receiver
+    }
+
     fn contexts(&self) -> std::ops::Range<usize> {
         0..self.proxies.count()
     }

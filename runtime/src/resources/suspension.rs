@@ -85,7 +85,7 @@ impl Suspension {
 
 /// The network, if its memory is on the device and nothing arrives there once a call has ended.
 fn suspendable_network(resources: &Resources) -> Option<&Gin> {
-    resources.gin().filter(|gin| gin.is_direct() && gin.is_rdma())
+    resources.gin().filter(|gin| gin.is_direct() && !gin.needs_receiver())
 }
 
 fn suspendable(resources: &Resources) -> Vec<Suspendable<'_>> {

@@ -23,6 +23,7 @@ const STOP: Token = Token(0);
 const LISTENER: Token = Token(1);
 /// Beyond this number, the oldest client is dropped.
 const MAX_CLIENTS: usize = 16;
+const MAX_SURVEYS: usize = 4;
 /// A client that sends more than this in all is dropped.
 const MAX_INPUT_BYTES: usize = 1024;
 const SURVEY_TICK: Duration = Duration::from_millis(10);
@@ -40,7 +41,7 @@ impl Server {
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
         let stop = Waker::new(poll.registry(), STOP)?;
         let (clients, accepted) = (BTreeMap::new(), LISTENER.0);
-        let state = State { poll, listener, process, clients, accepted, survey: None };
+        let state = State { poll, listener, process, clients, accepted, surveys: BTreeMap::new() };
         let thread = std::thread::Builder::new().name("hocket-status".into());
         Ok(Self { stop, thread: Some(thread.spawn(|| state.run())?) })
     }
@@ -73,8 +74,9 @@ struct State {
     /// Tokens only increase, so the first client is the oldest.
     clients: BTreeMap<Token, Client>,
     accepted: usize,
-    /// There is one survey at a time, for all clients that are waiting when it ends.
-    survey: Option<Survey>,
+    /// By their timeouts. A survey serves all clients that have its timeout and are waiting when it
+    /// ends. It runs to its end even if they leave, so that clients cannot flood the job.
+    surveys: BTreeMap<Duration, Survey>,
 }
 
 impl State {
@@ -82,7 +84,7 @@ impl State {
         let mut events = Events::with_capacity(2 + MAX_CLIENTS);
         loop {
             let is_monitor = |client: &Client| matches!(client.stage, Stage::Monitoring(_));
-            let tick = self.survey.as_ref().map(|_| SURVEY_TICK);
+            let tick = (!self.surveys.is_empty()).then_some(SURVEY_TICK);
             let tick = tick.or(self.clients.values().any(is_monitor).then_some(MONITOR_TICK));
             // Only a signal can make this call fail.
             _ = self.poll.poll(&mut events, tick);
@@ -90,15 +92,17 @@ impl State {
                 return;
             }
             self.accept();
-            let status = self.survey.as_mut().and_then(Survey::poll);
-            let serve = |client: &mut Client| client.serve(&self.process, status.as_ref());
-            self.clients.retain(|_, client| serve(client).unwrap_or(false));
-
-            let mut waiting =
-                self.clients.values().filter(|it| matches!(it.stage, Stage::Asking(_)));
-            let start = |client: &Client| Survey::start(self.process.clone(), client.timeout);
-            let running = self.survey.take().filter(|_| status.is_none());
-            self.survey = waiting.next().map(|client| running.unwrap_or_else(|| start(client)));
+            let poll = |(&timeout, survey): (_, &mut Survey)| Some((timeout, survey.poll()?));
+            let ended: BTreeMap<_, _> = self.surveys.iter_mut().filter_map(poll).collect();
+            self.surveys.retain(|timeout, _| !ended.contains_key(timeout));
+            self.clients
+                .retain(|_, it| it.serve(&self.process, ended.get(&it.timeout)).unwrap_or(false));
+            for client in self.clients.values().filter(|it| matches!(it.stage, Stage::Asking(_))) {
+                if self.surveys.len() < MAX_SURVEYS {
+                    let start = || Survey::start(self.process.clone(), client.timeout);
+                    self.surveys.entry(client.timeout).or_insert_with(start);
+                }
+            }
         }
     }
 

@@ -20,6 +20,22 @@ fn read_id(id: &abi::UniqueId) -> Outcome<UniqueId> {
         .or_else(|why| invalid(format!("the id is not one of Hocket's: {why}")))
 }
 
+fn make_id(out: Out<abi::UniqueId>) -> Outcome {
+    crate::logging::start();
+    let (out, (interface, is_ipv6)) = (place(out, "uniqueId")?, transports::interface());
+    if let Some(id) = transports::fixed_id()? {
+        out.write(abi::UniqueId(id.to_bytes()));
+        return Ok(());
+    }
+    let id = match UniqueId::reachable_by(interface.as_deref(), is_ipv6) {
+        // As in NCCL, a machine with no network falls back to the loopback interface.
+        Err(_) if interface.is_none() => UniqueId::local(),
+        id => id,
+    };
+    out.write(abi::UniqueId(id.map_err(Error::from)?.to_bytes()));
+    Ok(())
+}
+
 fn count_ranks(ranks: c_int) -> Outcome<u32> {
     match u32::try_from(ranks) {
         Ok(ranks @ 1..=MAX_RANKS) => Ok(ranks),
@@ -98,19 +114,7 @@ unsafe fn end(handle: Handle, task: SetUp) -> Outcome<Code> {
 
 export!(
     fn ncclGetUniqueId(out: Out<abi::UniqueId>) {
-        crate::logging::start();
-        let (out, (interface, is_ipv6)) = (place(out, "uniqueId")?, transports::interface());
-        if let Some(id) = transports::fixed_id()? {
-            out.write(abi::UniqueId(id.to_bytes()));
-            return Ok(());
-        }
-        let id = match UniqueId::reachable_by(interface.as_deref(), is_ipv6) {
-            // As in NCCL, a machine with no network falls back to the loopback interface.
-            Err(_) if interface.is_none() => UniqueId::local(),
-            id => id,
-        };
-        out.write(abi::UniqueId(id.map_err(Error::from)?.to_bytes()));
-        Ok(())
+        make_id(out)
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, ranks: c_int, id: abi::UniqueId, rank: c_int) {
@@ -216,6 +220,57 @@ export!(
                 comm.interrupt();
             }
             group::add(comm, Task::SetUp(SetUp::Shrink { child, without }));
+            Ok(())
+        })
+    }
+
+    fn ncclCommGetUniqueId(comm: Handle, out: Out<abi::UniqueId>) {
+        // SAFETY: the caller's promise.
+        unsafe { Comm::ready(comm) }.and_then(|_| make_id(out))
+    }
+
+    fn ncclCommGrow(
+        comm: Handle,
+        ranks: c_int,
+        id: *const abi::UniqueId,
+        rank: c_int,
+        grown: Out<Handle>,
+        config: *const Config,
+    ) {
+        // SAFETY: the caller's promise.
+        let id = unsafe { id.as_ref() };
+        if comm.is_null() {
+            let Some(id) = id else { return invalid("a new rank needs the uniqueId") };
+            // SAFETY: the caller's promise.
+            return unsafe { join(grown, ranks, std::slice::from_ref(id), rank, config) };
+        }
+        making(std::slice::from_mut(place(grown, "newcomm")?), |make| {
+            // SAFETY: the caller's promise.
+            let (comm, ranks) = (unsafe { Comm::ready(comm) }?, count_ranks(ranks)?);
+            let (id, before) = (id.map(read_id).transpose()?, comm.place()?.hardware.ranks);
+            if rank != -1 {
+                return invalid(format!("a rank that keeps its number gives -1, not {rank}"));
+            }
+            if ranks <= before {
+                return invalid(format!("a communicator of {before} ranks cannot grow to {ranks}"));
+            }
+            // SAFETY: the caller's promise.
+            let child = make(unsafe { comm.settings.of_child(config) }?);
+            group::add(comm, Task::SetUp(SetUp::Grow { child, id, ranks }));
+            Ok(())
+        })
+    }
+
+    fn ncclCommRevoke(comm: Handle, flags: c_int) {
+        group::member(|| {
+            // SAFETY: the caller's promise.
+            let comm = unsafe { Comm::of(comm) }?;
+            if flags != 0 {
+                return invalid(format!("revokeFlags must be 0, not {flags}"));
+            }
+            let _context = Caller::note();
+            comm.revoke()?;
+            group::add(comm, Task::SetUp(SetUp::Revoke));
             Ok(())
         })
     }

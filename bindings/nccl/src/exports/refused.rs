@@ -25,8 +25,6 @@ refuse!(DEVICE =>
     ncclGinInboxA2ACreateRequirement, ncclGinOutboxCreateRequirement, ncclLLA2ACreateRequirement,
     ncclLsaBarrierCreateRequirement, ncclCftBarrierCreateRequirement,
 );
-refuse!("Hocket's communicators cannot grow; make a new one" => ncclCommGetUniqueId, ncclCommGrow);
-refuse!("Hocket does not revoke; use ncclCommShrink with NCCL_SHRINK_ABORT" => ncclCommRevoke);
 refuse!("Hocket's connections are authenticated, but not encrypted" => ncclSetEncryption);
 refuse!("Hocket does not have NCCL's parameters" =>
     ncclParamBind, ncclParamDumpAll, ncclParamGet, ncclParamGetAllParameterKeys, ncclParamGetI8,

@@ -305,6 +305,61 @@ static void shrink_after_a_death(void) {
     OK(ncclCommDestroy(survivors));
 }
 
+/* Rank 1 coordinates, and rank 2 is new. */
+static void grow(void) {
+    ncclComm_t old, comm;
+    ncclUniqueId *id = &shared->ids[1];
+    int *data = numbers(8, rank, 1);
+    share_ids(1);
+    if (rank < 2) {
+        OK(ncclCommInitRank(&old, 2, shared->ids[0], rank));
+        FAILS(ncclCommGrow(old, 2, NULL, -1, &comm, NULL), ncclInvalidArgument, "cannot grow to 2");
+        FAILS(ncclCommGrow(old, 3, NULL, rank, &comm, NULL), ncclInvalidArgument, "gives -1");
+        FAILS(ncclCommGrow(old, 3, NULL, -1, &comm, NULL), ncclInvalidUsage, "one uniqueId");
+    }
+    if (rank == 1) OK(ncclCommGetUniqueId(old, id));
+    meet();
+    if (rank == 2) FAILS(ncclCommGrow(NULL, 3, NULL, 2, &comm, NULL), ncclInvalidArgument, "uniqueId");
+    OK(ncclCommGrow(rank < 2 ? old : NULL, 3, rank > 0 ? id : NULL, rank < 2 ? -1 : 2, &comm, NULL));
+    if (rank < 2) OK(ncclCommDestroy(old));
+    OK(ncclBcast(data, 8, ncclInt, 1, comm, stream));
+    OK(ncclAllReduce(data, data, 8, ncclInt, ncclSum, comm, stream));
+    CHECK(holds(data, 8, 3, 3));
+    OK(ncclCommDestroy(comm));
+}
+
+static void *revoke_soon(void *comm) {
+    usleep(300000);
+    OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    return NULL;
+}
+
+/* Rank 2 never makes the second call. */
+static void revoke_and_go_on(void) {
+    ncclComm_t comm = join(), parts[2];
+    int *data = numbers(8, 1, 0);
+    pthread_t thread;
+    OK(ncclAllReduce(data, data, 8, ncclInt, ncclSum, comm, stream));
+    finish(stream);
+    FAILS(ncclCommRevoke(comm, 1), ncclInvalidArgument, "revokeFlags");
+    meet();
+    pthread_create(&thread, NULL, revoke_soon, comm);
+    if (rank < 2) ncclAllReduce(data, data, 8, ncclInt, ncclSum, comm, stream);
+    pthread_join(thread, NULL);
+    finish(stream);
+    OK(changed(comm, ncclInProgress));
+    FAILS(ncclBcast(data, 1, ncclInt, 0, comm, stream), ncclInvalidUsage, "revoked");
+    FAILS(ncclSend(data, 1, ncclInt, 0, comm, stream), ncclInvalidUsage, "revoked");
+    FAILS(ncclCommFinalize(comm), ncclInvalidUsage, "revoked");
+    OK(ncclCommSplit(comm, rank == 2, 0, &parts[0], NULL));
+    if (rank < 2) OK(ncclCommShrink(comm, (int[]){2}, 1, &parts[1], NULL, NCCL_SHRINK_DEFAULT));
+    OK(ncclCommDestroy(comm));
+    for (int i = 0; i < 2 && rank < 2; i++) {
+        OK(ncclAllReduce(fill(data, 8, rank, 1), data, 8, ncclInt, ncclSum, parts[i], stream));
+        CHECK(holds(data, 8, 1, 2));
+    }
+}
+
 static void *abort_soon(void *comm) {
     usleep(300000);
     OK(ncclCommAbort(comm));
@@ -554,6 +609,8 @@ int main(int count, char **arguments) {
     SCENARIO(non_blocking, 2);
     SCENARIO(split, 3);
     SCENARIO(shrink_after_a_death, 3);
+    SCENARIO(grow, 3);
+    SCENARIO(revoke_and_go_on, 3);
     SCENARIO(abort_from_another_thread, 2);
     SCENARIO(ranks_that_finish_first_fail_nobody, 4);
     SCENARIO(windows, 2);

@@ -51,6 +51,7 @@ const LINGER: Duration = Duration::from_millis(500);
 /// The network that uses a libfabric provider, such as AWS's EFA.
 pub const LIBFABRIC: Network = Network {
     is_rdma: true,
+    needs_receiver: false,
     is_usual: true,
     remedy: "see `fi_info`, and choose with --provider",
     devices,

@@ -70,7 +70,12 @@ impl End {
         Span { region: None, address, bytes: 8 * words as u32 }
     }
 
-    fn registration(
+    pub fn most_requests(&self) -> usize {
+        self.net.most_requests()
+    }
+
+    /// Registers memory, unless that has been done.
+    pub fn registration(
         &mut self,
         region: Option<RegionId>,
         regions: &Regions,
@@ -82,8 +87,7 @@ impl End {
         let own = Memory { address, bytes, gpu: None };
         let memory = region.map_or(Some(&own), |id| regions.0.get(&id));
         let Memory { address, bytes, gpu } = memory.ok_or("a region has been deregistered")?;
-        let offset = address % rustix::param::page_size() as u64;
-        let gpu = gpu.as_ref().map(|file| file.as_ref().map(|file| (file.as_fd(), offset)));
+        let gpu = gpu.as_ref().map(|file| file.as_ref().map(AsFd::as_fd));
         // SAFETY: the connection is open, and memory is forgotten here before it goes.
         let made =
             unsafe { self.net.register((self.device, self.connection), (*address, *bytes), gpu) }?;

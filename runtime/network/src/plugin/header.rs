@@ -5,7 +5,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// With its payloads, a header fits in the 32 requests that every plugin allows on a connection.
 pub const MAX_ITEMS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]

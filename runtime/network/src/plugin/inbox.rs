@@ -13,8 +13,6 @@ use super::header::{HEADER_WORDS, ITEM_WORDS, Item, Kind, MAX_ITEMS};
 use super::outbox::{CAPACITY, Outbox, Outgoing};
 use crate::{RegionId, Ticket};
 
-const MAX_REQUESTS: usize = 32;
-
 #[derive(Clone, Copy)]
 enum Step {
     Header,
@@ -94,7 +92,7 @@ impl Inbox {
     fn begin_steps(&mut self, regions: &Regions) -> Outcome<()> {
         let Some(end) = &mut self.end else { return Ok(()) };
         while let Some((step, request)) =
-            self.steps.get_mut(self.begun).filter(|_| self.begun < MAX_REQUESTS)
+            self.steps.get_mut(self.begun).filter(|_| self.begun < end.most_requests())
         {
             let span = match *step {
                 Step::Header => Some(end.own_span(0, HEADER_WORDS)),

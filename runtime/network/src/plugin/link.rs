@@ -1,5 +1,8 @@
 //! The two connections with one peer, one in each direction.
 
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
 use hocket_plugins::net::{Device, Handle, Listener, Net};
 
 use super::end::{End, Outcome, Regions};
@@ -9,6 +12,8 @@ use super::outbox::{self, CAPACITY, Outbox, Outgoing};
 use crate::pages::Words;
 use crate::{Action, Operation, RegionId, Ticket};
 
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+
 pub struct Link {
     nic: (&'static Net, &'static Device),
     listener: Listener,
@@ -17,12 +22,25 @@ pub struct Link {
     inbox: Inbox,
     outbox: Outbox,
     has_said_goodbye: bool,
+    /// Since when nothing has arrived, once the peer is known to have gone.
+    silent_since: Cell<Option<Instant>>,
 }
 
 impl Link {
     pub fn listen(nic: (&'static Net, &'static Device)) -> Outcome<(Self, Handle)> {
         let ((listener, own), inbox, outbox) = (nic.0.listen(nic.1)?, Inbox::new(), Outbox::new());
-        Ok((Self { nic, listener, handle: None, inbox, outbox, has_said_goodbye: false }, own))
+        Ok((
+            Self {
+                nic,
+                listener,
+                handle: None,
+                inbox,
+                outbox,
+                has_said_goodbye: false,
+                silent_since: None.into(),
+            },
+            own,
+        ))
     }
 
     /// The first attempt is made on this thread, which belongs to one communicator. AWS's plugin
@@ -100,6 +118,9 @@ impl Link {
         self.open_ends()?;
         let replies = Some(&mut self.outbox).filter(|_| !self.has_said_goodbye);
         let has_received = self.inbox.progress(regions, replies, completed)?;
+        if has_received {
+            self.silent_since.set(None);
+        }
         if self.inbox.has_ended {
             self.say_goodbye();
             if !self.inbox.gets.is_empty() {
@@ -116,9 +137,12 @@ impl Link {
         }
     }
 
-    /// Whether nothing more can arrive.
+    /// Whether nothing more can arrive from a peer that has gone. It may have given up before it
+    /// could say goodbye.
     pub fn is_drained(&self) -> bool {
-        self.inbox.has_ended || self.handle.is_none()
+        let since = self.silent_since.get().unwrap_or_else(Instant::now);
+        self.silent_since.set(Some(since));
+        self.inbox.has_ended || self.handle.is_none() || since.elapsed() > LONGEST_SILENCE
     }
 
     /// Whether the link can be dropped without any loss.
@@ -128,6 +152,12 @@ impl Link {
 
     pub fn uses(&self, region: RegionId) -> bool {
         self.inbox.uses(region) || self.outbox.uses(region)
+    }
+
+    /// Ends that open later register the region when they first need it.
+    pub fn register(&mut self, region: RegionId, regions: &Regions) -> Outcome<()> {
+        let mut ends = self.inbox.end.iter_mut().chain(&mut self.outbox.end);
+        ends.try_for_each(|end| end.registration(Some(region), regions).map(drop))
     }
 
     pub fn forget(&mut self, region: RegionId) {

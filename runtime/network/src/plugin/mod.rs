@@ -28,6 +28,7 @@ use link::Link;
 /// The first of the net plugins in the settings that works.
 pub const PLUGIN: Network = Network {
     is_rdma: true,
+    needs_receiver: true,
     is_usual: true,
     remedy: "see the plugin's own messages in the log, or do without the plugin",
     devices: |settings| {
@@ -126,7 +127,7 @@ impl Endpoint for Plugin {
                     self.nic.0.file
                 )));
             }
-            // Each connection registers the region when it first needs it.
+            // Later connections have to register the region too.
             Placement::Gpu { dma_buf, .. } => {
                 let copy = dma_buf.map(|file| file.try_clone_to_owned()).transpose();
                 Some(copy.map_err(|why| Error::System(format!("cannot keep a dma-buf: {why}")))?)
@@ -134,7 +135,12 @@ impl Endpoint for Plugin {
         };
         let key = Key { base: gpu.is_some().into(), token: id.0.into() };
         self.regions.0.insert(id, Memory { address, bytes, gpu });
-        Ok(key)
+        let mut register =
+            || self.links.values_mut().try_for_each(|it| it.register(id, &self.regions));
+        self.nic.0.check_length(bytes).and_then(|()| register()).map(|()| key).map_err(|why| {
+            self.deregister(id);
+            Error::System(format!("in {}, {why}", self.nic.0.file))
+        })
     }
 
     /// A plugin cannot cancel a request. So a link that does not finish with the region is closed.
@@ -184,6 +190,9 @@ impl Endpoint for Plugin {
     fn deliver(&mut self) {
         self.links.values_mut().for_each(Link::say_goodbye);
         self.linger(|link| !link.is_finished());
+        for (peer, _) in self.links.iter().filter(|it| !self.is_abandoned && !it.1.is_finished()) {
+            tracing::warn!("rank {peer} has not confirmed that it has received everything");
+        }
         self.is_abandoned = true;
     }
 

@@ -15,7 +15,6 @@ pub const CAPACITY: usize = 256;
 /// The most batches that are on their way, each of which has its own header.
 const BATCHES: usize = 4;
 pub const WORDS: usize = BATCHES * HEADER_WORDS;
-const MAX_REQUESTS: usize = 32;
 
 pub struct Outgoing {
     pub item: Item,
@@ -74,7 +73,8 @@ impl Outbox {
             self.make_batch(completed);
         }
         let Some(end) = &mut self.end else { return Ok(false) };
-        while let Some(send) = self.sends.get_mut(self.begun).filter(|_| self.begun < MAX_REQUESTS)
+        while let Some(send) =
+            self.sends.get_mut(self.begun).filter(|_| self.begun < end.most_requests())
         {
             send.request = end.begin(send.span, regions)?;
             if send.request.is_none() {

@@ -55,6 +55,7 @@ struct Tcp {
 /// The TCP network, which needs no special hardware or library.
 pub const TCP: Network = Network {
     is_rdma: false,
+    needs_receiver: true,
     is_usual: true,
     remedy: "name an interface that reaches the other hosts with --interface, and check the \
         firewall",

@@ -25,6 +25,7 @@ use crate::Network;
 /// The network that uses InfiniBand or RoCE through libibverbs.
 pub const VERBS: Network = Network {
     is_rdma: true,
+    needs_receiver: false,
     is_usual: true,
     remedy: "see `ibv_devinfo`; choose with --nic and --gid-index, and raise `ulimit -l`",
     devices: port::devices,
