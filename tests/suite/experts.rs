@@ -317,7 +317,7 @@ fn an_expert_that_does_not_exist_fails_all_ranks(backend: Backend) {
     }
 }
 
-fn too_many_rows_fail_and_write_nothing_out_of_bounds(backend: Backend) {
+pub fn too_many_rows_fail_and_write_nothing_out_of_bounds(backend: Backend) {
     // Each of the 6 tokens chooses expert 1 twice.
     let too_many = "gives 6 rows to rank 1 or one of its experts, but its call has room for only 4";
     for (row_for, rows, is_registered, cause) in [

@@ -106,7 +106,8 @@ impl<'k, 'a> Prologue<'k, 'a> {
         timer.record_ready(ir.u32(0));
         self.network.when_present(|| self.ring.open());
         self.clear_stale_flags();
-        ir.when(self.is_first_block, || {
+        // A call after a failed one repeats its number, so peers would report a disagreement.
+        ir.when(self.is_first_block & !backend.has_failed(), || {
             self.table.for_each_peer(|_, peer| {
                 self.send_if_local(peer, self.progress_row, call.progress())
             })

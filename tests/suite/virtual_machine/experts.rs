@@ -1,11 +1,13 @@
 //! Routed collectives and uneven calls on virtual machines.
 
-use hocket::{Protocol, RowFor};
+use hocket::{Backend, Protocol, RowFor};
 use hocket_engine::trial::routing::RandomRouting;
+use hocket_virtual_protocol::Connection;
 
-use super::{TWO_NODES, on_machine};
+use super::{TWO_NODES, on_machine, rerun_on};
 use crate::experts::{
     CASE, Case, check_case, check_routing, check_split_calls, one_tile_and_several,
+    too_many_rows_fail_and_write_nothing_out_of_bounds,
 };
 use crate::support::{protocols, routed_algorithms};
 use crate::uneven::{ALGORITHMS, check_device_counts, check_host_counts};
@@ -99,4 +101,12 @@ fn split_and_uneven_calls_run_with_every_protocol() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn every_rank_learns_why_a_call_failed_although_later_calls_were_queued() {
+    if !Connection::has_machine() {
+        return rerun_on("gb200-nvl72:1", &[], &[]);
+    }
+    too_many_rows_fail_and_write_nothing_out_of_bounds(Backend::Cuda);
 }
