@@ -106,8 +106,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
         timer.record_ready(ir.u32(0));
         self.network.when_present(|| self.ring.open());
         self.clear_stale_flags();
-        // A call after a failed one repeats its number, so peers would report a disagreement.
-        ir.when(self.is_first_block & !backend.has_failed(), || {
+        ir.when(self.is_first_block, || {
             self.table.for_each_peer(|_, peer| {
                 self.send_if_local(peer, self.progress_row, call.progress())
             })
@@ -117,9 +116,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
         backend.checkpoint();
         self.table.for_each_peer(|entry, peer| {
             self.await_previous_call(entry, peer, previous_progress, prefetched);
-            ir.when(self.is_first_block & !backend.has_failed(), || {
-                self.send_if_local(peer, self.post_row, call.post())
-            });
+            ir.when(self.is_first_block, || self.send_if_local(peer, self.post_row, call.post()));
         });
         // The proxy may delay a `Store` in order to send it together with the first data. A lane
         // that agrees first sends no data until the posts have arrived, so it must use a `Signal`.
@@ -156,9 +153,11 @@ impl<'k, 'a> Prologue<'k, 'a> {
         self.network.has_flag(peer.tag(), flags::REMOTE)
     }
 
-    /// Writes `word` to a row of a peer's workspace, if the peer is in this rank's domain.
+    /// Writes `word` to a row of a peer's workspace, if the peer is in this rank's domain. A failed
+    /// thread writes nothing: a call after a failed one repeats its number, which the peer would
+    /// report as a disagreement.
     fn send_if_local(&self, peer: Peer<'a>, row: Val<'a>, word: Val<'a>) {
-        self.block.ir.when(!self.is_remote(peer), || {
+        self.block.ir.when(!self.is_remote(peer) & !self.block.backend.has_failed(), || {
             self.block.atomics().store_word(self.outgoing_word(peer, row), word)
         });
     }
