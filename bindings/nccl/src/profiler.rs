@@ -145,7 +145,7 @@ impl Profile {
             number: *number - 1,
             function: Name::new(own.kind.name_in_nccl()),
             buffers: own.buffers.map(|it| it.map_or(0, |bytes| bytes.start)),
-            count: own.part_bytes(ranks) as usize / own.data_type.bytes(),
+            count: own.count(ranks),
             root: own.root.0 as c_int,
             data_type: type_name(own.data_type),
             lanes: planned.timer.as_ref().map_or(0, |timer| timer.lanes() as u8),
@@ -197,7 +197,7 @@ fn call_event(queued: &Queued, ranks: u32, stream: usize, is_captured: bool) -> 
     };
     Some(Event::CollectiveCall(details::CollectiveCall {
         function: Name::new(own.kind.name_in_nccl()),
-        count: own.part_bytes(ranks) as usize / own.data_type.bytes(),
+        count: own.count(ranks),
         data_type: type_name(own.data_type),
         root: own.root.0 as c_int,
         stream,

@@ -39,6 +39,11 @@ pub struct Collective {
 }
 
 impl Collective {
+    /// The `count` that the program has given.
+    pub fn count(&self, ranks: u32) -> usize {
+        self.part_bytes(ranks) as usize / self.data_type.bytes()
+    }
+
     /// The bytes of the call's `count` elements.
     pub fn part_bytes(&self, ranks: u32) -> u64 {
         let collective = hocket_plan::Collective::standard(self.kind, ranks, self.root);

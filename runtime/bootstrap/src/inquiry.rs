@@ -205,8 +205,7 @@ pub struct Inquiry {
 impl Inquiry {
     /// Returns the answers that have arrived since the last call. Call this often.
     pub fn poll(&mut self) -> Answers {
-        let mut answers = self.inquirer.answers().insert(self.number, Answers::new());
-        let mut answers = answers.take().unwrap_or_default();
+        let mut answers = std::mem::take(self.inquirer.answers().entry(self.number).or_default());
         answers.retain(|(rank, _)| self.silent.remove(rank).is_some());
         let is_quiet = answers.is_empty() && self.latest_news.elapsed() > PATIENCE;
         if is_quiet {

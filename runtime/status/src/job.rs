@@ -170,7 +170,7 @@ impl Findings<'_> {
         let is_missing = |rank: &Rank| ranks.binary_search_by_key(rank, |it| it.1.rank).is_err();
         let missing_ranks = (0..*size).map(Rank).filter(is_missing).map(missing).collect_vec();
         Communicator {
-            hash: format!("{:#018x}", *id as u64),
+            hash: hash(*id),
             name: activity.name.clone(),
             size: *size,
             ranks_count: ranks.len(),
@@ -212,6 +212,11 @@ impl Findings<'_> {
         };
         names.map(difference).collect()
     }
+}
+
+/// The text by which reports and events name a communicator.
+pub fn hash(id: u128) -> String {
+    format!("{:#018x}", id as u64)
 }
 
 fn present(process: &ProcessReport, report: &RankReport) -> PresentRank {

@@ -15,7 +15,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde_json::json;
 
 use crate::commands::{Command, PROTOCOL, USUAL_TIMEOUT};
-use crate::job::JobStatus;
+use crate::job::{JobStatus, hash};
 use crate::process::Process;
 use crate::survey::Survey;
 
@@ -205,8 +205,7 @@ impl Client {
                 let Some(why) = inquirer.failure().filter(|_| told.insert(inquirer.id())) else {
                     return Ok(());
                 };
-                let (event, hash) =
-                    ("COMMUNICATOR_FAILED", format!("{:#018x}", inquirer.id() as u64));
+                let (event, hash) = ("COMMUNICATOR_FAILED", hash(inquirer.id()));
                 match self.is_json {
                     true => {
                         let object = json!({"event": event, "hash": hash, "details": why});
