@@ -133,10 +133,15 @@ impl Algorithm {
     }
 
     fn read_schedule(path: &str) -> Result<Self, Error> {
-        let unreadable =
-            |cause: &dyn std::fmt::Display| Error::Usage(format!("cannot read {path}: {cause}"));
-        let text = SCHEDULE.read_text(path).map_err(|error| unreadable(&error))?;
-        let schedule = Schedule::from_ron(&text).map_err(|error| unreadable(&error))?;
+        let unreadable = |cause| Error::Usage(format!("cannot read {path}: {cause}"));
+        Self::parse_schedule(path, &SCHEDULE.read_text(path).map_err(unreadable)?)
+    }
+
+    /// Reads a compiled schedule, and verifies it. `name` is for error messages.
+    #[doc(hidden)]
+    pub fn parse_schedule(name: &str, text: &str) -> Result<Self, Error> {
+        let unreadable = |cause| Error::Usage(format!("cannot read {name}: {cause}"));
+        let schedule = Schedule::from_ron(text).map_err(unreadable)?;
         Ok(Self(Source::Compiled(verified(schedule)?)))
     }
 

@@ -8,22 +8,39 @@ use inkwell::module::Module;
 use crate::codegen::CodeGenerator;
 use crate::error::Error;
 use crate::ir::Ir;
-use crate::lower::lower;
+use crate::lower::{lower, lower_function};
 use crate::processor::Processor;
 
 /// Generates a kernel, and returns its optimised LLVM IR as text.
 pub fn llvm_ir(spec: &KernelSpec, processor: Processor) -> Result<String, Error> {
-    with_module(spec, processor, |_, module| Ok(module.print_to_string().to_string()))
+    with_module(
+        spec,
+        processor,
+        |ir| lower(ir, spec, processor),
+        |_, module| Ok(module.print_to_string().to_string()),
+    )
 }
 
 /// Generates a kernel's code, which is PTX for a GPU and an object file for the host.
 pub fn code(spec: &KernelSpec, processor: Processor) -> Result<Vec<u8>, Error> {
-    with_module(spec, processor, |generator, module| generator.emit(module))
+    with_module(spec, processor, |ir| lower(ir, spec, processor), CodeGenerator::emit)
+}
+
+/// Generates the PTX of a device function. `function` has its name, and the number of entries in
+/// the longest table that it has to run.
+pub fn device_function(
+    spec: &KernelSpec,
+    function: (&str, usize),
+    capability: Capability,
+) -> Result<Vec<u8>, Error> {
+    let lower = |ir: &Ir| lower_function(ir, spec, function, capability);
+    with_module(spec, Processor::Gpu(capability), lower, CodeGenerator::emit)
 }
 
 fn with_module<T>(
     spec: &KernelSpec,
     processor: Processor,
+    lower: impl FnOnce(&Ir),
     finish: impl FnOnce(&CodeGenerator, &Module) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let _span = tracing::debug_span!("generate", ?processor).entered();
@@ -35,7 +52,7 @@ fn with_module<T>(
     let context = Context::create();
     let builder = context.create_builder();
     let ir = Ir::new(&context, &builder, generator.new_module(&context));
-    lower(&ir, spec, processor);
+    lower(&ir);
     generator.optimise(&ir.module)?;
     finish(&generator, &ir.module)
 }

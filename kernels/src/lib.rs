@@ -22,6 +22,6 @@ mod processor;
 pub use backend::switch_reduces;
 pub use cache::Cache;
 pub use error::Error;
-pub use generate::{code, llvm_ir};
+pub use generate::{code, device_function, llvm_ir};
 pub use jit::HostKernel;
 pub use processor::Processor;

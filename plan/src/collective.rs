@@ -256,6 +256,14 @@ impl Collective {
         }
     }
 
+    /// The root of a standard collective, and otherwise rank 0.
+    pub fn root(&self) -> Rank {
+        match self.definition {
+            Definition::Standard { root, .. } => root,
+            _ => Rank(0),
+        }
+    }
+
     /// Whether `rank` has to supply an input buffer.
     pub fn uses_input(&self, rank: Rank) -> bool {
         match self.definition {

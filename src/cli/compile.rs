@@ -9,6 +9,7 @@ use hocket_plan::Capability;
 use hocket_plan::abi::{KernelSpec, RankProgram};
 
 use super::check::{Named, show_prints, summarise};
+use super::device::DeviceFunction;
 use super::files::write_whole;
 use super::flags::named;
 use super::form::Form;
@@ -33,6 +34,8 @@ enum Emit {
     Llvm,
     /// One rank's GPU kernel, as PTX
     Ptx,
+    /// A function that your own kernels can call, as PTX, with a C header beside it
+    Device,
     /// XML for MSCCL or RCCL
     Msccl,
 }
@@ -81,6 +84,14 @@ impl Compile {
         show_prints(&algorithm, &target);
         let target = match self.emit {
             Emit::Msccl => self.export.target(target),
+            Emit::Device if self.tma => {
+                return Err(Error::Usage("a device function cannot use TMA".into()));
+            }
+            Emit::Device => {
+                let mut target = target;
+                target.lanes = 1;
+                target
+            }
             _ => target,
         };
         // These stages are written before the program is verified, because an author needs them
@@ -100,6 +111,14 @@ impl Compile {
         let refused = |error: hocket_kernels::Error| Error::Usage(error.to_string());
         let contents = match self.emit {
             Emit::Trace | Emit::Tasks | Emit::Steps => return Ok(report),
+            Emit::Device => {
+                let &Self { data_type, operator, capability, nvls: uses_multicast, .. } = self;
+                let path = &self.output;
+                let function =
+                    DeviceFunction { path, data_type, operator, capability, uses_multicast };
+                report.text += &format!("\nthe header is {}", function.write(&verified)?.display());
+                return Ok(report);
+            }
             Emit::Table => self.program(&verified)?.print_table().into_bytes(),
             Emit::Schedule => verified.schedule().to_ron().into_bytes(),
             Emit::Graph => algorithm.graphviz(&target)?.into_bytes(),

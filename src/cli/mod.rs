@@ -6,6 +6,7 @@ mod calibrate;
 mod check;
 mod compare;
 mod compile;
+mod device;
 mod doctor;
 mod exec;
 mod explain;

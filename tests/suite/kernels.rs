@@ -88,7 +88,8 @@ fn ptx_assembles_without_spills() {
             KernelSpec::transfers(),
             KernelSpec::probe(),
             KernelSpec::routing(),
-            KernelSpec::counts()
+            KernelSpec::counts(),
+            KernelSpec::signals()
         ],
         [80, 90]
     ));

@@ -24,6 +24,7 @@ mod forks;
 mod formatting;
 mod formula_proofs;
 mod formulas;
+mod functions;
 mod fused_groups;
 mod fuzzed;
 mod general_kernel;

@@ -138,7 +138,7 @@ impl Hardware {
                 staging[area.staging_index().expect("both are staging areas")] *= factor;
             }
         }
-        Workspace { ranks: self.ranks, blocks: self.blocks, staging }
+        Workspace { ranks: self.ranks, blocks: self.blocks, signals: 1, staging }
     }
 
     /// How the ranks are divided among nodes and domains.

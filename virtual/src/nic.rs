@@ -34,6 +34,9 @@ struct Endpoint {
     nic: Nic,
     /// The GPU whose proxy uses the endpoint, which is that of its first region.
     gpu: Option<GpuId>,
+    /// Whether that region is in the GPU's memory. Kernels then poll their signals there, so a word
+    /// that arrives in host memory is for the host's threads.
+    is_direct: bool,
     /// The tickets that have completed, each with all that is ordered before its completion.
     completed: Vec<(u64, Rc<View>)>,
     error: Option<String>,
@@ -82,7 +85,8 @@ impl Default for Nics {
 
 impl Nics {
     pub fn open(&mut self, process: ProcessId, nic: Nic) -> Handle {
-        self.endpoints.add(Endpoint { process, nic, gpu: None, completed: Vec::new(), error: None })
+        let (gpu, is_direct, completed, error) = Default::default();
+        self.endpoints.add(Endpoint { process, nic, gpu, is_direct, completed, error })
     }
 
     /// Drops the transfers that the endpoint has not completed.
@@ -99,8 +103,10 @@ impl Nics {
         address: u64,
         bytes: u64,
     ) -> Result<Handle, Refusal> {
-        if let Home::Gpu(gpu) | Home::Host(gpu) = place.allocation.home {
-            self.endpoints.get_mut(endpoint)?.gpu.get_or_insert(gpu);
+        let own = self.endpoints.get_mut(endpoint)?;
+        if let (None, home @ (Home::Gpu(gpu) | Home::Host(gpu))) = (own.gpu, place.allocation.home)
+        {
+            (own.gpu, own.is_direct) = (Some(gpu), home == Home::Gpu(gpu));
         }
         Ok(self.regions.add(Region { endpoint, place, addresses: address..address + bytes }))
     }
@@ -253,6 +259,10 @@ impl QueuePair {
             is_early = std::mem::take(&mut transfer.may_complete_early);
         } else if let Some(piece) = pieces.pop() {
             let released = Rc::new(transfer.view.clone());
+            let is_in_host = matches!(transfer.to.allocation.home, Home::Host(_));
+            if transfer.is_strong && endpoint.is_direct && is_in_host {
+                world.host.synchronise(&released);
+            }
             let message = Message {
                 released: std::array::from_fn(|_| Some(released.clone())),
                 at_barrier: None,

@@ -56,7 +56,7 @@ impl Optional {
 pub struct Header {
     pub size: usize,
     magic: u32,
-    version: u32,
+    pub version: u32,
 }
 
 impl Header {
@@ -113,7 +113,10 @@ pub struct Config {
     pub policy: Optional,
     from_shrink_share: [Optional; 4],
     pub graph_usage: Optional,
-    from_rma_contexts: [Optional; 7],
+    pub signal_contexts: Optional,
+    from_transfer_peers: [Optional; 3],
+    pub signals: Optional,
+    from_eager_signals: [Optional; 2],
     pub nvls_mode: Optional,
 }
 
@@ -135,7 +138,10 @@ impl Config {
             policy: Optional::UNSET,
             from_shrink_share: [Optional::UNSET; 4],
             graph_usage: Optional::UNSET,
-            from_rma_contexts: [Optional::UNSET; 7],
+            signal_contexts: Optional::UNSET,
+            from_transfer_peers: [Optional::UNSET; 3],
+            signals: Optional::UNSET,
+            from_eager_signals: [Optional::UNSET; 2],
             nvls_mode: Optional::UNSET,
         };
         // SAFETY: the caller's promise.
@@ -204,15 +210,22 @@ pub struct Properties {
     pub ranks: c_int,
     pub gpu: c_int,
     pub nvml_gpu: c_int,
-    pub device_interface: [u32; 2],
+    pub has_device_api: u8,
+    /// Each of these arrays has its field first, and then padding.
+    pub has_multicast: [u8; 3],
+    pub gin_type: c_int,
     pub teams: c_int,
-    pub has_puts: u32,
-    pub railed_gin: [u32; 2],
+    pub has_puts: [u8; 4],
+    pub rail_gin_type: [c_int; 2],
     pub id: u64,
+    pub least_stride: c_int,
+    pub connection: c_int,
+    pub gin_types: [u8; 64],
+    pub device_comm_bytes: u64,
 }
 
 /// `ncclTeam_t`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Team {
     pub ranks: c_int,

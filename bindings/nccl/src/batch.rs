@@ -78,11 +78,13 @@ impl Batch {
         let mut operations = SmallVec::new();
         for queued in self.queued() {
             match *queued {
-                Queued::Signal(put, peer) => {
+                Queued::Signal(put, signal) => {
                     let ends = put.map(|(from, window, offset)| memory.ends(from, window, offset));
-                    operations.push(OneSidedOperation::Signal(ends.transpose()?, peer));
+                    operations.push(OneSidedOperation::Signal(ends.transpose()?, signal));
                 }
-                Queued::Wait(count, peer) => operations.push(OneSidedOperation::Wait(count, peer)),
+                Queued::Wait(count, signal) => {
+                    operations.push(OneSidedOperation::Wait(count, signal))
+                }
                 Queued::Collective(_) | Queued::Send(..) | Queued::Receive(..) => {}
             }
         }
@@ -101,13 +103,8 @@ impl Batch {
 
     /// Whether [`Self::launch`] may wait for peers.
     pub fn launch_may_wait(&self) -> bool {
-        let has_signals =
-            self.queued().any(|it| matches!(it, Queued::Signal(..) | Queued::Wait(..)));
-        let crosses_network = || self.comm.place().is_ok_and(|it| !it.hardware.domains.is_whole());
         self.queued().next().is_some()
-            && (self.comm.settings.config.gpu.is_none()
-                || self.tasks.len() > QUEUE_LENGTH
-                || has_signals && crosses_network())
+            && (self.comm.settings.config.gpu.is_none() || self.tasks.len() > QUEUE_LENGTH)
     }
 
     /// Runs the tasks that make or end communicators and windows. These wait for peers.
@@ -142,7 +139,7 @@ impl Batch {
         let (handles, orders_graphs) = (&self.streams(), self.comm.settings.orders_graphs);
         let streams = Streams { handles, launched, orders_graphs };
         self.comm.noting_failure(|| {
-            self.comm.with(|Running { communicator, memory, profile }| {
+            self.comm.with(|Running { communicator, memory, profile, .. }| {
                 let one_sided = self.one_sided(memory)?;
                 // SAFETY: this communicator prepared the group. NCCL's interface requires the
                 // program to guarantee the other conditions.

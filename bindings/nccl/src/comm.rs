@@ -4,10 +4,11 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
-use hocket_engine::{Communicator, DataType, Hardware, Rank};
-use hocket_runtime::interop::{Attempt, Embedded, Process, SendBuffers};
+use hocket_engine::{Communicator, DataType, Error, Hardware, Rank};
+use hocket_runtime::interop::{Attempt, Embedded, Process, SendBuffers, UserProxy};
 use hocket_runtime::{Factor, Group};
 
+use crate::device::{DeviceComm, Teams};
 use crate::failure::{Code, Failure, Outcome, invalid, lock, misuse, without_panics};
 use crate::memory::Memory;
 use crate::profiler::Profile;
@@ -51,15 +52,41 @@ pub struct Place {
     pub rank: Rank,
     pub hardware: Hardware,
     pub id: u128,
+    pub teams: Arc<Teams>,
     send_buffers: Arc<SendBuffers>,
     is_profiled: bool,
 }
 
 pub struct Running {
+    /// These are dropped first, while the network can still deliver their last requests.
+    pub devices: Vec<DeviceComm>,
+    /// Whether the program has bound a device function.
+    pub has_functions: bool,
     pub communicator: Embedded,
     pub memory: Memory,
     /// This is dropped after the communicator, whose calls have then ended.
     pub profile: Option<Profile>,
+}
+
+impl Running {
+    /// Makes the program's own kernels give up their waits, if it may have any.
+    pub fn stop_user_kernels(&self) {
+        if self.has_functions || !self.devices.is_empty() {
+            self.communicator.stop_kernels();
+        }
+    }
+
+    /// Returns an error if a call has failed. The program's own kernels report nothing when they
+    /// give up, so with those any failure counts.
+    fn check(&self) -> Result<(), Error> {
+        self.communicator.check_calls()?;
+        if self.devices.is_empty() { Ok(()) } else { self.communicator.health() }
+    }
+
+    fn finish(&mut self) -> bool {
+        self.devices.iter().flat_map(|device| &device.proxy).for_each(UserProxy::drain);
+        self.communicator.finish()
+    }
 }
 
 impl Comm {
@@ -216,7 +243,9 @@ impl Comm {
         let profile = Profile::new(&mut communicator, &self.settings.name);
         let (rank, group) = (communicator.rank(), communicator.host_group());
         self.enter(group);
+        let teams = Arc::new(Teams::new(rank, communicator.hardware(), communicator.reach()));
         self.place.get_or_init(|| Place {
+            teams: teams.clone(),
             rank,
             hardware: communicator.hardware().clone(),
             id: group.id(),
@@ -225,8 +254,14 @@ impl Comm {
         });
         let mut running = lock(&self.running);
         if !self.attempt.is_abandoned() {
-            let memory = Memory::new(&communicator, self.windows.clone());
-            *running = Some(Running { memory, communicator, profile });
+            let memory = Memory::new(&communicator, self.windows.clone(), teams);
+            *running = Some(Running {
+                devices: Vec::new(),
+                has_functions: false,
+                memory,
+                communicator,
+                profile,
+            });
         }
     }
 
@@ -281,7 +316,7 @@ impl Comm {
     /// the data that they sent has been delivered.
     pub fn finish(&self) -> bool {
         match self.running.try_lock().as_deref_mut() {
-            Ok(running) => running.as_mut().is_none_or(|it| it.communicator.finish()),
+            Ok(running) => running.as_mut().is_none_or(Running::finish),
             Err(_) => false,
         }
     }
@@ -321,7 +356,7 @@ impl Comm {
         }
         // If another thread holds the lock, that thread will detect any failure itself.
         if let Ok(Some(running)) = self.running.try_lock().as_deref()
-            && let Err(error) = running.communicator.check_calls()
+            && let Err(error) = running.check()
         {
             self.note(&error.into());
         }

@@ -54,6 +54,7 @@ mod algorithms;
 mod batch;
 mod bytes;
 mod comm;
+mod device;
 mod estimate;
 mod exit;
 mod exports;

@@ -4,8 +4,10 @@
 use std::sync::Arc;
 
 use hocket_engine::{Buffer, Communicator, DataType, Error, View};
+use hocket_runtime::interop::{Embedded, agree};
 
 use crate::bytes::Bytes;
+use crate::device::{Handles, Teams, abi};
 use crate::failure::{Outcome, invalid, misuse};
 use crate::windows::{self, Validity, WindowId, Windows};
 
@@ -15,6 +17,8 @@ pub struct Memory {
     /// The communicator's windows, with the newest first.
     windows: Vec<Window>,
     registered: Arc<Windows>,
+    handles: Handles,
+    teams: Arc<Teams>,
 }
 
 struct Window {
@@ -39,25 +43,48 @@ impl Window {
 }
 
 impl Memory {
-    pub fn new(communicator: &Communicator, registered: Arc<Windows>) -> Self {
+    pub fn new(communicator: &Communicator, registered: Arc<Windows>, teams: Arc<Teams>) -> Self {
         // SAFETY: only the ranges that the program passes to calls are accessed, and the program
         // guarantees that those are valid.
         let everywhere = unsafe { communicator.adopt(0, DataType::U8, usize::MAX, ()) };
-        Self { everywhere, windows: Vec::new(), registered }
+        Self { everywhere, windows: Vec::new(), registered, handles: Handles::default(), teams }
+    }
+
+    pub fn teams(&self) -> &Teams {
+        &self.teams
+    }
+
+    /// The address of the table in which kernels look up windows.
+    pub fn window_table(&self) -> u64 {
+        self.handles.table()
+    }
+
+    /// Returns the handle of a window that is about to be [registered](Self::register).
+    pub fn add_window(&mut self, communicator: &Embedded, bytes: Bytes) -> Result<WindowId, Error> {
+        let id = self.handles.unused(communicator, &self.registered)?;
+        // Another thread may just have deregistered the handle's previous window.
+        self.windows.retain(|window| window.id != id);
+        self.registered.add(id, bytes);
+        Ok(id)
+    }
+
+    pub fn remove_window(&mut self, id: WindowId) {
+        self.registered.remove(id).ok();
+        self.catch_up();
     }
 
     /// Registers memory as a window. All ranks call this together. Memory that cannot be shared is
-    /// still accepted, and is used as a plain buffer.
+    /// still accepted, and is used as a plain buffer. Returns what kernels know of the window.
     ///
     /// # Safety
     /// The memory stays allocated until it is deregistered.
     pub unsafe fn register(
         &mut self,
-        communicator: &mut Communicator,
+        communicator: &mut Embedded,
         id: WindowId,
         Bytes { start, len }: Bytes,
         is_symmetric: bool,
-    ) -> Outcome {
+    ) -> Outcome<abi::Window> {
         let lens = communicator.host_group().allgather("register a window", &len);
         let shortest = lens.map_err(Error::from)?.into_iter().min().unwrap_or(len);
         // SAFETY: the caller's promise.
@@ -69,8 +96,15 @@ impl Memory {
                 }
                 buffer => Ok(buffer?),
             };
+        let mapping = buffer.as_ref().ok().and_then(|it| communicator.mapping(it.view()));
+        self.registered.set_mapping(id, mapping);
         self.keep(Window { id, start, validity: Validity::Current, is_symmetric, buffer });
-        Ok(())
+        let (parts, bytes) =
+            ((&*communicator, &*self.teams, &*self.registered), Bytes { start, len });
+        let window = self.handles.describe(parts, (id, bytes), mapping.as_ref());
+        // A peer's kernel may use the window as soon as that peer has returned.
+        let outcome = window.as_ref().map(drop).map_err(Clone::clone);
+        Ok(agree(communicator.host_group(), "describe a window", outcome).and(window)?)
     }
 
     fn keep(&mut self, window: Window) {
@@ -156,14 +190,16 @@ mod tests {
     fn an_address_leads_only_to_the_newest_window_that_is_current() {
         let mut config = Config::default();
         config.backend = Backend::Cpu;
-        let communicator = Library::new().communicators(1, &config).unwrap().remove(0);
+        let communicator =
+            Embedded::from(Library::new().communicators(1, &config).unwrap().remove(0));
+        let teams = Teams::new(communicator.rank(), communicator.hardware(), communicator.reach());
         let registered = Arc::<Windows>::default();
-        let mut memory = Memory::new(&communicator, registered.clone());
+        let mut memory = Memory::new(&communicator, registered.clone(), teams.into());
         let register = |memory: &mut Memory, start, len, mapped_at| {
             // SAFETY: no call is made.
             let buffer = Ok(unsafe { communicator.adopt(mapped_at, DataType::U8, len, ()) });
-            let (id, validity) =
-                (registered.add(Bytes { start, len: len as u64 }), Validity::Current);
+            let id = memory.add_window(&communicator, Bytes { start, len: len as u64 }).unwrap();
+            let validity = Validity::Current;
             memory.keep(Window { id, start, validity, is_symmetric: true, buffer });
             id
         };

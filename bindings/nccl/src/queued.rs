@@ -2,6 +2,7 @@
 
 use hocket_engine::{Call, DataType, Kind, Operator, Rank, Tuning, View};
 use hocket_runtime::Factor;
+use hocket_runtime::interop::Signal;
 
 use crate::bytes::Bytes;
 use crate::memory::Memory;
@@ -11,11 +12,11 @@ pub enum Queued {
     Collective(Collective),
     Send(Bytes, DataType, Rank),
     Receive(Bytes, DataType, Rank),
-    /// Sends a signal to a rank. If there is a put, the put goes first. It consists of the source,
+    /// Sends a signal. If there is a put, the put goes first. It consists of the source,
     /// the destination window, and the offset in that window.
-    Signal(Option<(Bytes, WindowId, u64)>, Rank),
-    /// Waits for this number of signals from a rank.
-    Wait(u32, Rank),
+    Signal(Option<(Bytes, WindowId, u64)>, Signal),
+    /// Waits until a signal has come so many more times.
+    Wait(u32, Signal),
 }
 
 pub struct Collective {

@@ -24,6 +24,9 @@ pub struct Settings {
     pub orders_graphs: bool,
     /// Whether collectives make use of symmetric windows.
     pub uses_windows: bool,
+    /// The number of contexts for one-sided calls, and the number of signals in each.
+    pub signal_contexts: u32,
+    pub signals: u32,
     pub blocks: Blocks,
     /// The part of `blocks` that comes from environment variables. It also overrides a call's
     /// config.
@@ -136,6 +139,8 @@ impl Settings {
             is_blocking: true,
             orders_graphs: true,
             uses_windows: true,
+            signal_contexts: 1,
+            signals: 1,
             blocks: Blocks::default(),
             overriding_blocks: Blocks::default(),
             name: String::new(),
@@ -183,6 +188,8 @@ impl Settings {
         self.orders_graphs = given.graph_usage.get().is_none_or(|mode| mode > 1);
         self.blocks =
             Blocks::new([given.min_blocks, given.max_blocks, given.cluster, given.policy])?;
+        self.signal_contexts = field(given.signal_contexts, "numRmaCtx")?.unwrap_or(1);
+        self.signals = field(given.signals, "numRmaSig")?.unwrap_or(1);
         self.config.nvls = given.nvls_mode.get().is_none_or(|mode| mode == 0);
         let class = given.traffic_class.get().and_then(|class| u8::try_from(class).ok());
         self.config.network.traffic_class = class.unwrap_or(0);
@@ -198,8 +205,14 @@ impl Settings {
         self.is_blocking = bit("NCCL_COMM_BLOCKING").unwrap_or(self.is_blocking);
         self.orders_graphs = bit("NCCL_GRAPH_MIXING_SUPPORT").unwrap_or(self.orders_graphs);
         self.uses_windows = flag("NCCL_WIN_ENABLE").unwrap_or(true);
+        let contexts = number("NCCL_NUM_RMA_CTX", |count| u32::try_from(count).ok());
+        self.signal_contexts = contexts.unwrap_or(self.signal_contexts);
+        self.config.signals = self.signal_contexts.saturating_mul(self.signals).max(1);
         self.overriding_blocks = Blocks::from_variables();
         self.blocks = self.overriding_blocks.or(self.blocks);
+        // Only a device function can have more blocks than this.
+        self.config.function_blocks =
+            self.blocks.max.filter(|&most| most > Hardware::MAX_BLOCKS).unwrap_or(0);
         self.algorithms = Algorithms::parse(&text("NCCL_ALGO").unwrap_or_default())?;
         self.config.nvls &= self.algorithms.allows_switch();
         self.config.prefers_invariant = self.algorithms.wants_invariance();

@@ -8,6 +8,7 @@ use hocket_runtime::interop::release_memory;
 use itertools::Itertools;
 
 use crate::comm::{Comm, Running};
+use crate::device::DeviceComm;
 use crate::failure::{Outcome, misuse};
 use crate::task::SetUp;
 
@@ -70,6 +71,7 @@ impl SetUp {
             }
             // The calls that were stopped have failed, as they should.
             Self::Revoke => comm.with(|running| {
+                running.stop_user_kernels();
                 running.communicator.synchronize().ok();
                 Ok(())
             }),
@@ -77,7 +79,18 @@ impl SetUp {
                 let Running { communicator, memory, .. } = running;
                 // SAFETY: NCCL requires the program to keep the memory allocated until it is
                 // deregistered.
-                unsafe { memory.register(communicator, window, bytes, is_symmetric) }
+                unsafe { memory.register(communicator, window, bytes, is_symmetric) }.map(drop)
+            }),
+            Self::DeviceComm { ref needs, address } => comm.with(|running| {
+                let Running { communicator, memory, devices, .. } = running;
+                communicator.health()?;
+                let gpu = comm.settings.config.gpu;
+                let (device, bytes) = DeviceComm::new((communicator, memory), gpu, needs)?;
+                // SAFETY: NCCL requires the program to keep its structure until the group has
+                // ended.
+                unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+                devices.push(device);
+                Ok(())
             }),
             Self::Finalize => {
                 comm.check_not_revoked()?;
@@ -92,6 +105,7 @@ impl SetUp {
             // Abort does not free the GPU memory. Freeing would wait for the calls of other
             // communicators, which may be stuck as well.
             Self::Abort => {
+                comm.with(|running| Ok(running.stop_user_kernels())).ok();
                 comm.stop();
                 Ok(())
             }

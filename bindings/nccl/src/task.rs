@@ -8,6 +8,7 @@ use hocket_runtime::interop::{Caller, Streams};
 
 use crate::bytes::Bytes;
 use crate::comm::{Comm, Running};
+use crate::device::Needs;
 use crate::failure::Outcome;
 use crate::queued::{Collective, Queued};
 use crate::windows::WindowId;
@@ -43,6 +44,11 @@ pub enum SetUp {
         window: WindowId,
         bytes: Bytes,
         is_symmetric: bool,
+    },
+    /// `address` is that of the program's `ncclDevComm`.
+    DeviceComm {
+        needs: Box<Needs>,
+        address: usize,
     },
     Finalize,
     Revoke,

@@ -8,22 +8,30 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hocket_runtime::interop::Mapping;
 
 use crate::bytes::Bytes;
 use crate::failure::{Outcome, invalid, lock};
 
-/// An `ncclWindow_t`. A communicator numbers its windows from 1, because null means no window.
+/// An `ncclWindow_t`, which is the address of the window's [descriptor](crate::device::Handles).
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct WindowId(pub usize);
 
 #[derive(Default)]
 pub struct Windows {
-    /// The windows, keyed by the number in their handles.
-    registered: Mutex<BTreeMap<usize, (Bytes, Validity)>>,
-    count: AtomicUsize,
+    /// The windows, keyed by their handles.
+    registered: Mutex<BTreeMap<usize, Registered>>,
     has_changed: AtomicBool,
+}
+
+struct Registered {
+    bytes: Bytes,
+    validity: Validity,
+    /// Where the copies are, once the ranks have shared the memory.
+    mapping: Option<Mapping>,
 }
 
 /// Whether a window can still be used. A window's validity only ever changes to a later variant.
@@ -42,10 +50,22 @@ pub fn unknown<T>() -> Outcome<T> {
 }
 
 impl Windows {
-    pub fn add(&self, bytes: Bytes) -> WindowId {
-        let number = self.count.fetch_add(1, Ordering::Relaxed) + 1;
-        lock(&self.registered).insert(number, (bytes, Validity::Current));
-        WindowId(number)
+    pub fn first_unused(&self, mut ids: impl Iterator<Item = WindowId>) -> Option<WindowId> {
+        let registered = lock(&self.registered);
+        ids.find(|id| !registered.contains_key(&id.0))
+    }
+
+    pub fn add(&self, id: WindowId, bytes: Bytes) {
+        let window = Registered { bytes, validity: Validity::Current, mapping: None };
+        lock(&self.registered).insert(id.0, window);
+    }
+
+    pub fn set_mapping(&self, id: WindowId, mapping: Option<Mapping>) {
+        lock(&self.registered).entry(id.0).and_modify(|window| window.mapping = mapping);
+    }
+
+    pub fn mapping(&self, id: WindowId) -> Option<Mapping> {
+        lock(&self.registered).get(&id.0)?.mapping
     }
 
     pub fn remove(&self, id: WindowId) -> Outcome {
@@ -59,20 +79,20 @@ impl Windows {
     pub fn demote(&self, bytes: Bytes, to: Validity) -> bool {
         let mut registered = lock(&self.registered);
         let affected =
-            registered.values_mut().filter(|(own, validity)| own.overlaps(bytes) && *validity < to);
-        let has_any = affected.map(|(_, validity)| *validity = to).count() > 0;
+            registered.values_mut().filter(|it| it.bytes.overlaps(bytes) && it.validity < to);
+        let has_any = affected.map(|window| window.validity = to).count() > 0;
         self.has_changed.fetch_or(has_any, Ordering::Release);
         has_any
     }
 
     /// The validity of a window. A window that has been deregistered counts as freed.
     pub fn validity(&self, id: WindowId) -> Validity {
-        lock(&self.registered).get(&id.0).map_or(Validity::Freed, |&(_, validity)| validity)
+        lock(&self.registered).get(&id.0).map_or(Validity::Freed, |window| window.validity)
     }
 
     pub fn start_of(&self, id: WindowId) -> Outcome<u64> {
         match lock(&self.registered).get(&id.0) {
-            Some((bytes, Validity::Current | Validity::Superseded)) => Ok(bytes.start),
+            Some(window) if window.validity < Validity::Freed => Ok(window.bytes.start),
             _ => unknown(),
         }
     }

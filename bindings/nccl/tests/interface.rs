@@ -125,6 +125,25 @@ fn pytorch() {
     }
 }
 
+/// NVIDIA's compiler, with NCCL's headers. The test is ignored if there is none.
+fn nvcc() -> Command {
+    if Command::new("nvcc").arg("--version").output().is_err() {
+        ignore("there is no nvcc");
+    }
+    let mut command = Command::new("nvcc");
+    command
+        .args(["-arch=native", "-std=c++17", "-I"])
+        .arg(real_nccl().with_file_name("../include"));
+    command
+}
+
+fn device_kernels() {
+    let (_turn, mut scenario) = (GPU.lock(), scenario("device_kernels", Processor::Gpu));
+    let module = Path::new(env!("CARGO_TARGET_TMPDIR")).join("device.cubin");
+    printed(nvcc().args(["-cubin", "tests/c/device.cu", "-o"]).arg(&module));
+    printed(scenario.env("KERNELS", module));
+}
+
 macro_rules! scenarios {
     (both: $($both:ident),*; gpu: $($gpu:ident),*) => {
         const SCENARIOS: &[&str] = &[$(stringify!($both)),*, $(stringify!($gpu)),*];
@@ -142,6 +161,11 @@ macro_rules! scenarios {
             fn pytorch() {
                 super::pytorch();
             }
+
+            #[test]
+            fn device_kernels() {
+                super::device_kernels();
+            }
         }
     };
     (@gpu $($name:ident),*) => {$(
@@ -157,7 +181,7 @@ scenarios!(
         one_thread_for_all_ranks, non_blocking, split, shrink_after_a_death, grow, revoke_and_go_on,
         abort_from_another_thread, ranks_that_finish_first_fail_nobody, windows, suspension,
         a_half_precision_average;
-    gpu: streams, a_pending_receive_stalls_nothing, graphs, windows_during_a_capture,
+    gpu: device_windows, device_proxy, one_sided_calls_in_graphs, streams, a_pending_receive_stalls_nothing, graphs, windows_during_a_capture,
         an_early_receive, opposite_orders
 );
 
@@ -177,7 +201,7 @@ fn it_is_named_as_nccl_and_exports_only_nccls_symbols() {
     }
     // A program may have an LLVM of its own.
     let strays = own.iter().filter(|it| !it.trim_start_matches('p').starts_with("nccl"));
-    assert_eq!(strays.collect_vec(), [""; 0]);
+    assert_eq!(strays.collect_vec(), ["hocketBind"]);
     assert!(
         printed(Command::new("readelf").arg("-d").arg(library()))
             .contains("soname: [libnccl.so.2]")
@@ -197,7 +221,7 @@ fn the_layouts_and_numbers_are_the_headers() {
         |(theirs, ours): (String, i64)| format!("_Static_assert({theirs} == {ours}, \"\");\n");
     let text: String = hocket_nccl::layout().into_iter().map(assertion).collect();
     let file = tempfile::NamedTempFile::with_suffix(".c").unwrap();
-    std::fs::write(&file, format!("#include <nccl_device/host.h>\n{text}")).unwrap();
+    std::fs::write(&file, format!("#include \"device_api.h\"\n{text}")).unwrap();
     printed(compiler(&nccl).arg("-fsyntax-only").arg(file.path()));
 }
 

@@ -3,6 +3,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric
 from torch.testing import assert_close
 
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -126,13 +127,35 @@ def in_a_graph():
         assert_close(own, (ranks * stacked(12345).sum(0)).int())
 
 
+def symmetric_memory():
+    """PyTorch's own kernels reach the peers, through NCCL's device API."""
+    count, name, ops = 4096, dist.group.WORLD.group_name, torch.ops.symm_mem
+    symmetric.set_backend("NCCL")
+    own = symmetric.empty(count, device=gpu).copy_(of(rank, count))
+    handle = symmetric.rendezvous(own, name)
+    dist.barrier()
+    for peer in everyone:
+        assert_close(handle.get_buffer(peer, [count], own.dtype), of(peer, count))
+    assert_close(ops.one_shot_all_reduce(own, "sum", name), stacked(count).sum(0))
+    if rank == 1:
+        ops.nccl_put_with_signal(own, 5, 0)
+    if rank == 0:
+        ops.nccl_wait_for_signal(own, 5)
+    if rank == 2:
+        ops.nccl_get(own, 3)
+    assert_close(own, of(rank | 1, count))
+    dist.barrier()
+    dist.all_reduce(own)
+    assert_close(own, 2 * stacked(count, owners=[1, 3]).sum(0))
+
+
 torch.cuda.set_device(gpu)
 # With a device, PyTorch splits its subgroups from the world. Without, it makes each from an id.
 dist.init_process_group("nccl", device_id=None if os.environ.get("LAZY") else gpu)
 for count in [5, 1000003]:
     for check in [reductions, copies, uneven, point_to_point]:
         check(count)
-for check in [subgroups, objects, in_a_graph]:
+for check in [subgroups, objects, in_a_graph, symmetric_memory]:
     check()
 dist.destroy_process_group()
 print(f"rank {rank} is right")

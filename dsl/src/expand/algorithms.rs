@@ -327,7 +327,10 @@ impl Expander<'_> {
             );
         }
         if given % wanted != 0 {
-            return Err(Stop::Subdivide((wanted / gcd(given, wanted)).min(u32::MAX.into()), span));
+            return Err(Stop::Subdivide(
+                (wanted / num_integer::gcd(given, wanted)).min(u32::MAX.into()),
+                span,
+            ));
         }
 
         // Where the collective leaves an output undefined, the caller's value must survive. So such
@@ -397,8 +400,4 @@ impl Expander<'_> {
 fn has_root(item: &Item) -> bool {
     matches!(&item.kind, ItemKind::Algorithm { collective, .. }
         if matches!(collective.binding, Binding::Standard(kind) if kind.has_root()))
-}
-
-fn gcd(a: u64, b: u64) -> u64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -6,6 +6,6 @@ mod gpu;
 mod host;
 mod interface;
 
-pub use gpu::{Gpu, switch_reduces};
+pub use gpu::{FunctionArguments, Gpu, switch_reduces};
 pub use host::Host;
 pub use interface::{Atomics, Backend, Multimem, Order, Wait};

@@ -1,10 +1,11 @@
 //! Turns a kernel's specification into LLVM IR. The same code serves every backend.
 //!
-//! There are five kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
-//! either specialised or general. `transfers` emits one that runs sends and receives, `probe` one
-//! that tries the links at set-up, `routing` one that routes tokens to experts, and `uneven` one
-//! that checks the counts of an uneven call. They are put together from the parts below. A part
-//! keeps its state private, and is given the other parts that it needs.
+//! There are six kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
+//! either specialised or general. `transfers` emits one that runs sends and receives, `signals` one
+//! for one-sided operations, `probe` one that tries the links at set-up, `routing` one that routes
+//! tokens to experts, and `uneven` one that checks the counts of an uneven call. They are put
+//! together from the parts below. A part keeps its state private, and is given the other parts that
+//! it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |
@@ -20,6 +21,7 @@
 //! | `formulas` | Moving data to which a formula is applied, or which is not dense |
 //! | `routing` | Finding the tokens that a place of a routed program holds |
 //! | `split` | Sending and receiving in separate launches |
+//! | `function` | Running a schedule tile by tile, inside a user's kernel |
 //! | `uneven` | Finding the slice of a place in an uneven call |
 //! | `scan` | Combining a number from each thread |
 //! | `arithmetic` | Reducing data |
@@ -42,6 +44,7 @@ mod block;
 mod call_state;
 mod failure;
 mod formulas;
+mod function;
 mod moves;
 mod multicast;
 mod network;
@@ -55,6 +58,7 @@ mod routing;
 mod scan;
 mod schedule;
 mod segments;
+mod signals;
 mod spill;
 mod split;
 mod sync_words;
@@ -66,6 +70,7 @@ mod variant;
 mod wait;
 mod workspace;
 
+use hocket_plan::Capability;
 use hocket_plan::abi::{KernelKind, KernelSpec, PAGE_ENTRIES, Stage, Walk, entry_point};
 
 use crate::backend::{Backend, Gpu, Host};
@@ -98,6 +103,13 @@ pub fn lower(ir: &Ir, spec: &KernelSpec, processor: Processor) {
     }
 }
 
+/// Emits a device function with this name, for tables of at most so many entries.
+pub fn lower_function(ir: &Ir, spec: &KernelSpec, (name, entries): (&str, usize), own: Capability) {
+    let (gpu, arguments) = Gpu::begin_function(ir, name, own, entries.min(PAGE_ENTRIES) as u32);
+    function::emit(ThreadBlock::new(ir, &gpu), Variant::new(spec, true), arguments);
+    gpu.finish();
+}
+
 fn emit<'a>(ir: &Ir<'a>, backend: &dyn Backend<'a>, spec: &KernelSpec, is_aligned: bool) {
     let (block, variant) = (ThreadBlock::new(ir, backend), Variant::new(spec, is_aligned));
     match spec.kind {
@@ -106,6 +118,7 @@ fn emit<'a>(ir: &Ir<'a>, backend: &dyn Backend<'a>, spec: &KernelSpec, is_aligne
         KernelKind::Probe => probe::emit(block),
         KernelKind::Routing => routing::emit(block, variant),
         KernelKind::Counts => uneven::emit(block),
+        KernelKind::Signals => signals::emit(block, variant),
     }
     backend.finish();
 }

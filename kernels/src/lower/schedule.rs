@@ -55,8 +55,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
 
     backend.await_stream(work!(block, yields_early).is_not(0));
     let call = CallState::load(block, variant);
-    let needs_factor = variant.operator() == Operator::PreMulSum || variant.is_general();
-    let factor = if needs_factor { load_factor(block) } else { ir.u64(0) };
+    let factor = factor(block, variant);
     let [tile, page, entry] = [0, 1, 2].map(|index| backend.persistent_counter(index));
 
     let network = Network::new(block, variant);
@@ -71,28 +70,28 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
     if let Some(table) = CountTable::of(block, variant) {
         table.on_failure(|it| waiter.wait_with_report(Scope::Thread, || (it.failure.is(0), it)));
     }
-    let kernel = Kernel {
-        block,
-        call: &call,
-        split,
-        network,
-        resolver: Resolver::new(block, variant, &table, &call),
-        mover: Mover::for_schedule(block, variant, &waiter, &call, factor),
-        waiter: &waiter,
-        ring,
-        timer,
-        body: table.body(),
-        tile,
-        page,
-        entry,
-    };
+    let (parts, counters) = ((&table, &call, &waiter), [tile, page, entry]);
+    let kernel = Kernel::new(block, variant, parts, (ring, timer, factor), counters);
     kernel.run_tiles(variant, table.slice());
     ir.when(!split.runs(Stages::Sending), || call.save());
     kernel.timer.record_end();
 }
 
+fn factor<'a>(block: ThreadBlock<'_, 'a>, variant: Variant) -> Val<'a> {
+    let is_needed = variant.operator() == Operator::PreMulSum || variant.is_general();
+    if is_needed { load_factor(block) } else { block.ir.u64(0) }
+}
+
+/// The stages of a tile that one call of a device function runs.
+#[derive(Clone, Copy)]
+pub struct Half<'a> {
+    /// The index in the lane's body at which the second half starts.
+    pub first_receiving: Val<'a>,
+    pub is_second: Val<'a>,
+}
+
 /// Emits the loops over tiles, pages and stages.
-struct Kernel<'k, 'a> {
+pub struct Kernel<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
     call: &'k CallState<'k, 'a>,
     split: Split<'k, 'a>,
@@ -103,6 +102,7 @@ struct Kernel<'k, 'a> {
     ring: ProxyRing<'k, 'a>,
     timer: StageTimer<'k, 'a>,
     body: EntryRange<'a>,
+    half: Option<Half<'a>>,
     /// The loop counters, which keep the fields of the current [`Position`] across checkpoints.
     tile: Var<'a>,
     page: Var<'a>,
@@ -119,7 +119,40 @@ struct Position<'a> {
     entry: Val<'a>,
 }
 
-impl<'a> Kernel<'_, 'a> {
+impl<'k, 'a> Kernel<'k, 'a> {
+    pub fn new(
+        block: ThreadBlock<'k, 'a>,
+        variant: Variant<'k>,
+        (table, call, waiter): (&'k LaneTable<'k, 'a>, &'k CallState<'k, 'a>, &'k Waiter<'k, 'a>),
+        (ring, timer, factor): (ProxyRing<'k, 'a>, StageTimer<'k, 'a>, Val<'a>),
+        [tile, page, entry]: [Var<'a>; 3],
+    ) -> Self {
+        Self {
+            block,
+            call,
+            split: Split::new(block, variant),
+            network: Network::new(block, variant),
+            resolver: Resolver::new(block, variant, table, call),
+            mover: Mover::for_schedule(block, variant, waiter, call, factor),
+            waiter,
+            ring,
+            timer,
+            body: table.body(),
+            half: None,
+            tile,
+            page,
+            entry,
+        }
+    }
+
+    /// Runs one half of the current tile.
+    pub fn run_half(self, variant: Variant, half: Half<'a>) {
+        let own = Self { half: Some(half), ..self };
+        own.looped_tile(&variant.move_shapes());
+        let flush = || own.network.when_present(|| own.ring.flush(own.waiter));
+        own.block.ir.when(half.is_second, flush);
+    }
+
     fn run_tiles(&self, variant: Variant, slice: Val<'a>) {
         let (call, segments) = (self.call, Segments { block: self.block, variant });
         self.block.ir.repeat(|| {
@@ -207,9 +240,11 @@ impl<'a> Kernel<'_, 'a> {
     ) -> Val<'a> {
         let [tag, counters, moves, places] = header;
         let places = moves * ((places & 0xffff) + (places >> 16));
-        self.block
-            .ir
-            .when(self.split.has_stage(tag, at.tile), || self.run_stage(header, shapes, at));
+        let is_run = match self.half {
+            Some(half) => (at.page + at.entry).at_least(half.first_receiving).is(half.is_second),
+            None => self.split.has_stage(tag, at.tile),
+        };
+        self.block.ir.when(is_run, || self.run_stage(header, shapes, at));
         at.entry + 1 + (counters & 0xffff) + places + (counters >> 16)
     }
 

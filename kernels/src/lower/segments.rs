@@ -113,13 +113,26 @@ impl<'a> Segments<'_, 'a> {
 
     /// In an ordered call, tells the other blocks that this one has ended so many tiles.
     pub fn announce(self, call: &CallState<'_, 'a>, tiles: Val<'a>) {
+        self.when_ordered(|| self.publish(call, tiles));
+    }
+
+    /// Waits until all blocks have ended the call, and their writes are visible.
+    pub fn await_all(self, (call, waiter): (&CallState<'_, 'a>, &Waiter<'_, 'a>), entry: Val<'a>) {
         let block = self.block;
-        self.when_ordered(|| {
-            block.backend.barrier();
-            block.ir.when(block.backend.thread().is(0), || {
-                block.atomics().fence();
-                block.atomics().store_word(self.ended_tiles(block.index()), call.clock_at(tiles));
-            });
+        self.publish(call, call.tiles());
+        block.distribute(work!(block, blocks), |other| {
+            let ended = || block.atomics().load_word(self.ended_tiles(other), Order::Acquire);
+            waiter.wait(Scope::Thread, || (ended().at_least(call.clock_at(call.tiles())), entry));
+        });
+        block.backend.barrier();
+    }
+
+    fn publish(self, call: &CallState<'_, 'a>, tiles: Val<'a>) {
+        let block = self.block;
+        block.backend.barrier();
+        block.ir.when(block.backend.thread().is(0), || {
+            block.atomics().fence();
+            block.atomics().store_word(self.ended_tiles(block.index()), call.clock_at(tiles));
         });
     }
 }

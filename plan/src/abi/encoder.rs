@@ -79,6 +79,8 @@ pub struct LaneEncoder<'a> {
     row_reductions: u32,
     /// Whether the lane has needed anything from another lane in this tile.
     has_received: bool,
+    /// The index in the body of the first stage for which that is so.
+    pub first_receiving: Option<usize>,
 }
 
 /// Returns the last stage if there is one and `can_share` is true. Otherwise it adds a new stage.
@@ -119,6 +121,7 @@ impl<'a> LaneEncoder<'a> {
             posted: 0,
             row_reductions: 0,
             has_received: false,
+            first_receiving: None,
         }
     }
 
@@ -368,6 +371,8 @@ impl<'a> LaneEncoder<'a> {
             self.body.resize(self.body.len() + room, Row::default());
         }
         self.last_header = self.body.len();
+        self.first_receiving =
+            self.first_receiving.or(self.has_received.then_some(self.last_header));
         let lines = self.lines.union(rows.iter().filter_map(|row| row.1.1).dedup());
         self.body.push((Entry::header(&stage), (None, lines)));
         self.body.extend(rows);

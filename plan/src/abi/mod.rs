@@ -10,6 +10,7 @@ mod channels;
 mod copies;
 mod encoder;
 mod entry;
+mod function;
 mod lines;
 mod listing;
 mod posts;
@@ -19,6 +20,7 @@ mod ring;
 mod routing;
 mod segments;
 mod shape;
+mod signals;
 mod slicing;
 mod spec;
 mod transfers;
@@ -31,6 +33,7 @@ pub use channels::{ChannelBudget, ChannelLayout, LEASE_UNIT, Mailbox, grant, hea
 pub use copies::{ChunkCopy, Copies};
 pub use encoder::{MAX_PLACES, TooWide};
 pub use entry::{Entry, EntryKind, LocalRanks, PAGE_ENTRIES, flags};
+pub use function::{BoundCall, NotCallable, function_shape};
 pub use posts::{Post, posts};
 pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
@@ -43,6 +46,7 @@ pub use segments::{FusedLaunch, MAX_SEGMENTS, Segment};
 pub use shape::{
     Access, Fan, Format, KernelShape, MoveShape, OwnSource, Routine, Stage, Typing, Unrolled, Walk,
 };
+pub use signals::SignalLaunch;
 pub use slicing::{Granule, SPAN_TOTAL_BYTES, Slicing, VECTOR_BYTES};
 pub use spec::{KernelKind, KernelSpec, entry_point, reduction_code};
 pub use transfers::{Channels, JobState, LaneState, Message, TransferLaunch, Way};

@@ -64,6 +64,8 @@ pub struct RankProgram {
     pub shape: KernelShape,
     /// The table that the kernel reads.
     pub table: Vec<Entry>,
+    /// The index in the last lane's body of the first stage that needs anything from another lane.
+    pub first_receiving: u32,
     /// The program in the form for the GPU's copy engines, if they can run the schedule.
     pub copies: Option<super::Copies>,
     /// The whole schedule's [`Verified::reduction_order`].
@@ -89,6 +91,7 @@ impl RankProgram {
         let (mut terms, mut lines) = (&part.terms[..], LineSets::new(schedule.origins.clone()));
         let (mut typing, mut presence) = (Typing::of(schedule), &part.presence[..]);
         let mut carried = part.carried.as_deref().unwrap_or_default();
+        let mut first_receiving = 0;
         for (index, lane) in lanes.iter().enumerate() {
             let id = LaneId::at(index);
             let mut encoder = LaneEncoder::new(
@@ -104,6 +107,7 @@ impl RankProgram {
             encoder.carried = carried.split_off(..moves).unwrap_or_default();
             encoder.presence = presence;
             encoder.lane(lane)?;
+            first_receiving = encoder.first_receiving.unwrap_or(encoder.body.len()) as u32;
             presence = &presence[presence.len() - encoder.presence.len()..];
             terms = &terms[terms.len() - encoder.terms.len()..];
             rows[index].0 = Entry::lane(rows.len(), peers.len(), encoder.body.len());
@@ -156,6 +160,7 @@ impl RankProgram {
                 has_many_peers: uses_network && peers.len() > super::Ring::PEERS_IN_BATCH as usize,
             },
             table,
+            first_receiving,
             copies: super::Copies::new(part),
             reduction_order: preamble.reduction_order.clone(),
             rank: *rank,

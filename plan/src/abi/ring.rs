@@ -11,7 +11,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::MAX_RANKS;
+use crate::{MAX_RANKS, Rank};
 
 /// What a descriptor asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
@@ -52,6 +52,11 @@ impl Descriptor {
     pub const PEER_SHIFT: u64 = 64 - MAX_RANKS.ilog2() as u64;
     /// The number of the memory region that holds the counters and the network's scratch.
     pub const WORKSPACE: u32 = 0;
+
+    /// The value of the field [`remote`](field@Self::remote) for an offset on a peer.
+    pub fn remote(peer: Rank, offset: u64) -> u64 {
+        u64::from(peer.0) << Self::PEER_SHIFT | offset
+    }
 }
 
 /// The layout of a ring.

@@ -265,6 +265,20 @@ impl KernelShape {
         }
     }
 
+    /// Returns the shape of a looped kernel that has no code for any move yet.
+    pub(super) fn without_moves() -> Self {
+        let all = Self::looping_over([]);
+        Self { uses_network: false, agrees_first: false, has_many_peers: false, ..all }
+    }
+
+    /// Makes this the shape of a looped kernel that can also run the tables of `other`.
+    pub(super) fn include(&mut self, other: &Self) {
+        self.walk = Walk::Looped(&self.moves() | &other.moves());
+        self.uses_network |= other.uses_network;
+        self.agrees_first |= other.agrees_first;
+        self.has_many_peers |= other.has_many_peers;
+    }
+
     /// Returns the shape of a kernel that can run any table whose moves have these `shapes`.
     pub(super) fn looping_over(shapes: impl IntoIterator<Item = MoveShape>) -> Self {
         let walk = Walk::Looped(shapes.into_iter().collect());

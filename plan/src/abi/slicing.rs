@@ -153,6 +153,33 @@ impl Slicing {
         slicing.if_flags_differ(program)
     }
 
+    /// Divides a call among at most `blocks` blocks, in slices of exactly `slice_bytes`, of which a
+    /// chunk has a whole number. If the scratch is too small, the error is the longest slice that
+    /// fits. If the call has too many tiles, it is `None`.
+    pub fn exact(
+        program: &RankProgram,
+        workspace: &Workspace,
+        part_bytes: u64,
+        (blocks, slice_bytes): (u32, u64),
+    ) -> Result<Self, Option<u64>> {
+        let in_chunk = part_bytes.div_ceil(program.pieces.into()).div_ceil(slice_bytes).max(1);
+        let slices = in_chunk.min(blocks.into());
+        let room = largest_slice(program, workspace, slices, None);
+        if slice_bytes > room {
+            return Err(Some(room));
+        }
+        let slicing = Self {
+            part_bytes,
+            chunk_bytes: in_chunk * slice_bytes,
+            slice_bytes: slice_bytes as u32,
+            slices: slices as u32,
+            tiles: in_chunk.div_ceil(slices).try_into().map_err(|_| None)?,
+            sharers: 1,
+            padded_bytes: slice_bytes,
+        };
+        slicing.if_flags_differ(program).ok_or(None)
+    }
+
     /// Returns this slicing, unless it has so many tiles that the values of its flags would repeat.
     pub(super) fn if_flags_differ(self, program: &RankProgram) -> Option<Self> {
         let has_flags =

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use super::{
     CollectiveLaunch, CountsLaunch, Fan, Format, FusedLaunch, KernelShape, ListLaunch, MoveShape,
-    ProbeLaunch, RoutingLaunch, TransferLaunch, Work,
+    ProbeLaunch, RoutingLaunch, SignalLaunch, TransferLaunch, Work,
 };
 use crate::{DataType, Operator, Sides};
 
@@ -24,6 +24,8 @@ pub enum KernelKind {
     Routing,
     /// The kernel fills the table of counts of an uneven call.
     Counts,
+    /// The kernel makes a one-sided put, signal or wait.
+    Signals,
 }
 
 /// Everything that a kernel is compiled from.
@@ -123,6 +125,11 @@ impl KernelSpec {
         Self { kind: KernelKind::Counts, ..Self::probe() }
     }
 
+    /// Describes the [signal kernel](KernelKind::Signals).
+    pub fn signals() -> Self {
+        Self { kind: KernelKind::Signals, ..Self::probe() }
+    }
+
     /// Whether a launch has to wait until this kernel is loaded, although a job may already be
     /// running when it is first needed. The general kernel cannot take its place.
     pub fn is_awaited(&self) -> bool {
@@ -137,6 +144,7 @@ impl KernelSpec {
             KernelKind::Probe => size_of::<ProbeLaunch>(),
             KernelKind::Routing => size_of::<RoutingLaunch>(),
             KernelKind::Counts => size_of::<CountsLaunch>(),
+            KernelKind::Signals => size_of::<SignalLaunch>(),
             _ if self.has_segments => size_of::<FusedLaunch>(),
             _ if self.shape.typing().is_some_and(|it| it.has_lists) => size_of::<ListLaunch>(),
             _ if self.shape.is_routed() => size_of::<CollectiveLaunch>(),

@@ -20,6 +20,9 @@ pub enum Way {
     Receive,
     /// The rank copies the message, because it is both the sender and the receiver.
     Copy,
+    /// The rank waits for a one-sided signal. No message has this way, but a failure may.
+    #[strum(to_string = "signal wait")]
+    Signal,
 }
 
 /// One send or one receive, as the kernel reads it.
@@ -50,15 +53,15 @@ pub struct Message {
 
 impl Message {
     /// The mask of the [`Way`] in the tag.
-    pub const WAY: u32 = 3;
+    pub const WAY: u32 = 7;
     /// The number of those bits.
     pub const WAY_BITS: u64 = Self::WAY.count_ones() as u64;
     /// Set in the tag if the message crosses the network.
-    pub const IS_REMOTE: u32 = 1 << 2;
+    pub const IS_REMOTE: u32 = 1 << 3;
     /// Set in the tag if the message travels as packets, in one lane.
-    pub const HAS_PACKETS: u32 = 1 << 3;
+    pub const HAS_PACKETS: u32 = 1 << 4;
     /// Set in the tag of a send if the NIC reads the caller's buffer, so that nothing is staged.
-    pub const IS_DIRECT: u32 = 1 << 4;
+    pub const IS_DIRECT: u32 = 1 << 5;
     /// The position, in the tag, of the peer's number among the peers of its [`Channels`].
     pub const LOCAL_RANK_SHIFT: u32 = 8;
 }

@@ -30,6 +30,8 @@ pub struct Workspace {
     pub ranks: u32,
     /// The most blocks in a launch.
     pub blocks: u32,
+    /// The number of one-sided signals between two ranks.
+    pub signals: u32,
     /// The bytes of each of [`Area::STAGING`] in one half, each a multiple of 128.
     pub staging: [u64; 4],
 }
@@ -52,7 +54,7 @@ impl Workspace {
     /// [`BlockState::history`], including that call.
     pub const PROGRESS: u64 = Self::ENDED_TILES + MAX_LANES as u64 * 8;
     /// The offset of a word for each block, which holds the clock at the end of the block's latest
-    /// tile. Only [ordered](super::Work::is_ordered) calls write it.
+    /// tile. Only [ordered](super::Work::is_ordered) calls and device functions write it.
     pub const ENDED_TILES: u64 = Self::STATES + MAX_LANES as u64 * size_of::<BlockState>() as u64;
     /// The offset of the array with each block's [`BlockState`].
     pub const STATES: u64 = LINE;
@@ -81,14 +83,16 @@ impl Workspace {
         Self::PROGRESS + (3 + u64::from(self.blocks) + row) * self.row_bytes()
     }
 
-    /// Returns the offset of the row that counts the one-sided signals from each rank.
-    pub fn signals(&self) -> u64 {
-        self.flags(Self::FLAG_ROWS)
+    /// Returns the offsets of the three rows of a one-sided signal. The first counts the signals
+    /// from each rank. In the other two, the [signal kernel](super::SignalLaunch) counts those that
+    /// it has sent to each rank, and those that it has waited for.
+    pub fn signal_rows(&self, index: u32) -> [u64; 3] {
+        [0, 1, 2].map(|row| self.flags(Self::FLAG_ROWS + 3 * u64::from(index) + row))
     }
 
     /// Returns the offset of the first of the two halves that hold the scratch.
     pub fn halves(&self) -> u64 {
-        self.signals() + self.row_bytes()
+        self.signal_rows(self.signals)[0]
     }
 
     /// The bytes of one half.

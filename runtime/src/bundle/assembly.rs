@@ -62,6 +62,7 @@ impl Assembly<'_> {
                 KernelSpec::general(),
                 KernelSpec::probe(),
                 KernelSpec::counts(),
+                KernelSpec::signals(),
             ]),
         );
         let store = |section| store(section, &mut writer, &mut specs, threads);

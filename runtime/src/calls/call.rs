@@ -120,6 +120,8 @@ pub struct Call<'a> {
     may_fall_back: bool,
     /// Whether the call sends and receives in separate launches.
     pub(crate) is_split: bool,
+    /// Whether a device function runs the call, so that it needs no kernel of its own.
+    pub(crate) is_bound: bool,
 }
 
 impl<'a> Call<'a> {
@@ -133,6 +135,7 @@ impl<'a> Call<'a> {
             tag: "",
             may_fall_back: false,
             is_split: false,
+            is_bound: false,
         }
     }
 
@@ -175,6 +178,11 @@ impl<'a> Call<'a> {
 
     pub(crate) fn split(self) -> Self {
         Self { is_split: true, ..self }
+    }
+
+    pub(crate) fn bound(self) -> Self {
+        let tuning = Tuning { engine: Some(hocket_plan::Engine::Threads), ..Tuning::default() };
+        Self { is_bound: true, tuning: Some(tuning), ..self }
     }
 
     /// Sets how elements are reduced.

@@ -11,6 +11,7 @@ use super::Communicator;
 use crate::calls::{Arguments, Call, Label, Operation, View};
 use crate::error::Result;
 use crate::launcher::{Span, Timeline};
+use crate::p2p::Signal;
 use crate::plans::{OnMiss, PlanId, Request};
 use crate::programs::Choice;
 use crate::tuning::Tuning;
@@ -189,13 +190,13 @@ impl Communicator {
     /// Sends a rank one signal, which arrives after this rank's earlier puts to that rank.
     pub fn signal(&mut self, rank: Rank) -> Result<()> {
         self.check_usable()?;
-        self.one_sided().signal(rank)
+        self.one_sided().signal(None, Signal { peer: rank, index: 0 })
     }
 
     /// Waits for a rank's next signal.
     pub fn wait_signal(&mut self, rank: Rank) -> Result<()> {
         self.check_usable()?;
-        self.one_sided().wait_signal(rank)
+        self.one_sided().wait(Signal { peer: rank, index: 0 }, 1)
     }
 
     /// Every rank gets the reduction of all inputs.

@@ -12,27 +12,33 @@ use hocket_plan::abi::{CollectiveLaunch, RoutingPhase, Stages};
 
 pub use super::calls::SplitCall;
 pub use super::group::Planned;
+pub use super::user_kernels::{Mapping, Reach};
 use super::{Communicator, group};
 use crate::calls::{Arguments, Call, Counts, Operation, Routing, View};
 use crate::config::Config;
-pub use crate::device::{Caller, Streams, release_memory, stop_compiling};
+pub use crate::device::{Caller, Streams, nvml_index, release_memory, stop_compiling};
 use crate::device::{Memory, allocate_registrable, host_memory};
 use crate::error::Result;
-pub use crate::gin::SendBuffers;
+pub use crate::gin::{
+    Addition, QueueId, Queues, SendBuffers, SignalWord, Transfer, UserProxy, UserRequest,
+    WindowByte,
+};
 use crate::launcher::LaneTimers;
 pub use crate::launcher::{LaneTimer, LaneTimes};
+pub use crate::p2p::Signal;
 pub use crate::plans::OnMiss;
-pub use crate::team::warn_once;
+pub use crate::team::{agree, warn_once};
 use crate::tuning::Tuning;
 
 /// How long a process that is exiting waits for its calls to end.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Memory that can be passed to [`Communicator::register`].
-pub struct Allocation(Memory);
+/// Memory that is freed when it is dropped.
+pub struct Allocation(pub(super) Memory);
 
 impl Allocation {
-    /// Allocates on the GPU with this ordinal, or on the host for `None`. `bytes` must not be zero.
+    /// Allocates memory that can be passed to [`Communicator::register`], on the GPU with this
+    /// ordinal or on the host for `None`. `bytes` must not be zero.
     pub fn new(gpu: Option<u32>, bytes: u64) -> Result<Self> {
         let on_gpu = |gpu| allocate_registrable(gpu, bytes);
         gpu.map_or_else(|| host_memory::allocate(bytes), on_gpu).map(Self)
@@ -55,10 +61,10 @@ pub struct PreparedGroup(Box<group::PreparedGroup>);
 /// A one-sided operation that runs with a group.
 #[derive(Clone, Copy)]
 pub enum OneSidedOperation<'a> {
-    /// Sends a rank one signal. If there are two views, the first is put into the second before.
-    Signal(Option<[View<'a>; 2]>, Rank),
-    /// Waits for so many signals from a rank.
-    Wait(u32, Rank),
+    /// Sends a signal once. If there are two views, the first is put into the second before.
+    Signal(Option<[View<'a>; 2]>, Signal),
+    /// Waits until a signal has come so many more times.
+    Wait(u32, Signal),
 }
 
 /// A communicator whose calls are queued on the program's streams.
@@ -223,17 +229,14 @@ impl Embedded {
         let (device, communicator) = (self.resources.device().clone(), &mut self.0);
         let queue = || {
             for operation in one_sided {
-                let &OneSidedOperation::Signal(put, peer) = operation else { continue };
-                if let Some([from, to]) = put {
-                    communicator.put(from, to, peer)?;
-                }
-                communicator.signal(peer)?;
+                let &OneSidedOperation::Signal(put, signal) = operation else { continue };
+                communicator.one_sided().signal(put, signal)?;
             }
             // SAFETY: the caller's promise.
             unsafe { communicator.start_group(group) }?;
             for operation in one_sided {
-                let &OneSidedOperation::Wait(count, peer) = operation else { continue };
-                (0..count).try_for_each(|_| communicator.wait_signal(peer))?;
+                let &OneSidedOperation::Wait(count, signal) = operation else { continue };
+                communicator.one_sided().wait(signal, count)?;
             }
             Ok(())
         };

@@ -12,6 +12,7 @@ pub mod interop;
 mod routing;
 mod setup;
 mod uneven;
+mod user_kernels;
 
 use std::sync::Arc;
 

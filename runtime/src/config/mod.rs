@@ -97,6 +97,13 @@ pub struct Config {
     /// Overrides the default amount of memory for sends and receives. All ranks must have the same
     /// value.
     pub channels: Option<ChannelBudget>,
+    /// The number of one-sided signals between two ranks, from 1 to 256. The default is 1. All
+    /// ranks must have the same value.
+    pub signals: u32,
+    /// The number of blocks that may call a device function together, if that is more than a call
+    /// may use. It is at most 256, and the largest number of any rank applies to all.
+    #[doc(hidden)]
+    pub function_blocks: u32,
     /// When the specialised kernels for calls are compiled.
     pub kernels: Kernels,
     /// Where the process listens for requests for the job's status, if it does. The default is
@@ -124,6 +131,8 @@ impl Default for Config {
             invariant: false,
             prefers_invariant: false,
             channels: None,
+            signals: 1,
+            function_blocks: 0,
             kernels: Kernels::default(),
             status: Some(hocket_status::USUAL_ADDRESS),
             network: NetworkConfig::default(),
@@ -143,6 +152,13 @@ impl Config {
                 usage(format!("HOCKET_INVARIANT is 0 or 1, not `{}`", value.display()))
             }
             _ => Ok(self.invariant),
+        }
+    }
+
+    pub(crate) fn signals(&self) -> Result<u32> {
+        match self.signals {
+            count @ 1..=256 => Ok(count),
+            count => usage(format!("two ranks have 1 to 256 one-sided signals, not {count}")),
         }
     }
 

@@ -42,6 +42,14 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// The bytes at `address` belong to this rank, and no other thread is using them.
     unsafe fn write(&self, address: u64, data: &[u8]) -> Result<()>;
+    /// Copies to the device, without waiting for the calls on the program's streams.
+    ///
+    /// # Safety
+    /// The bytes at `address` belong to this rank, and nothing is using those that change.
+    unsafe fn write_now(&self, address: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.write(address, data) }
+    }
     /// Copies from the device, after all earlier calls have ended.
     ///
     /// # Safety

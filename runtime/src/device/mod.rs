@@ -11,8 +11,8 @@ mod rank_device;
 mod status;
 
 pub use cuda::{
-    COMPILER_STACK_BYTES, Caller, Graph, Stream, Streams, allocate_registrable, gpu_count,
-    release_memory, start_driver, stop_compiling,
+    COMPILER_STACK_BYTES, Caller, Copier, Graph, Stream, Streams, allocate_registrable, gpu_count,
+    nvml_index, release_memory, start_driver, stop_compiling,
 };
 pub use interface::Device;
 pub use launch::{Command, Kernel, Launch, LaunchAttributes, NetworkProgress};

@@ -4,10 +4,10 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
 use super::cpu::Cpu;
-use super::cuda::{CallStreams, Gpu, Stream, Streams};
+use super::cuda::{CallStreams, Copier, Gpu, Stream, Streams};
 use super::interface::Device;
 use super::status::SharedStatus;
-use crate::error::Result;
+use crate::error::{Result, usage};
 
 /// The device of one rank, which runs that rank's calls in order. A communicator that is split from
 /// another shares its parent's device, and the buffers of both use that device too.
@@ -64,6 +64,11 @@ impl RankDevice {
         self.gpu().map(Gpu::ordinal)
     }
 
+    /// Makes a copier, which only a GPU has.
+    pub fn copier(&self) -> Result<Copier> {
+        self.gpu().map_or_else(|| usage("the ranks are not on GPUs"), Gpu::copier)
+    }
+
     /// The rank's own stream. The CPU has none.
     pub fn stream(&self) -> Option<&Stream> {
         self.call_streams().map(CallStreams::own)
@@ -100,10 +105,9 @@ impl RankDevice {
         self.call_streams().is_some_and(CallStreams::is_borrowed)
     }
 
-    /// Whether work is now being queued on one of the program's streams while that stream is being
-    /// captured into a graph.
-    pub fn is_in_borrowed_capture(&self) -> bool {
-        self.call_streams().is_some_and(CallStreams::is_borrowed_capture)
+    /// Whether the stream on which work is now queued is being captured into a graph.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.call_streams().map_or(Ok(false), CallStreams::is_capturing)
     }
 
     /// Whether a call on one of the program's streams has yet to end.

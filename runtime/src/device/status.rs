@@ -44,6 +44,11 @@ impl SharedStatus {
         self.0.address
     }
 
+    /// The address of the word that [`Self::abort`] sets.
+    pub fn abort_address(&self) -> u64 {
+        self.address() + std::mem::offset_of!(Status, abort) as u64
+    }
+
     /// Whether calls have been told to abort, because some rank has failed.
     pub fn is_aborted(&self) -> bool {
         status_word!(self, abort).load(Ordering::Relaxed) != 0

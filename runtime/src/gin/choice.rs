@@ -71,15 +71,15 @@ struct Chooser<'a> {
     host: Host<'a>,
 }
 
-/// Opens the best network that works, and registers `bytes` bytes of new memory with it. All ranks
-/// must call this together.
+/// Opens the best network that works, with `bytes` bytes of new memory and with rings for so many
+/// `blocks`. All ranks must call this together.
 pub fn choose(
     team: &Team,
     device: &RankDevice,
     config: &Config,
     hardware: &Hardware,
     host: Host,
-    bytes: u64,
+    (bytes, blocks): (u64, u32),
 ) -> Result<Gin> {
     if config.network.contexts.is_some_and(|count| !(1..=MAX_CONTEXTS).contains(&count)) {
         return usage(format!("a rank has 1 to {MAX_CONTEXTS} contexts"));
@@ -105,9 +105,7 @@ pub fn choose(
         let trial = Trial::new(team, &hardware.domains, &nics.rails);
         let Some(failure) = trial.run(&chooser.open(option, nics, trial.bytes(), 0)?, device)?
         else {
-            // Sends and receives can run concurrently with a collective, so they need a second set
-            // of rings.
-            return chooser.open(option, nics, bytes, 2 * hardware.blocks);
+            return chooser.open(option, nics, bytes, blocks);
         };
         for remedy in chooser.remedies(option, nics, &failure)?.into_iter().rev() {
             options.borrow_mut().push_front(remedy);

@@ -124,6 +124,12 @@ impl Connector {
         _ = self.events.send(Event::Wanted(peers));
     }
 
+    /// Returns a function that does what [`Self::want`] does, for one peer.
+    pub fn opener(&self) -> impl Fn(Rank) + Send + use<> {
+        let events = self.events.clone();
+        move |peer| _ = events.send(Event::Wanted(vec![peer]))
+    }
+
     /// Returns a function that tells the connector thread that a rank has left. See
     /// [`super::Gin::drainer`].
     pub fn drainer(&self) -> impl Fn(Rank, Then) + Send + Sync + use<> {

@@ -12,12 +12,14 @@ mod choice;
 mod connect;
 mod host_ring;
 mod lease;
+mod outlet;
 mod proxies;
 mod proxy;
 mod regions;
 mod send_buffers;
 mod threads;
 mod trial;
+mod user;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -31,13 +33,18 @@ use hocket_plan::abi::{Ring, Work};
 use hocket_topology::NetworkKind;
 
 pub use choice::{Host, choose};
-pub use host_ring::HostRing;
+pub use host_ring::{HostRing, Put};
 pub use send_buffers::SendBuffers;
+pub use user::{
+    Addition, QueueId, Queues, SignalWord, Surroundings, Transfer, UserProxy, UserRequest,
+    WindowByte, WindowList,
+};
 
 use crate::device::{Memory, NetworkProgress, RankDevice};
 use crate::error::Result;
 use connect::{Connector, Then};
 use lease::Lease;
+use outlet::Outlet;
 use proxies::Proxies;
 use proxy::{Proxy, ProxyOptions};
 use threads::{ProxyThread, ThreadKey, Waker};
@@ -63,8 +70,8 @@ pub struct Gin {
     /// Whether `memory` is the device's own memory. Otherwise data is staged in host memory.
     is_direct: bool,
     rings: Memory,
-    /// The number of descriptors that the host has posted to each context.
-    posted: Vec<AtomicU32>,
+    /// The host's ring of each context.
+    host_rings: Vec<HostRing>,
     proxies: Arc<Proxies>,
     connector: Connector,
     /// For each peer, whether this rank has already asked for a connection to that peer.
@@ -93,10 +100,13 @@ impl Gin {
             gathers_for: if is_gpu && !network.is_rdma { GATHERING } else { Duration::ZERO },
             sink: (is_gpu && is_direct).then(|| memory.bytes - SINK_BYTES),
         };
+        let ring = |block: u32, context: u64| {
+            let start = rings.address + (u64::from(block) * contexts + context) * Ring::BYTES;
+            Memory::new(start, Ring::BYTES, rings.owner.clone())
+        };
+        let host_rings = (0..contexts).map(|context| HostRing::new(ring(0, context))).collect();
         let proxy = |(endpoint, context): (_, u64)| {
-            let start = |block| rings.address + (block * contexts + context) * Ring::BYTES;
-            let own = (0..=blocks.into())
-                .map(|block| Memory::new(start(block), Ring::BYTES, rings.owner.clone()));
+            let own = (0..=blocks).map(|block| ring(block, context));
             Proxy::new(endpoint, options, ranks, own)
         };
         let proxies = Arc::new(Proxies::new(endpoints.into_iter().zip(0..).map(proxy)));
@@ -107,7 +117,7 @@ impl Gin {
             memory,
             is_direct,
             rings,
-            posted: (0..contexts).map(|_| 0.into()).collect(),
+            host_rings,
             nics: Vec::new(),
             connector: Connector::start(proxies.clone(), group, topic)?,
             proxies,
@@ -128,9 +138,14 @@ impl Gin {
             let others = self.threads.iter().filter(|_| context == 0);
             let others: Vec<_> = others.map(|thread| thread.waker().clone()).collect();
             let mut poll = self.proxies.clone().poller(context);
-            let poll = move || poll().then(|| others.iter().for_each(Waker::wake)).is_some();
+            let poll = move || {
+                let is_busy = poll();
+                others.iter().filter(|_| is_busy).for_each(Waker::wake);
+                is_busy
+            };
             self.threads.push(ProxyThread::new(ThreadKey { gpu, sharer, context }, poll)?);
         }
+        self.threads.reverse();
         Ok(())
     }
 
@@ -225,10 +240,14 @@ impl Gin {
     }
 
     /// The ring through which the host itself posts to a context.
-    pub fn host_ring(&self, context: usize) -> HostRing<'_> {
+    pub fn host_ring(&self, context: usize) -> &HostRing {
         self.wake();
-        let start = context as u64 * Ring::BYTES;
-        HostRing { rings: &self.rings, start, posted: &self.posted[context] }
+        &self.host_rings[context]
+    }
+
+    fn outlet(&self) -> Outlet {
+        let wakers = self.threads.iter().map(|thread| thread.waker().clone()).collect();
+        Outlet { proxies: self.proxies.clone(), connect: Box::new(self.connector.opener()), wakers }
     }
 
     fn wake(&self) {

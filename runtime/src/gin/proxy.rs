@@ -8,6 +8,7 @@
 //! all earlier descriptors of the ring have completed. The proxy publishes the number of retired
 //! descriptors in the ring's first word.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
@@ -90,6 +91,8 @@ pub struct Proxy {
     /// or a put that is still reading its source.
     has_urgent: bool,
     readers: Vec<Reader>,
+    /// The number of readers that the proxy was made with. Those after them are always polled.
+    first_readers: usize,
     pub regions: Vec<Shared>,
     completed: Vec<Ticket>,
     /// The puts that flush gets. They wait here until the endpoint has room for them.
@@ -101,6 +104,17 @@ fn peer_of(remote: u64) -> Rank {
 }
 
 impl Reader {
+    fn new(memory: Memory) -> Self {
+        Self { memory, retired: 0, issued: Default::default() }
+    }
+
+    /// Whether nothing more can be posted to the ring, and all its requests have been retired.
+    fn is_abandoned(&self) -> bool {
+        Arc::strong_count(&self.memory.owner) == 1
+            && self.issued.is_empty()
+            && self.next().is_none()
+    }
+
     fn next(&self) -> Option<(Request, Descriptor)> {
         let number = self.retired.wrapping_add(self.issued.len() as u32);
         let start =
@@ -152,8 +166,7 @@ impl Proxy {
         ranks: u32,
         rings: impl Iterator<Item = Memory>,
     ) -> Self {
-        let readers =
-            rings.map(|memory| Reader { memory, retired: 0, issued: Default::default() }).collect();
+        let readers: Vec<_> = rings.map(Reader::new).collect();
         let Properties { is_ordered, copied_bytes, .. } = endpoint.properties();
         Self {
             endpoint,
@@ -163,6 +176,7 @@ impl Proxy {
             options,
             gathering_since: None,
             has_urgent: false,
+            first_readers: readers.len(),
             readers,
             regions: Vec::new(),
             completed: Vec::new(),
@@ -170,11 +184,22 @@ impl Proxy {
         }
     }
 
-    /// Issues the descriptors of the first `rings` rings, and handles the network's completions.
-    /// Returns whether anything happened.
+    /// Adds a ring, which is polled for as long as its memory has another owner.
+    pub fn add_ring(&mut self, memory: Memory) {
+        match self.readers[self.first_readers..].iter_mut().find(|it| it.is_abandoned()) {
+            Some(unused) => *unused = Reader::new(memory),
+            None => self.readers.push(Reader::new(memory)),
+        }
+    }
+
+    /// Issues the descriptors of the first `rings` rings and of the added ones, and handles the
+    /// network's completions. Returns whether anything happened.
     pub fn progress(&mut self, rings: usize) -> Result<bool> {
         let mut is_busy = false;
-        for index in 0..rings {
+        while self.readers[self.first_readers..].last().is_some_and(Reader::is_abandoned) {
+            self.readers.pop();
+        }
+        for index in (0..rings).chain(self.first_readers..self.readers.len()) {
             while self.issue(index)? {
                 is_busy = true;
             }
@@ -188,7 +213,7 @@ impl Proxy {
             let reader = &mut self.readers[(ticket >> 32) as usize];
             let issued = &mut reader.issued[(ticket as u32).wrapping_sub(reader.retired) as usize];
             if let Some((local, sink)) = issued.unflushed.take().zip(self.options.sink) {
-                let remote = u64::from(peer_of(issued.remote).0) << Descriptor::PEER_SHIFT | sink;
+                let remote = Descriptor::remote(peer_of(issued.remote), sink);
                 let extent = u64::from(Descriptor::WORKSPACE) << 32 | 1;
                 self.flushes.push((Ticket(ticket), Descriptor { local, remote, extent, stamp: 0 }));
             } else {

@@ -37,6 +37,28 @@ impl Gin {
         lease: Option<Weak<()>>,
     ) -> Result<()> {
         let exported = self.is_direct.then(|| device.export_to_nic(memory)).flatten();
+        self.share(group, number, memory, exported, lease)
+    }
+
+    /// Does the same as [`Self::register`] for host memory, whatever the rank's device is.
+    pub fn register_in_host(
+        &self,
+        group: &Group,
+        number: u32,
+        memory: &Memory,
+        lease: Weak<()>,
+    ) -> Result<()> {
+        self.share(group, number, memory, None, Some(lease))
+    }
+
+    fn share(
+        &self,
+        group: &Group,
+        number: u32,
+        memory: &Memory,
+        exported: Option<(u32, Option<OwnedFd>)>,
+        lease: Option<Weak<()>>,
+    ) -> Result<()> {
         let own = self.register_here(RegionId(number), memory, exported);
         self.leases().extend(lease.map(|owner| Lease::new(number, memory, owner)));
         let keys = agree(group, "register memory with its NIC", own)?;

@@ -60,11 +60,21 @@ pub struct ProxyThread {
 }
 
 impl ThreadKey {
+    const FOR_USERS: usize = usize::MAX;
+
+    /// The thread that serves the program's own kernels. It calls the driver, and so may be held up
+    /// by the program, which the network's proxies must never be.
+    pub fn for_users(gpu: Option<u32>) -> Self {
+        Self { gpu, sharer: 0, context: Self::FOR_USERS }
+    }
+
     /// How long the thread polls continuously after it last found work, and its shortest sleep.
     fn policy(self) -> (Duration, Duration) {
         match (self.gpu, self.context) {
             // A kernel can post a request at any moment.
-            (Some(_), 0) => (Duration::from_millis(100), Duration::from_micros(50)),
+            (Some(_), 0 | Self::FOR_USERS) => {
+                (Duration::from_millis(100), Duration::from_micros(50))
+            }
             // Short calls use only the first context, and are slower if the others keep polling.
             (Some(_), _) => (Duration::from_millis(2), Duration::from_micros(50)),
             // A rank on the CPU polls its proxies itself during a call, and needs the core. Very

@@ -10,7 +10,7 @@ use hocket_plan::abi::Descriptor;
 use hocket_plan::{Partition, Rank};
 use itertools::{Itertools, iproduct};
 
-use super::Gin;
+use super::{Gin, Put};
 use crate::device::{NetworkProgress, RankDevice};
 use crate::error::{Error, Result};
 use crate::team::{Team, agree};
@@ -115,7 +115,8 @@ impl<'a> Trial<'a> {
         {
             let (ring, slot) = (gin.host_ring(context), self.slot(pair, context));
             gin.connect([pair.to].into_iter());
-            ring.put(pair.to, address, (Descriptor::WORKSPACE, slot), PATTERN_BYTES);
+            let to = (Descriptor::WORKSPACE, slot);
+            ring.put(&Put { peer: pair.to, from: address, to, bytes: PATTERN_BYTES });
             ring.signal(pair.to, (Descriptor::WORKSPACE, slot + PATTERN_BYTES), 1);
         }
         let incoming = iproduct!(pairs.filter(|pair| pair.to == me), 0..self.contexts);

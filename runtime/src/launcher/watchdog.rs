@@ -98,7 +98,7 @@ impl Watch {
             }
             std::thread::sleep(NOTICE);
         }
-        let flags = (self.layout.flags(0)..self.layout.signals()).step_by(8);
+        let flags = (self.layout.flags(0)..self.layout.flags(Workspace::FLAG_ROWS)).step_by(8);
         let flags = flags.map(|offset| (self.workspace.address + offset, Command::RELEASE));
         let claim = [(self.workspace.address + Workspace::CLAIM, 1)];
         let poisons = self.poisons.iter().map(|&address| (address, u64::from(self.rank.0) + 1));

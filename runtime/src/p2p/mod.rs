@@ -4,5 +4,5 @@ mod list;
 mod one_sided;
 mod transfers;
 
-pub use one_sided::{OneSided, Signals};
+pub use one_sided::{OneSided, Signal, Signals};
 pub use transfers::{TransferLauncher, Transfers};

@@ -34,6 +34,8 @@ pub struct CallKey {
     pub lengths: Lengths,
     /// Whether the call sends and receives in two launches.
     pub is_split: bool,
+    /// Whether a device function runs the call.
+    pub is_bound: bool,
 }
 
 impl CallKey {
@@ -110,6 +112,7 @@ impl CallKey {
             is_fused: false,
             lengths: if uneven.is_some() { Lengths::Uneven } else { Lengths::Even },
             is_split: call.is_split,
+            is_bound: call.is_bound,
         };
         Ok((key, operands))
     }

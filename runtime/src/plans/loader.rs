@@ -25,6 +25,7 @@ struct LoadedKey {
     is_long: bool,
     is_timed: bool,
     is_fused: bool,
+    is_bound: bool,
     lengths: Lengths,
 }
 
@@ -110,7 +111,7 @@ impl Loader {
         choice: &Choice,
         program: RankProgram,
     ) -> Result<Arc<Loaded>> {
-        let CallKey { data_type, operator, is_multicast, is_fused, lengths, .. } = *call;
+        let CallKey { data_type, operator, is_multicast, is_fused, is_bound, lengths, .. } = *call;
         let (recipe, engine, is_timed) =
             (choice.recipe.clone(), choice.engine, call.tuning.is_timed || self.times_all);
         let is_long = is_long(resources, call, choice, &program);
@@ -123,6 +124,7 @@ impl Loader {
             is_long,
             is_timed,
             is_fused,
+            is_bound,
             lengths,
         };
         if let Some(loaded) = self.by_key.get(&key) {
@@ -147,8 +149,10 @@ impl Loader {
         }
         let load_code = || {
             let (spec, general) = (spec_of(&program), KernelSpec::general());
-            let is_general =
-                resources.inputs().config.kernels == Kernels::General && program.demands.is_none();
+            // A bound call launches nothing, and the general kernel is always loaded.
+            let is_general = is_bound
+                || resources.inputs().config.kernels == Kernels::General
+                    && program.demands.is_none();
             let kernel = match resources.load_kernel(if is_general { &general } else { &spec }) {
                 // A bundle has no kernels for fused or uneven calls.
                 Err(Error::Uncovered(_)) if is_fused || is_uneven => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hocket_plan::abi::{
-    CollectiveLaunch, Granule, Segment, Slicing, Staging, VECTOR_BYTES, Work, Workspace,
+    BoundCall, CollectiveLaunch, Granule, Segment, Slicing, Staging, VECTOR_BYTES, Work, Workspace,
 };
 use hocket_plan::{Area, Engine};
 
@@ -137,6 +137,50 @@ impl Plan {
             uses_multicast: work.uses_multicast
                 & u32::from(segments.iter().all(Segment::is_aligned)),
             ..work
+        })
+    }
+
+    /// Returns the call that [`Self::fill`] has written to `work`, as a device function takes it.
+    /// `slice` is the number of elements in a slice.
+    pub fn bind(
+        &self,
+        resources: &Resources,
+        work: &Work,
+        (blocks, slice): (u32, u64),
+    ) -> Result<BoundCall> {
+        let (Loaded { program, code, .. }, layout) = (&*self.loaded, resources.layout());
+        program.check_callable().or_else(|why| usage(why.to_string()))?;
+        let size = self.key.data_type.bytes() as u64;
+        let slice_bytes = slice.saturating_mul(size);
+        if !(1..=layout.blocks).contains(&blocks) {
+            let most = layout.blocks;
+            return usage(format!("this communicator allows 1 to {most} blocks, not {blocks}"));
+        }
+        let all_bits = work.input | work.output | work.part_bytes | slice_bytes;
+        if slice == 0 || !all_bits.is_multiple_of(VECTOR_BYTES) {
+            return usage("the buffers, the count and the slice must be multiples of 16 bytes");
+        }
+        let slicing = match Slicing::exact(program, layout, work.part_bytes, (blocks, slice_bytes))
+        {
+            Ok(slicing) => slicing,
+            Err(None) => return usage("the call has too many tiles, and needs longer slices"),
+            Err(Some(room)) => {
+                let most = room / size;
+                return usage(format!("with {blocks} blocks, a slice has at most {most} elements"));
+            }
+        };
+        let code = code.as_ref().expect("a bound call is not for the copy engines");
+        let table = code.table_address(resources.device(), program)?;
+        let (input, output) = (work.input, work.output);
+        Ok(BoundCall {
+            work: Work { table, input, output, ..self.work_for(resources, &slicing) },
+            first_receiving: program.first_receiving.into(),
+            count: work.part_bytes / size,
+            chunk: slicing.chunk_bytes / size,
+            slice: slice as u32,
+            pieces: program.pieces,
+            blocks: slicing.slices,
+            tiles: slicing.tiles,
         })
     }
 

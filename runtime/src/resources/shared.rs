@@ -35,6 +35,7 @@ pub struct Resources {
     transfer_kernel: OnceLock<Kernel>,
     counts_kernel: OnceLock<Kernel>,
     routing_kernel: OnceLock<Kernel>,
+    signal_kernel: OnceLock<Kernel>,
     status: SharedStatus,
     log: Arc<CallLog>,
     _pause_observer: Arc<PauseObserver>,
@@ -61,13 +62,15 @@ impl Resources {
             agree(&group, "load the probe", probe.as_ref().map(drop).map_err(Clone::clone));
         let probe = probe.ok().flatten().filter(|_| loaded.is_ok());
         let SharedWorkspace { team, mut hardware, sharing, layout, memory: workspace } =
-            share_workspace(&group, &device, &survey, config.transport, probe.as_ref())?;
+            share_workspace(&group, &device, &survey, config, probe.as_ref())?;
         let channels =
             Channels::allocate(&device, &team, &hardware, &layout, sharing, config.channels)?;
 
         let (neighbours, bytes) = (survey.neighbours(rank), channels.network_bytes());
+        // Sends and receives can run beside a collective, so they need a second set of rings.
+        let rings = layout.blocks.max(2 * hardware.blocks);
         let host = gin::Host { sysfs: &sysfs, neighbours };
-        let open_network = || gin::choose(&team, &device, config, &hardware, host, bytes);
+        let open_network = || gin::choose(&team, &device, config, &hardware, host, (bytes, rings));
         let gin = (!hardware.domains.is_whole()).then(open_network).transpose()?;
         if let Some(gin) = &gin {
             hardware.nic_reach = match hardware.gpus {
@@ -106,6 +109,7 @@ impl Resources {
             transfer_kernel: OnceLock::new(),
             counts_kernel: OnceLock::new(),
             routing_kernel: OnceLock::new(),
+            signal_kernel: OnceLock::new(),
             status,
             log: Arc::default(),
             _pause_observer: pause_observer,
@@ -244,6 +248,11 @@ impl Resources {
         self.load_once(&self.routing_kernel, KernelSpec::routing)
     }
 
+    /// The kernel for one-sided operations, which only GPUs use.
+    pub fn signal_kernel(&self) -> Result<&Kernel> {
+        self.load_once(&self.signal_kernel, KernelSpec::signals)
+    }
+
     fn load_once<'k>(
         &self,
         kept: &'k OnceLock<Kernel>,
@@ -255,9 +264,9 @@ impl Resources {
         }
     }
 
-    /// Loads the general kernel, the transfer kernel and the counts kernel. With these a GPU can
-    /// run any call without types, so no such call has to wait for a load. The first two take
-    /// seconds to compile if no cache has them, so they are compiled in parallel.
+    /// Loads the general kernel, and the kernels for transfers, counts and signals. With these a
+    /// GPU can run any call without types, so no such call has to wait for a load. The first two
+    /// take seconds to compile if no cache has them, so they are compiled in parallel.
     pub fn load_first_kernels(&self) -> Result<()> {
         let (Inputs { config, programs, .. }, device) = (&self.inputs, &self.device);
         let general = || device.load(programs, &KernelSpec::general(), config.kernels).map(drop);
@@ -266,7 +275,8 @@ impl Resources {
                 let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
                 let thread =
                     thread.spawn_scoped(scope, general).map_err(cannot("start a thread"))?;
-                let others = self.transfer_kernel().and_then(|_| self.counts_kernel());
+                let others = [Self::transfer_kernel, Self::counts_kernel, Self::signal_kernel];
+                let others = others.iter().try_for_each(|load| load(self).map(drop));
                 others.and(thread.join().expect("the compiler does not panic"))
             })
         })

@@ -38,6 +38,7 @@ pub struct Report {
     /// Whether the rank follows a file, which was made for particular domains.
     pub has_files: bool,
     pub allows_fabric: bool,
+    pub function_blocks: u32,
     pub allows_shared_memory: bool,
     /// A description of the settings that must be the same on all ranks.
     pub settings: String,
@@ -87,12 +88,14 @@ impl Survey {
             profile.gpu.iter_mut().for_each(|gpu| gpu.has_multicast &= config.nvls);
             config.status_address()?;
             let settings = format!(
-                "Hocket {} on {}, transport {}, {} contexts, {} channels, invariant mode {}",
+                "Hocket {} on {}, transport {}, {} contexts, {} channels, {} signals, \
+                 invariant mode {}",
                 env!("CARGO_PKG_VERSION"),
                 if profile.gpu.is_some() { "a GPU" } else { "the CPU" },
                 config.transport.map_or("auto".into(), |forced| forced.to_string()),
                 config.network.contexts.map_or("default".into(), |count| count.to_string()),
                 config.channels.map_or("default".into(), |budget| format!("{budget:?} for")),
+                config.signals()?,
                 if config.is_invariant()? { "on" } else { "off" },
             );
             let topology = site.map(|site| (site.checksum() as u32, site.topology().name().into()));
@@ -106,6 +109,7 @@ impl Survey {
                     .any(|it| !config.network.avoided.contains(&it) && sysfs.has_nic_for(it)),
                 has_files: !inputs.programs.files().is_empty(),
                 allows_fabric: with_fabric,
+                function_blocks: config.function_blocks.min(hocket_plan::MAX_LANES),
                 allows_shared_memory: config.shared_memory || is_forced,
                 settings,
             })

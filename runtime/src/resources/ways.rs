@@ -156,6 +156,7 @@ mod tests {
                 peer_distance: Distance::System,
                 has_rdma: false,
                 has_files: false,
+                function_blocks: 0,
                 allows_fabric: true,
                 allows_shared_memory: true,
                 settings: String::new(),

@@ -8,6 +8,7 @@ use super::shared::Resources;
 use crate::calls::{Buffer, Window, bytes_of};
 use crate::device::{Memory, Owner, Sharing};
 use crate::error::Result;
+use crate::gin::WindowList;
 use crate::team::first_that_works;
 
 /// Makes a communicator's windows, and numbers them.
@@ -17,9 +18,20 @@ use crate::team::first_that_works;
 #[derive(Default)]
 pub struct Windows {
     count: u32,
+    list: WindowList,
 }
 
 impl Windows {
+    pub fn list(&self) -> &WindowList {
+        &self.list
+    }
+
+    /// A number for a region of the network. All ranks take their numbers together.
+    pub fn new_number(&mut self) -> u32 {
+        self.count += 1;
+        self.count
+    }
+
     /// Makes a window in new memory.
     pub fn allocate(
         &mut self,
@@ -63,9 +75,9 @@ impl Windows {
         data_type: DataType,
         len: usize,
     ) -> Result<Buffer> {
-        self.count += 1;
         let (group, device) = (resources.group(), resources.device());
-        let (number, lease) = (self.count, Arc::new(()));
+        let (number, lease) = (self.new_number(), Arc::new(()));
+        self.list.add(number, &memory, Arc::downgrade(&lease));
         if let Some(gin) = resources.gin()
             && resources.hardware().nic_reach >= NicReach::Windows
         {

@@ -10,7 +10,7 @@ use hocket_topology::Hardware;
 use super::paths::{Fault, try_paths};
 use super::survey::Survey;
 use super::ways;
-use crate::config::Transport;
+use crate::config::Config;
 use crate::device::{Kernel, Memory, RankDevice, Sharing};
 use crate::error::{Error, Result};
 use crate::team::{Team, first_that_works, warn_once};
@@ -34,9 +34,10 @@ pub fn share_workspace(
     group: &Group,
     device: &RankDevice,
     survey: &Survey,
-    forced: Option<Transport>,
+    config: &Config,
     probe: Option<&Kernel>,
 ) -> Result<SharedWorkspace> {
+    let (forced, signals) = (config.transport, config.signals);
     let apart = RefCell::new(ways::distant_pairs(survey));
     let unreachable = ways::unreachable_pairs(survey);
     let attempt = |&(ref domains, sharing): &(Partition, Sharing)| {
@@ -50,7 +51,9 @@ pub fn share_workspace(
         }
         let team = Team::new(group.clone(), domains);
         let mut hardware = survey.hardware(domains.clone(), sharing);
-        let layout = hardware.workspace();
+        let blocks =
+            survey.reports.iter().map(|it| it.function_blocks).fold(hardware.blocks, u32::max);
+        let layout = Workspace { signals, blocks, ..hardware.workspace() };
         let memory = device.window(&team, layout.bytes(), sharing)?;
         let faults = try_paths(&team, device, &memory, &layout, probe)?;
         apart.borrow_mut().extend(faults.iter().filter_map(Fault::broken_pair));

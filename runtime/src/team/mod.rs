@@ -53,6 +53,10 @@ impl Team {
         self.local_ranks.me
     }
 
+    pub fn local_ranks(&self) -> &LocalRanks {
+        &self.local_ranks
+    }
+
     /// The ranks whose memory this rank can address, in order. This rank is among them.
     pub fn domain(&self) -> &[Rank] {
         &self.domain

@@ -7,6 +7,7 @@ mod detection;
 mod driver;
 mod experts;
 mod formulas;
+mod functions;
 mod groups;
 
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Devices and their contexts. The only contexts are the primary ones.
+//! Devices and their contexts. Every context of a GPU is its primary one.
 
 use std::ffi::c_char;
 
@@ -80,6 +80,24 @@ export!(
 
     fn cuDevicePrimaryCtxRelease_v2(device: i32) {
         gpu(device).map(drop)
+    }
+
+    // The new context is not made current, so popping it changes nothing.
+    fn cuCtxCreate_v2(context: Out<u64>, flags: u32, device: i32) {
+        no_flags(flags)?;
+        set(context, FIRST_CONTEXT + u64::from(gpu(device)?.id.0))
+    }
+
+    fn cuCtxPopCurrent_v2(context: Out<u64>) {
+        set(context, CONTEXT.get().map_or(0, |gpu| FIRST_CONTEXT + u64::from(gpu.0)))
+    }
+
+    fn cuCtxDestroy_v2(context: u64) {
+        gpu_of_context(context).map(drop)
+    }
+
+    fn cuCtxSetLimit(_limit: u32, _value: u64) {
+        visible().map(drop)
     }
 
     fn cuCtxSetCurrent(context: u64) {

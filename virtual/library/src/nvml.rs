@@ -111,6 +111,11 @@ export_nvml!(
         valid(set(device, index.ok_or(Failure::NotFound)? + 1))
     }
 
+    fn nvmlDeviceGetIndex(device: Device, index: Out<u32>) {
+        gpu(device)?;
+        valid(set(index, device as u32 - 1))
+    }
+
     fn nvmlDeviceGetName(device: Device, name: *mut c_char, room: u32) {
         // SAFETY: the caller's promise.
         valid(unsafe { write_string(name, room as usize, &gpu(device)?.name) })

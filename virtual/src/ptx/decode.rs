@@ -81,7 +81,9 @@ impl<'t> Decoder<'_, 't> {
             parameters.push(start..end);
             names.insert(parameter.name, Symbol::Address(start as u64));
         }
-        let own = body.iter().filter_map(|statement| match statement {
+        let functions = self.module.functions.iter().filter(|it| !it.is_entry);
+        let statements = body.iter().chain(functions.flat_map(|it| it.body.iter().flatten()));
+        let own = statements.filter_map(|statement| match statement {
             Statement::Variable(variable) if variable.is_shared => Some(variable),
             _ => None,
         });

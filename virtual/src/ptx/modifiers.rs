@@ -82,7 +82,9 @@ impl<'t> Modifiers<'t> {
             releases: matches!(order, Some("release" | "acq_rel")),
             is_non_coherent: scope.is_none() && self.take("nc"),
         };
-        let (space, elements, element) = (self.space()?, self.vector_length(), self.ty()?);
+        // No instruction here makes a generic address of any other space.
+        let space = self.space().unwrap_or(Space::Global);
+        let (elements, element) = (self.vector_length(), self.ty()?);
         Some(Form { space, semantics, element, elements }).filter(|form| form.bytes() <= 16)
     }
 }

@@ -115,7 +115,8 @@ export!(
             if !is_from_mem_alloc(bytes) {
                 comm.windows.demote(bytes, Validity::Superseded);
             }
-            *handle = comm.windows.add(bytes);
+            let _context = Caller::note();
+            *handle = comm.with(|it| Ok(it.memory.add_window(&it.communicator, bytes)?))?;
             let is_symmetric = flags & abi::SYMMETRIC_WINDOW != 0;
             group::add(comm, Task::SetUp(SetUp::Register { window: *handle, bytes, is_symmetric }));
             Ok(())

@@ -2,6 +2,8 @@
 
 mod collectives;
 mod communicators;
+mod device;
+mod functions;
 mod memory;
 mod queries;
 mod refused;

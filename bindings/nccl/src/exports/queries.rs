@@ -2,11 +2,12 @@
 
 use std::ffi::{c_char, c_int};
 
-use hocket_engine::NicReach;
-use hocket_runtime::interop::Caller;
+use hocket_runtime::interop::{Caller, nvml_index};
 
 use crate::abi::{self, Header, Out, Properties, Team, place};
-use crate::comm::{Comm, Handle};
+use crate::comm::{Comm, Handle, Place};
+use crate::device::Layout;
+use crate::device::abi::{DevComm, FULL_CONNECTION, NO_CONNECTION, PROXY};
 use crate::failure::{Code, Outcome};
 use crate::reporting::{last_error, report};
 
@@ -14,14 +15,33 @@ use crate::reporting::{last_error, report};
 /// As for [`Comm::of`].
 unsafe fn world(comm: Handle) -> Outcome<Team> {
     // SAFETY: the caller's promise.
-    let comm = unsafe { Comm::of(comm) }?;
-    let (rank, ranks) = comm.place().map(|place| (place.rank, place.hardware.ranks))?;
-    Ok(Team { ranks: ranks as c_int, rank: rank.0 as c_int, stride: 1 })
+    Ok(unsafe { Comm::of(comm) }?.place()?.teams.world)
 }
 
-/// The LSA team of every rank. The program's kernels cannot access any peer through NCCL's device
-/// API, so each rank's team contains only that rank.
-const ALONE: Team = Team { ranks: 1, rank: 0, stride: 1 };
+/// What `ncclCommQueryProperties` tells a program that was compiled with this version of NCCL.
+fn properties_of(comm: &Comm, version: u32) -> Outcome<Properties> {
+    let Place { id, teams, .. } = comm.place()?;
+    let (gpu, layout) = (comm.settings.config.gpu, Layout::of(version).ok());
+    let has_gin = teams.reach.has_proxy && layout == Some(Layout::Current);
+    let gin_type = if has_gin { PROXY.into() } else { 0 };
+    Ok(Properties {
+        rank: teams.world.rank,
+        ranks: teams.world.ranks,
+        gpu: gpu.map_or(-1, |gpu| gpu as c_int),
+        nvml_gpu: gpu.and_then(nvml_index).map_or(-1, |index| index as c_int),
+        has_device_api: (teams.reach.has_windows && layout.is_some()).into(),
+        has_multicast: [teams.multicast_base().is_some().into(), 0, 0],
+        gin_type,
+        teams: teams.rail().ranks,
+        has_puts: [teams.reach.has_proxy.into(), 0, 0, 0],
+        rail_gin_type: [gin_type, 0],
+        id: *id as u64,
+        least_stride: 1,
+        connection: if has_gin { FULL_CONNECTION } else { NO_CONNECTION },
+        gin_types: std::array::from_fn(|it| (has_gin && it == usize::from(PROXY)).into()),
+        device_comm_bytes: size_of::<DevComm>() as u64,
+    })
+}
 
 export!(
     fn ncclGetVersion(version: Out<c_int>) {
@@ -58,23 +78,11 @@ export!(
     fn ncclCommQueryProperties(comm: Handle, properties: *mut Header) {
         let name = "NCCL_COMM_PROPERTIES_INITIALIZER";
         // SAFETY: the caller's promise.
-        let (team, comm, size) = unsafe {
-            (world(comm)?, Comm::of(comm)?, Header::size_at(properties, abi::MAGIC, name)?)
+        let (comm, size, version) = unsafe {
+            (Comm::of(comm)?, Header::size_at(properties, abi::MAGIC, name)?, (*properties).version)
         };
-        let (id, hardware) = comm.place().map(|place| (place.id, &place.hardware))?;
-        let reaches_windows =
-            hardware.domains.is_whole() || hardware.nic_reach >= NicReach::Windows;
-        let own = Properties {
-            rank: team.rank,
-            ranks: team.ranks,
-            gpu: comm.settings.config.gpu.map_or(-1, |gpu| gpu as c_int),
-            nvml_gpu: -1,
-            device_interface: [0; 2],
-            teams: team.ranks,
-            has_puts: u32::from(hardware.gpus > 0 && reaches_windows).to_le(),
-            railed_gin: [0; 2],
-            id: id as u64,
-        };
+        let _context = Caller::note();
+        let own = properties_of(&comm, version)?;
         let (own, room) = (bytemuck::bytes_of(&own), size - size_of::<Header>());
         // SAFETY: the structure is as large as its header says. The fields that are left at zero
         // report that their features are absent.
@@ -107,34 +115,5 @@ export!(
     #[on_failure(c"".as_ptr())]
     fn ncclGetLastError(_comm: Handle) -> *const c_char {
         Ok(last_error())
-    }
-
-    #[on_failure(Team::default())]
-    fn ncclTeamWorld(comm: Handle) -> Team {
-        // SAFETY: the caller's promise.
-        unsafe { world(comm) }
-    }
-
-    #[on_failure(Team::default())]
-    fn ncclTeamRail(comm: Handle) -> Team {
-        // SAFETY: the caller's promise.
-        unsafe { world(comm) }
-    }
-
-    #[on_failure(Team::default())]
-    fn ncclTeamLsa(comm: Handle) -> Team {
-        // SAFETY: the caller's promise.
-        unsafe { world(comm) }.map(|_| ALONE)
-    }
-
-    #[on_failure(-1)]
-    fn ncclTeamRankToWorld(comm: Handle, team: Team, rank: c_int) -> c_int {
-        // SAFETY: the caller's promise.
-        unsafe { world(comm) }.map(|world| world.rank + (rank - team.rank) * team.stride)
-    }
-
-    #[on_failure(-1)]
-    fn ncclTeamRankToLsa(_comm: Handle, team: Team, rank: c_int) -> c_int {
-        Ok(ALONE.rank + (rank - team.rank) * team.stride)
     }
 );

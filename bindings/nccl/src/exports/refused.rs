@@ -1,12 +1,7 @@
 //! The NCCL functions that Hocket does not implement, which always fail. They are declared without
 //! parameters, because the C calling convention lets a function ignore its arguments.
 
-use std::ffi::c_int;
-
-use crate::abi::Team;
 use crate::failure::misuse;
-
-const DEVICE: &str = "Hocket does not have NCCL's device API";
 
 macro_rules! refuse {
     ($why:expr => $($name:ident),* $(,)?) => {
@@ -18,12 +13,12 @@ macro_rules! refuse {
     };
 }
 
-refuse!(DEVICE =>
-    ncclDevCommCreate, ncclDevCommDestroy, ncclGetCftDeviceLeInfo, ncclGetLsaDevicePointer,
-    ncclGetLsaMultimemDevicePointer, ncclGetMultimemDeviceLeInfo, ncclGetMultimemDevicePointer,
-    ncclGetPeerDeviceLeInfo, ncclGetPeerDevicePointer, ncclGinBarrierCreateRequirement,
-    ncclGinInboxA2ACreateRequirement, ncclGinOutboxCreateRequirement, ncclLLA2ACreateRequirement,
-    ncclLsaBarrierCreateRequirement, ncclCftBarrierCreateRequirement,
+refuse!("Hocket does not have NCCL's compute fabric transport (CFT)" =>
+    ncclGetCftDeviceLeInfo, ncclGetMultimemDeviceLeInfo, ncclGetPeerDeviceLeInfo,
+    ncclCftBarrierCreateRequirement,
+);
+refuse!("this function serves only NCCL's own kernels" =>
+    ncclGinInboxA2ACreateRequirement, ncclGinOutboxCreateRequirement,
 );
 refuse!("Hocket's connections are authenticated, but not encrypted" => ncclSetEncryption);
 refuse!("Hocket does not have NCCL's parameters" =>
@@ -32,20 +27,3 @@ refuse!("Hocket does not have NCCL's parameters" =>
     ncclParamGetU32, ncclParamGetU64, ncclParamGetParameter, ncclParamGetStr,
 );
 refuse!("Hocket reads NCCL_DEBUG once" => ncclResetDebugInit, ncclResetDebugInitInternal);
-
-export!(
-    #[on_failure(Team::default())]
-    fn ncclTeamCft() -> Team {
-        misuse(DEVICE)
-    }
-
-    #[on_failure(Team::default())]
-    fn ncclTeamCftMultimem() -> Team {
-        misuse(DEVICE)
-    }
-
-    #[on_failure(0)]
-    fn ncclLLA2ACalcSlots() -> c_int {
-        misuse(DEVICE)
-    }
-);

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use hocket_engine::Rank;
+use hocket_runtime::interop::Signal;
 
 use super::{Stream, buffer};
 use crate::abi::{self, Header, SignalWait, Simulation};
@@ -19,19 +20,26 @@ unsafe fn queue(
     comm: Handle,
     stream: Stream,
     peer: c_int,
-    make: impl FnOnce(Rank) -> Outcome<Queued>,
+    make: impl FnOnce(&Comm, Rank) -> Outcome<Queued>,
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let comm = unsafe { Comm::ready(comm) }?;
-    let queued = make(comm.rank(peer, "peer")?)?;
+    let queued = make(&comm, comm.rank(peer, "peer")?)?;
     group::add(comm, Task::Queue(stream, queued));
     Ok(())
 }
 
-fn check_signal(index: c_int, context: c_int, flags: c_uint) -> Outcome {
-    match (index, context, flags) {
-        (0, 0, 0) => Ok(()),
-        _ => invalid("each pair of ranks has one signal, so sigIdx, ctx and flags must be 0"),
+fn signal(comm: &Comm, peer: Rank, index: c_int, context: c_int, flags: c_uint) -> Outcome<Signal> {
+    let (signals, contexts) = (comm.settings.signals, comm.settings.signal_contexts);
+    let below = |value: c_int, count, name, field| match u32::try_from(value) {
+        Ok(value) if value < count => Ok(value),
+        _ => invalid(format!("{name} cannot be {value}, as the config's {field} is {count}")),
+    };
+    let index = below(index, signals, "sigIdx", "numRmaSig")?;
+    let context = below(context, contexts, "ctx", "numRmaCtx")?;
+    match flags {
+        0 => Ok(Signal { peer, index: context * signals + index }),
+        _ => invalid("flags must be 0"),
     }
 }
 
@@ -44,7 +52,7 @@ export!(
         comm: Handle,
         stream: Stream,
     ) {
-        let send = |to| {
+        let send = |_: &Comm, to| {
             let data_type = abi::data_type(data_type)?;
             Ok(Queued::Send(buffer(start, count, 1, data_type, "sendbuff")?, data_type, to))
         };
@@ -60,7 +68,7 @@ export!(
         comm: Handle,
         stream: Stream,
     ) {
-        let receive = |from| {
+        let receive = |_: &Comm, from| {
             let data_type = abi::data_type(data_type)?;
             Ok(Queued::Receive(buffer(start, count, 1, data_type, "recvbuff")?, data_type, from))
         };
@@ -81,10 +89,10 @@ export!(
         comm: Handle,
         stream: Stream,
     ) {
-        let put = |to| {
-            check_signal(index, context, flags)?;
+        let put = |comm: &Comm, to| {
+            let signal = signal(comm, to, index, context, flags)?;
             let bytes = buffer(start, count, 1, abi::data_type(data_type)?, "localbuff")?;
-            Ok(Queued::Signal((count > 0).then_some((bytes, window, offset as u64)), to))
+            Ok(Queued::Signal((count > 0).then_some((bytes, window, offset as u64)), signal))
         };
         // SAFETY: the caller's promise.
         group::member(|| unsafe { queue(comm, stream, peer, put) })
@@ -98,19 +106,22 @@ export!(
         comm: Handle,
         stream: Stream,
     ) {
-        let signal = |to| check_signal(index, context, flags).map(|()| Queued::Signal(None, to));
+        let send =
+            |comm: &Comm, to| Ok(Queued::Signal(None, signal(comm, to, index, context, flags)?));
         // SAFETY: the caller's promise.
-        group::member(|| unsafe { queue(comm, stream, peer, signal) })
+        group::member(|| unsafe { queue(comm, stream, peer, send) })
     }
 
     fn ncclWaitSignal(count: c_int, waits: *const SignalWait, comm: Handle, stream: Stream) {
         let add = |wait: &SignalWait| {
-            check_signal(wait.index, wait.context, 0)?;
             let Ok(count @ 1..) = u32::try_from(wait.count) else {
                 return invalid(format!("opCnt cannot be {}", wait.count));
             };
+            let make = |comm: &Comm, from| {
+                Ok(Queued::Wait(count, signal(comm, from, wait.index, wait.context, 0)?))
+            };
             // SAFETY: the caller's promise.
-            unsafe { queue(comm, stream, wait.peer, |from| Ok(Queued::Wait(count, from))) }
+            unsafe { queue(comm, stream, wait.peer, make) }
         };
         group::member(|| {
             // SAFETY: the caller's promise.

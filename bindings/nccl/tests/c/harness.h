@@ -90,6 +90,16 @@ static bool holds(const int *memory, size_t count, int first, int step) {
     return right == count;
 }
 
+static void launch_kernel(void *kernel, unsigned blocks, unsigned threads, void **arguments) {
+    struct {
+        unsigned grid[3], block[3], shared_bytes;
+        cudaStream_t stream;
+        void *attributes;
+        unsigned attribute_count;
+    } config = {{blocks, 1, 1}, {threads, 1, 1}, .stream = stream};
+    CUDA(cuLaunchKernelEx, &config, kernel, arguments, NULL);
+}
+
 static void doze(void *unused) {
     usleep(50000);
 }

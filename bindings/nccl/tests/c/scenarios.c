@@ -4,7 +4,7 @@
 
 #include "harness.h"
 
-#include <nccl_device/host.h>
+#include "device_api.h"
 
 /* 0 + 1 + ... over the ranks. */
 #define SUM (ranks * (ranks - 1) / 2)
@@ -49,7 +49,7 @@ static void bad_arguments(void) {
     FAILS(ncclMemFree(data), ncclInvalidArgument, "not from ncclMemAlloc");
     FAILS(ncclSignal(0, 1, 0, 0, comm, stream), ncclInvalidArgument, "sigIdx");
     FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
-    FAILS(ncclDevCommCreate(comm, NULL, NULL), ncclInvalidUsage, "device API");
+    FAILS(ncclDevCommCreate(comm, NULL, NULL), ncclInvalidArgument, "reqs or outDevComm is null");
 
     OK(ncclGroupStart());
     OK(ncclAllReduce(data, data, 8, ncclInt, ncclSum, comm, stream));
@@ -103,7 +103,7 @@ static void collectives(void) {
     properties.cftCountedSupport = true;
     OK(ncclCommQueryProperties(comm, &properties));
     CHECK(count == ranks && own == rank && properties.rank == rank && properties.nRanks == ranks);
-    CHECK(!properties.deviceApiSupport && !properties.cftCountedSupport);
+    CHECK(properties.deviceApiSupport == (driver && has_peer_access) && !properties.cftCountedSupport);
     check_collectives(comm, numbers(3333, 0, 0), numbers(3333, 0, 0), 1111);
     OK(ncclCommFinalize(comm));
     OK(ncclCommDestroy(comm));
@@ -567,7 +567,6 @@ static void graphs(void) {
     OK(ncclSend(a, 999, ncclInt, 1 - rank, comm, first));
     OK(ncclRecv(b, 999, ncclInt, 1 - rank, comm, first));
     OK(ncclGroupEnd());
-    FAILS(ncclSignal(0, 0, 0, 0, comm, first), ncclInvalidUsage, "a graph cannot hold them");
     CUDA(cuEventRecord, fork, second);
     CUDA(cuStreamWaitEvent, first, fork, 0);
     CUDA(cuStreamEndCapture, first, &graph);
@@ -585,6 +584,7 @@ static void graphs(void) {
     OK(ncclCommDestroy(comm));
 }
 
+#include "device.h"
 #include "memory.h"
 #include "settings.h"
 
@@ -624,5 +624,9 @@ int main(int count, char **arguments) {
     SCENARIO(registered_sends, 2);
     SCENARIO(suspension, 2);
     SCENARIO(windows_during_a_capture, 2);
+    SCENARIO(device_windows, 3);
+    SCENARIO(device_proxy, 3);
+    SCENARIO(device_kernels, 3);
+    SCENARIO(one_sided_calls_in_graphs, 2);
     return 2;
 }

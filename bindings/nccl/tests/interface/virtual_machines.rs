@@ -5,8 +5,14 @@ use hocket_virtual::{Fault, Hardware, Machine};
 use super::*;
 
 /// The scenarios that every machine runs. The machines share the others, unless all are asked for.
-const ON_EVERY_MACHINE: [&str; 3] =
-    ["a_half_precision_average", "an_early_receive", "opposite_orders"];
+const ON_EVERY_MACHINE: [&str; 6] = [
+    "a_half_precision_average",
+    "an_early_receive",
+    "opposite_orders",
+    "device_windows",
+    "device_proxy",
+    "one_sided_calls_in_graphs",
+];
 
 /// Runs a scenario on a new machine. Returns what it printed, which is an error if the scenario
 /// fails or the machine finds anything.

@@ -12,7 +12,7 @@ mod tma;
 
 use hocket_plan::Capability;
 use hocket_plan::DataType;
-use hocket_plan::abi::MAX_THREADS;
+use hocket_plan::abi::{BoundCall, MAX_THREADS};
 use inkwell::AddressSpace;
 use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::types::{AnyType, BasicTypeEnum};
@@ -45,6 +45,16 @@ pub struct Gpu<'i, 'a> {
     /// Whether this thread has given up a wait.
     failed: Var<'a>,
     tma: Option<Tma<'i, 'a>>,
+    /// In a device function, the copy of the call's parameters and the index of the block.
+    caller: Option<(PointerValue<'a>, Val<'a>)>,
+}
+
+/// The arguments of a device function, apart from those that the backend provides.
+#[derive(Clone, Copy)]
+pub struct FunctionArguments<'a> {
+    pub tile: Val<'a>,
+    /// Whether the second half of the tile is to run.
+    pub finishes: Val<'a>,
 }
 
 impl<'i, 'a> Gpu<'i, 'a> {
@@ -76,8 +86,47 @@ impl<'i, 'a> Gpu<'i, 'a> {
             annotate(ir, kernel, key, value);
         }
 
-        let page = shared_memory::words(ir, 2 * entries.max(1), &format!("{name}_page"));
-        ir.begin(kernel);
+        Self::enter(ir, kernel, capability, entries)
+    }
+
+    /// Begins a device function, which all threads of a block call together. Its C type is `int
+    /// (const BoundCall *, unsigned block, unsigned tile, int finishes)`, and it returns 0 if the
+    /// call has failed.
+    pub fn begin_function(
+        ir: &'i Ir<'a>,
+        name: &str,
+        capability: Capability,
+        entries: u32,
+    ) -> (Self, FunctionArguments<'a>) {
+        let (word, address) = (ir.context.i32_type(), ir.context.i64_type());
+        let ty = word.fn_type(&[address.into(), word.into(), word.into(), word.into()], false);
+        let function = ir.module.add_function(name, ty, None);
+        function.add_attribute(AttributeLoc::Function, ir.attribute("convergent", 0));
+        let gpu = Self::enter(ir, function, capability, entries);
+        let [call, block, tile, finishes] =
+            [0, 1, 2, 3].map(|at| ir.val(function.get_nth_param(at).expect("there are four")));
+
+        // The call may be in any kind of memory, and the lowering reads it over and over.
+        let words = size_of::<BoundCall>() as u32 / 8;
+        let copy = shared_memory::words(ir, words, &format!("{name}_call"));
+        ir.count(ir.var(gpu.thread()), ir.u32(words), gpu.threads(), |index| {
+            let word = |base| ir.at(base, index * 8, address);
+            word(copy).set(word(ir.pointer(call)).get());
+        });
+        gpu.barrier_any(ir.bool(false));
+        let arguments = FunctionArguments { tile, finishes: finishes.is_not(0) };
+        (Self { caller: Some((copy, block)), ..gpu }, arguments)
+    }
+
+    fn enter(
+        ir: &'i Ir<'a>,
+        function: FunctionValue<'a>,
+        capability: Capability,
+        entries: u32,
+    ) -> Self {
+        let name = format!("{}_page", function.get_name().to_string_lossy());
+        let page = shared_memory::words(ir, 2 * entries.max(1), &name);
+        ir.begin(function);
         Self {
             ir,
             accesses: Accesses(ir),
@@ -87,7 +136,12 @@ impl<'i, 'a> Gpu<'i, 'a> {
             page,
             failed: ir.var(ir.bool(false)),
             tma: None,
+            caller: None,
         }
+    }
+
+    fn leave(&self, has_succeeded: bool) {
+        self.ir.ret(self.caller.map(|_| self.ir.u32(has_succeeded.into())));
     }
 
     pub fn with_tma(self) -> Self {
@@ -206,7 +260,8 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
     }
 
     fn parameters(&self) -> PointerValue<'a> {
-        self.ir.function().get_first_param().expect("there is one").into_pointer_value()
+        let own = || self.ir.function().get_first_param().expect("there is one");
+        self.caller.map_or_else(|| own().into_pointer_value(), |(copy, _)| copy)
     }
 
     fn page(&self) -> PointerValue<'a> {
@@ -220,7 +275,7 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
     }
 
     fn block(&self) -> Val<'a> {
-        self.register("ctaid.x")
+        self.caller.map_or_else(|| self.register("ctaid.x"), |(_, block)| block)
     }
 
     fn thread(&self) -> Val<'a> {
@@ -308,7 +363,7 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
     }
 
     fn barrier(&self) {
-        self.ir.when(self.barrier_any(self.failed.get()), || self.ir.ret(None));
+        self.ir.when(self.barrier_any(self.failed.get()), || self.leave(false));
         self.failed.set(self.ir.bool(false));
     }
 
@@ -318,7 +373,7 @@ impl<'a> Backend<'a> for Gpu<'_, 'a> {
     }
 
     fn finish(&self) {
-        self.ir.ret(None);
+        self.leave(true);
         self.ir.end();
     }
 

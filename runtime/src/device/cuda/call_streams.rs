@@ -209,7 +209,7 @@ impl CallStreams {
         streams.handles.first().map_or(Ok(false), is_captured)
     }
 
-    pub fn is_borrowed_capture(&self) -> bool {
+    pub(super) fn is_borrowed_capture(&self) -> bool {
         self.is_captured.load(Relaxed)
     }
 
@@ -260,7 +260,7 @@ impl CallStreams {
     }
 
     /// Whether the stream on which calls are now queued is being captured.
-    pub(super) fn is_capturing(&self) -> Result<bool> {
+    pub fn is_capturing(&self) -> Result<bool> {
         if self.is_borrowed() { Ok(self.is_borrowed_capture()) } else { self.own.is_capturing() }
     }
 

@@ -3,7 +3,7 @@
 use hocket_plan::Capability;
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
-use std::sync::{OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, Weak};
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::{DriverError, sys};
@@ -95,7 +95,8 @@ fn check_version(version: i32) -> Result<()> {
     ))
 }
 
-/// A GPU's primary context, which is the one that the CUDA runtime and PyTorch use.
+/// A GPU's primary context, which is the one that the CUDA runtime and PyTorch use, or its
+/// [separate](Self::separate) one.
 #[derive(Debug)]
 pub struct Context {
     pub device: sys::CUdevice,
@@ -105,6 +106,8 @@ pub struct Context {
     /// all launches on this GPU.
     pub launches: RwLock<()>,
     raw: sys::CUcontext,
+    is_primary: bool,
+    separate: Mutex<Weak<Self>>,
 }
 
 // SAFETY: any thread may use a context.
@@ -119,12 +122,33 @@ impl Context {
             check_version(output(|version| cuda!(cuDriverGetVersion(version)))?)?;
             let device = output(|device| cuda!(cuDeviceGet(device, ordinal as i32)))?;
             let raw = output(|raw| cuda!(cuDevicePrimaryCtxRetain(raw, device)))?;
-            Self { device, ordinal, capability: 0.into(), launches: RwLock::default(), raw }
+            let (capability, (launches, separate)) = (0.into(), Default::default());
+            Self { device, ordinal, capability, launches, raw, is_primary: true, separate }
         };
         context.capability = Capability::new(
             context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
             context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         );
+        Ok(context)
+    }
+
+    /// Another context on the same GPU, which has hardware queues of its own. It takes about 260
+    /// MiB of the GPU's memory, so all its users share it.
+    pub fn separate(&self) -> Result<Arc<Self>> {
+        let mut known = self.separate.lock().expect("nothing panics under it");
+        if let Some(context) = known.upgrade() {
+            return Ok(context);
+        }
+        // SAFETY: the driver writes the context and makes it current, which popping undoes.
+        let context = unsafe {
+            let raw = output(|raw| cuda!(cuCtxCreate_v2(raw, 0, self.device)))?;
+            let (launches, separate) = Default::default();
+            let context = Arc::new(Self { launches, raw, is_primary: false, separate, ..*self });
+            // None of the program's kernels runs there, so no thread needs a stack.
+            let limited = cuda!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0));
+            output(|raw| cuda!(cuCtxPopCurrent_v2(raw))).and(limited).map(|()| context)
+        }?;
+        *known = Arc::downgrade(&context);
         Ok(context)
     }
 
@@ -203,8 +227,13 @@ fn uuid_of(device: sys::CUdevice) -> Result<u128> {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: this matches the retain in `open`.
-        report(unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(self.device)) });
+        // SAFETY: this undoes what `open` or `separate` has done.
+        report(unsafe {
+            match self.is_primary {
+                true => cuda!(cuDevicePrimaryCtxRelease_v2(self.device)),
+                false => cuda!(cuCtxDestroy_v2(self.raw)),
+            }
+        });
     }
 }
 

@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute::*};
 use hocket_plan::abi::KernelSpec;
 
 use super::call_streams::CallStreams;
+use super::copier::Copier;
 use super::driver::{self, Cleanup, Context, cuda, gpu_count, output, with_relaxed_capture};
 use super::memory::Pool;
 use super::modules::{Entries, Modules};
@@ -59,6 +60,11 @@ pub fn allocate_registrable(ordinal: u32, bytes: u64) -> Result<Memory> {
     with_relaxed_capture(|| Gpu::open(ordinal)?.mapper.registrable(bytes))
 }
 
+/// The index by which NVML knows the visible GPU with this ordinal, if NVML is installed.
+pub fn nvml_index(ordinal: u32) -> Option<u32> {
+    nvml::index(ProcessGpus::current().gpu(ordinal).ok()?.context.uuid().ok()?)
+}
+
 impl Gpu {
     pub fn has_other_ranks(&self) -> bool {
         self.modules.ranks() > 1
@@ -97,6 +103,12 @@ impl Gpu {
             most_ranks: AtomicU32::new(1),
             yielding_blocks: AtomicU32::new(0),
         })
+    }
+
+    pub fn copier(&self) -> Result<Copier> {
+        let staging = self.allocate_in_host(Copier::STAGING_BYTES)?;
+        let copier = with_relaxed_capture(|| Copier::new(&self.context.separate()?, staging));
+        self.context.bind().and(copier)
     }
 
     pub fn call_streams(&self) -> &CallStreams {
@@ -190,8 +202,9 @@ impl Device for Gpu {
     }
 
     fn allocate(&self, bytes: u64) -> Result<Memory> {
+        let stream = self.stream.raw()?;
         // SAFETY: the stream is alive.
-        unsafe { self.pool.allocate(bytes, self.stream.raw()?, &self.stream) }
+        with_relaxed_capture(|| unsafe { self.pool.allocate(bytes, stream, &self.stream) })
     }
 
     fn allocate_in_host(&self, bytes: u64) -> Result<Memory> {
@@ -199,7 +212,8 @@ impl Device for Gpu {
         self.context.bind()?;
         // SAFETY: the driver allocates `bytes` bytes, which are freed once.
         unsafe {
-            let start = output(|start| cuda!(cuMemHostAlloc(start, bytes as usize, flags)))?;
+            let allocate = |start| cuda!(cuMemHostAlloc(start, bytes as usize, flags));
+            let start = with_relaxed_capture(|| output(allocate))?;
             start.cast::<u8>().write_bytes(0, bytes as usize);
             let address = start as u64;
             Ok(Memory::new(address, bytes, self.keep(move || cuda!(cuMemFreeHost(address as _)))))
@@ -265,6 +279,15 @@ impl Device for Gpu {
             cuda!(cuMemcpyAsync(address, data.as_ptr() as u64, data.len(), self.stream.raw()?))
         }?;
         self.synchronize()
+    }
+
+    unsafe fn write_now(&self, address: u64, data: &[u8]) -> Result<()> {
+        let stream = self.stream.raw()?;
+        // SAFETY: as in `write`.
+        with_relaxed_capture(|| unsafe {
+            cuda!(cuMemcpyAsync(address, data.as_ptr() as u64, data.len(), stream))?;
+            self.stream.synchronize()
+        })
     }
 
     unsafe fn read(&self, address: u64, data: &mut [u8]) -> Result<()> {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 
+use super::arenas::Arenas;
 use super::driver::{Cleanup, Context, report};
 use super::frees::DeferredFrees;
 use super::modules::Modules;
@@ -21,6 +22,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
 /// The GPUs that this process uses. It lives for as long as any rank or any mapped memory does.
 #[derive(Default)]
 pub struct ProcessGpus {
+    pub(super) arenas: Arenas,
     frees: DeferredFrees,
     gpus: Mutex<BTreeMap<u32, SharedGpu>>,
 }

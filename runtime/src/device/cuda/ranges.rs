@@ -67,16 +67,35 @@ pub struct Mapper {
 
 impl Mapper {
     pub(super) fn reserve(&self, bytes: u64, alignment: u64) -> Result<Arc<Range>> {
+        let (base, reservation) = self.addresses(bytes, alignment)?;
+        Ok(self.range(base, bytes, reservation))
+    }
+
+    /// Reserves a range in an [arena](super::arenas), and returns it with its stride.
+    pub(super) fn reserve_in_arena(
+        &self,
+        (copies, bytes): (u64, u64),
+        alignment: u64,
+    ) -> Result<(Arc<Range>, u64)> {
+        let reserve = |bytes| self.addresses(bytes, alignment);
+        let room = self.process.arenas.take((copies, bytes), alignment, reserve)?;
+        Ok((self.range(room.base, copies * bytes, room.release), room.stride))
+    }
+
+    fn addresses(&self, bytes: u64, alignment: u64) -> Result<(u64, Cleanup)> {
         self.context.bind()?;
         let (size, alignment) = (bytes as usize, alignment as usize);
         // SAFETY: the driver writes the base address, and the range is freed once.
         unsafe {
             let base = output(|base| cuda!(cuMemAddressReserve(base, size, alignment, 0, 0)))
                 .map_err(sized(bytes))?;
-            let reservation = Some(Cleanup::new(move || cuda!(cuMemAddressFree(base, size))));
-            let process = self.process.clone();
-            Ok(Arc::new(Range { base, bytes, undo: Mutex::default(), reservation, process }))
+            Ok((base, Cleanup::new(move || cuda!(cuMemAddressFree(base, size)))))
         }
+    }
+
+    fn range(&self, base: u64, bytes: u64, reservation: Cleanup) -> Arc<Range> {
+        let (reservation, process) = (Some(reservation), self.process.clone());
+        Arc::new(Range { base, bytes, undo: Mutex::default(), reservation, process })
     }
 
     /// Maps handles into a range that has no mappings yet, and gives `devices` access to them. Each

@@ -1,7 +1,7 @@
 //! Creates windows in GPU memory with CUDA's virtual memory functions.
 //!
 //! Each rank has one allocation. Each process maps the allocations of all ranks in its domain next
-//! to each other, in one range of addresses.
+//! to each other in one range of addresses, or in an arena if the program has allocated them.
 
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -27,6 +27,14 @@ struct Part {
     /// The length of the rank's allocation. `offset` is where the window starts in that allocation.
     size: u64,
     offset: u64,
+}
+
+/// Where a window's copies are mapped.
+#[derive(Clone, Copy)]
+enum Addresses<'a> {
+    /// Next to each other, in the range that they had before or in a new one.
+    Adjacent(Option<&'a Arc<Range>>),
+    InArena,
 }
 
 impl Mapper {
@@ -141,7 +149,7 @@ impl Mapper {
         team.share("free its dropped windows", || {
             team.group().pausing_timeouts(|| self.process.release())
         })?;
-        let window = self.assemble(team, bytes, create(), granule, at)?;
+        let window = self.assemble(team, bytes, create(), granule, Addresses::Adjacent(at))?;
         agree(team.group(), "clear a window", self.zero(window.address, window.stride))
             .map(|_| window)
     }
@@ -166,7 +174,7 @@ impl Mapper {
             }
         };
         self.process.try_release(false)?;
-        self.assemble(team, memory.bytes, retain(), None, None)
+        self.assemble(team, memory.bytes, retain(), None, Addresses::InArena)
     }
 
     /// Makes a window from one allocation of each rank. `own` has the handle of this rank's
@@ -177,7 +185,7 @@ impl Mapper {
         bytes: u64,
         own: Result<(Handle, u64, u64)>,
         granule: Option<u64>,
-        at: Option<&Arc<Range>>,
+        addresses: Addresses,
     ) -> Result<Memory> {
         let purpose = format!("make a window of {} ({bytes} bytes)", ByteSize(bytes));
         let own = own.and_then(|(handle, size, offset)| {
@@ -202,13 +210,19 @@ impl Mapper {
         // The allocations are placed so that the copies of the window are `stride` bytes apart.
         let own_parts = || team.domain().iter().map(|&rank| (rank, &parts[rank.index()]));
         let before = own_parts().map(|(_, part)| part.offset).max().unwrap_or(0);
-        let stride =
+        let extent =
             before + own_parts().map(|(_, part)| part.size - part.offset).max().unwrap_or(0);
         let map = || {
             self.context.bind()?;
             let handles: Vec<Result<Handle>> =
                 own_parts().map(|(rank, part)| part.exported.import(team, rank)).collect();
             let handles: Vec<Handle> = handles.into_iter().try_collect()?;
+            let copies = team.domain().len() as u64;
+            let (range, stride) = match addresses {
+                Addresses::Adjacent(Some(range)) => (range.clone(), extent),
+                Addresses::Adjacent(None) => (self.reserve(copies * extent, granule)?, extent),
+                Addresses::InArena => self.reserve_in_arena((copies, extent), granule)?,
+            };
             let place = |((local_rank, (_, part)), handle): ((u64, (_, &Part)), _)| {
                 (handle, local_rank * stride + before - part.offset, part.size)
             };
@@ -216,11 +230,9 @@ impl Mapper {
             let devices = own_parts()
                 .filter(|&(rank, _)| team.is_in_process(rank))
                 .map(|(_, part)| part.device);
-            let reserve = || self.reserve(stride * team.domain().len() as u64, granule);
-            let range = at.cloned().map_or_else(reserve, Ok)?;
-            self.map(&range, &placed, devices).map(|()| range)
+            self.map(&range, &placed, devices).map(|()| (range, stride))
         };
-        let own = team.share(&purpose, || team.group().pausing_timeouts(map))?;
+        let (own, stride) = team.share(&purpose, || team.group().pausing_timeouts(map))?;
         Ok(Memory {
             address: own.base + team.local_rank() * stride + before,
             bytes,
