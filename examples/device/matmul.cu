@@ -27,8 +27,9 @@
 using bf16 = __nv_bfloat16;
 namespace wmma = nvcuda::wmma;
 
-// A block computes a square of SIDE x SIDE elements at a time, and each such square is one slice.
+// A block computes a square of SIDE x SIDE elements at a time, and a slice holds a few squares.
 constexpr int SIDE = 128, SQUARE = SIDE * SIDE, DEPTH = 32, THREADS = 256, PADDING = 8;
+constexpr int SLICE = 2 * SQUARE;
 
 struct Problem {
     const bf16 *a, *b;
@@ -92,26 +93,37 @@ __global__ void __launch_bounds__(THREADS, 2) product(const Problem problem, bf1
     }
 }
 
+// Copies one square into a matrix. All loads come first, so that they are in flight together.
+__device__ void place(const bf16 *square, bf16 *corner, int pitch) {
+    uint4 held[SQUARE / 8 / THREADS];
+    for (int i = 0, at = 8 * threadIdx.x; i < SQUARE / 8 / THREADS; i++, at += 8 * THREADS)
+        held[i] = *reinterpret_cast<const uint4 *>(square + at);
+    for (int i = 0, at = 8 * threadIdx.x; i < SQUARE / 8 / THREADS; i++, at += 8 * THREADS)
+        *reinterpret_cast<uint4 *>(corner + size_t(at / SIDE) * pitch + at % SIDE) = held[i];
+}
+
 // The call's input and output hold one square after another, and `result` holds rows.
 __global__ void __launch_bounds__(THREADS, 2)
     overlapped(const Problem problem, const __grid_constant__ hocketCall call, bf16 *input,
                const bf16 *output, bf16 *result) {
     const int block = blockIdx.x, across = problem.n / SIDE, rows = problem.m / problem.ranks;
+    const auto for_each_square = [&](unsigned tile, auto work) {
+        const size_t start = hocketSliceStart(call, 0, block, tile);
+        for (size_t at = start; at < start + SLICE && at < call.count; at += SQUARE)
+            work(at, int(at / SQUARE) / across * SIDE, int(at / SQUARE) % across * SIDE);
+    };
     for (unsigned tile = 0; tile <= call.tiles; tile++) {
         // The previous tile is on its way to the other ranks while this one is computed.
-        const size_t start = hocketSliceStart(call, 0, block, tile), square = start / SQUARE;
-        for (int part = 0; part < problem.ranks && start < call.count; part++) {
-            const int row = part * rows + square / across * SIDE, column = square % across * SIDE;
-            multiply(problem, row, column, input + part * call.count + start, SIDE);
-        }
+        for_each_square(tile, [&](size_t at, int row, int column) {
+            for (int part = 0; part < problem.ranks; part++)
+                multiply(problem, part * rows + row, column, input + part * call.count + at, SIDE);
+        });
         if (tile > 0 && !scatter_finish(call, block, tile - 1)) return;
         if (tile < call.tiles && !scatter_start(call, block, tile)) return;
-
-        const size_t done = tile > 0 ? hocketSliceStart(call, 0, block, tile - 1) : call.count;
-        bf16 *corner = result + done / SQUARE / across * SIDE * problem.n + done / SQUARE % across * SIDE;
-        for (int at = 8 * threadIdx.x; at < SQUARE && done < call.count; at += 8 * THREADS)
-            *reinterpret_cast<uint4 *>(corner + size_t(at / SIDE) * problem.n + at % SIDE) =
-                *reinterpret_cast<const uint4 *>(output + done + at);
+        if (tile == 0) continue;
+        for_each_square(tile - 1, [&](size_t at, int row, int column) {
+            place(output + at, result + size_t(row) * problem.n + column, problem.n);
+        });
     }
 }
 
@@ -165,17 +177,23 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
     fill<<<64, THREADS>>>(buffers[1], sizes[1], 2 * rank + 1, 1);
     const Problem problem = {buffers[0], buffers[1], ranks, m, n, k};
 
-    // Prints the median of seven runs of ten repetitions, and checks every 997th element.
-    const auto measure = [&](const char *name, auto launch) {
-        CHECK(cudaMemset(result, 0xff, count * sizeof(bf16)));
+    // Prints the median of seven runs of ten repetitions.
+    const auto time = [&](const char *name, auto launch) {
         cudaEvent_t start, end;
         CHECK(cudaEventCreate(&start) || cudaEventCreate(&end));
         std::vector<float> times(8);
-        for (float &time : times) {
+        for (float &took : times) {
             CHECK(cudaEventRecord(start));
             for (int repetition = 0; repetition < 10; repetition++) launch();
-            CHECK(cudaEventRecord(end) || cudaEventSynchronize(end) || cudaEventElapsedTime(&time, start, end));
+            CHECK(cudaEventRecord(end) || cudaEventSynchronize(end) || cudaEventElapsedTime(&took, start, end));
         }
+        std::sort(times.begin() + 1, times.end());
+        if (rank == 0) printf("%-22s %8.1f us\n", name, 100 * times[4]);
+    };
+    // Does the same, and checks every 997th element of the result.
+    const auto measure = [&](const char *name, auto launch) {
+        CHECK(cudaMemset(result, 0xff, count * sizeof(bf16)));
+        time(name, launch);
         std::vector<bf16> found(count);
         CHECK(cudaMemcpy(found.data(), result, count * sizeof(bf16), cudaMemcpyDeviceToHost));
         for (size_t at = 0; at < count; at += 997) {
@@ -185,8 +203,6 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
                     wanted += a * element(term / k * 2 + 1, size_t(term % k) * n + at % n, 1);
             CHECK(float(found[at]) != wanted);
         }
-        std::sort(times.begin() + 1, times.end());
-        if (rank == 0) printf("%-22s %8.1f us\n", name, 100 * times[4]);
     };
     const auto in_turn = [&](const char *name, void *library, ncclComm_t comm) {
         const auto reduce_scatter = FIND(library, ncclReduceScatter);
@@ -198,10 +214,13 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
 
     const ncclComm_t comm = join(RTLD_DEFAULT, shared, rank, ranks, blocks);
     hocketCall call;
-    CHECK(scatter_bind(partial, sums, count, blocks, SQUARE, comm, &call));
+    CHECK(scatter_bind(partial, sums, count, blocks, SLICE, comm, &call));
     CHECK(call.pieces != 1);
     measure("overlapped", [&] { overlapped<<<blocks, THREADS>>>(problem, call, partial, sums, result); });
     in_turn("product, then Hocket", RTLD_DEFAULT, comm);
+    // The ranks start together, in case they share a GPU.
+    CHECK(ncclAllReduce(sums, sums, 1, ncclBfloat16, ncclSum, comm, nullptr));
+    time("product alone", [&] { product<<<blocks, THREADS>>>(problem, partial); });
     if (const char *path = getenv("HOCKET_NCCL")) {
         void *nccl = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
         CHECK(nccl == nullptr);
