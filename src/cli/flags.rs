@@ -230,6 +230,9 @@ pub struct Setting {
     /// The number of proxy threads for each rank. Each thread has its own connections
     #[arg(long)]
     contexts: Option<u32>,
+    /// Let kernels post to mlx5 NICs without a proxy, if a trial passes. No real NIC has run this
+    #[arg(long)]
+    gdaki: bool,
     /// The index of the RoCE GID [default: the best for the port]
     #[arg(long)]
     gid_index: Option<u8>,
@@ -267,6 +270,7 @@ impl Setting {
         config.nvls = !self.no_nvls;
         let network = &mut config.network;
         (network.interface, network.provider) = (self.interface.clone(), self.provider.clone());
+        network.gdaki = self.gdaki;
         network.plugins.clone_from(&self.plugins);
         (network.nics, network.contexts) = (self.nics.clone(), self.contexts);
         (network.traffic_class, network.service_level) = (self.traffic_class, self.service_level);

@@ -93,6 +93,8 @@ fn ptx_assembles_without_spills() {
         ],
         [80, 90]
     ));
+    let posting = |spec| (KernelSpec { posting: hocket_plan::abi::Posting::Mlx5, ..spec }, 90);
+    specs.extend([KernelSpec::general(), KernelSpec::transfers()].map(posting));
 
     // The general kernel calls its arithmetic, and saves some registers around that. A kernel that
     // keeps rows in its registers may set a few values aside.

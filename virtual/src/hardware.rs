@@ -37,6 +37,10 @@ pub enum Fault {
     OldDriver,
     /// The NICs use PCIe's relaxed ordering for all writes, even for signals.
     RelaxedOrdering,
+    /// Once a GPU's queue has had so many entries, its doorbell no longer reaches the NIC.
+    LostDoorbells(u32),
+    /// In each of a GPU's queues, the entry with this position fails.
+    FailedEntry(u32),
 }
 
 impl FromStr for Fault {
@@ -46,6 +50,12 @@ impl FromStr for Fault {
         let pair = text.strip_prefix("dropped-writes:").and_then(|pair| pair.split_once('-'));
         let pair = pair.and_then(|(from, to)| from.parse().ok().zip(to.parse().ok()));
         let nic = text.strip_prefix("dead-nic:").and_then(|number| number.parse().ok());
+        if let Some(Ok(position)) = text.strip_prefix("failed-entry:").map(str::parse) {
+            return Ok(Self::FailedEntry(position));
+        }
+        if let Some(Ok(entries)) = text.strip_prefix("lost-doorbells:").map(str::parse) {
+            return Ok(Self::LostDoorbells(entries));
+        }
         match (text, pair, nic) {
             (_, Some((from, to)), _) => Ok(Self::DroppedWrites(GpuId(from), GpuId(to))),
             (.., Some(number)) => Ok(Self::DeadNic(number)),
@@ -66,7 +76,8 @@ impl Fault {
     /// The names of all faults, for messages.
     pub const NAMES: &str = "no-peer-access, hidden-gpus, dropped-writes:FROM-TO, split-lines, \
                              failed-multicast-bind, dropped-multicast, dead-nic:NUMBER, \
-                             separate-rails, relaxed-ordering and old-driver";
+                             separate-rails, relaxed-ordering, lost-doorbells:AFTER, \
+                             failed-entry:POSITION and old-driver";
 }
 
 /// The GPUs of a virtual machine.
@@ -82,6 +93,11 @@ pub struct Hardware {
 impl Hardware {
     /// The most GPUs that a machine can have.
     pub const MAX_GPUS: u32 = 256;
+
+    /// Whether the doorbells of a queue that has had so many entries are lost.
+    pub(crate) fn loses_doorbells(&self, entries: u32) -> bool {
+        self.faults.iter().any(|it| matches!(*it, Fault::LostDoorbells(after) if after <= entries))
+    }
 
     /// The machine that a topology describes. `capability` overrides the topology's own.
     pub fn new(

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::hardware::{Fault, Hardware};
 use crate::model::{
-    Access, Checker, Delay, Event, Home, Level, Operation, OperationId, Origin, Place,
+    Access, Checker, Contents, Delay, Event, Home, Level, Operation, OperationId, Origin, Place,
     SequentialFences, SourceMap, Time, TimelineId, View,
 };
 
@@ -32,6 +32,8 @@ pub struct World {
     /// How often a warp may repeat a wait in one turn while the machine is idle.
     pub idle_polls: u32,
     pub instructions: u64,
+    /// The number of writes to registered host memory, which is where doorbells are.
+    pub registered_writes: u64,
     now: Time,
     round: u64,
     last_progress: u64,
@@ -97,6 +99,7 @@ impl World {
             source_maps: FxHashMap::default(),
             idle_polls: 1,
             instructions: 0,
+            registered_writes: 0,
             now: 0,
             round: 0,
             last_progress: 0,
@@ -148,6 +151,7 @@ impl World {
         if home != Home::Shared {
             self.note_progress();
         }
+        self.registered_writes += u64::from(matches!(place.contents, Contents::Process(..)));
         let drops =
             matches!(home, Home::Gpu(to) if self.hardware.has(Fault::DroppedWrites(from, to)));
         if !drops || matches!(access.event.operation.origin, Origin::Nic) {

@@ -41,6 +41,7 @@ pub fn apply_variables(config: &mut Config, named: Option<String>) {
     let network = &mut config.network;
     (network.interface, network.is_ipv6) = interface();
     network.plugins = net_plugins();
+    network.gdaki = flag("HOCKET_GDAKI").unwrap_or(false);
     let nic_level = level("NCCL_NET_GDR_LEVEL");
     (network.is_staged, network.direct_distance) =
         (nic_level.is_none(), nic_level.unwrap_or_default());

@@ -78,6 +78,11 @@ fn unaligned(access: InstructionValue) {
     access.set_alignment(1).expect("a load or a store");
 }
 
+fn update<'a>(ir: &Ir<'a>, how: AtomicRMWBinOp, address: Val<'a>, value: Val<'a>) -> Val<'a> {
+    let (pointer, value) = (ir.pointer(address), value.raw.into_int_value());
+    ir.val(built(ir.builder.build_atomicrmw(how, pointer, value, AtomicOrdering::AcquireRelease)))
+}
+
 impl<'a> Atomics<'a> for HostAtomics<'_, 'a> {
     fn load_word(&self, address: Val<'a>, _: Order) -> Val<'a> {
         let word = self.at(address, address.ty()).get();
@@ -93,13 +98,11 @@ impl<'a> Atomics<'a> for HostAtomics<'_, 'a> {
     }
 
     fn swap_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a> {
-        let (pointer, value) = (self.0.pointer(address), value.raw.into_int_value());
-        self.0.val(built(self.0.builder.build_atomicrmw(
-            AtomicRMWBinOp::Xchg,
-            pointer,
-            value,
-            AtomicOrdering::AcquireRelease,
-        )))
+        update(self.0, AtomicRMWBinOp::Xchg, address, value)
+    }
+
+    fn add_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a> {
+        update(self.0, AtomicRMWBinOp::Add, address, value)
     }
 
     fn fence(&self) {}

@@ -31,6 +31,8 @@ pub trait Atomics<'a> {
     #[track_caller]
     fn store_word(&self, address: Val<'a>, value: Val<'a>);
     fn swap_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a>;
+    /// Adds to a word, and returns its old value.
+    fn add_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a>;
     /// Makes the block's earlier writes visible to any reader of the next word that this thread
     /// stores.
     #[track_caller]

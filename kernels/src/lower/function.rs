@@ -16,7 +16,7 @@ use super::call_state::CallState;
 use super::network::Network;
 use super::parameters::{field, work};
 use super::prologue::Prologue;
-use super::ring::ProxyRing;
+use super::ring::RequestRing;
 use super::schedule::{Half, Kernel};
 use super::segments::Segments;
 use super::split::Split;
@@ -34,7 +34,7 @@ pub fn emit<'a>(block: ThreadBlock<'_, 'a>, variant: Variant, arguments: Functio
 
     let network = Network::new(block, variant);
     let waiter = Waiter::for_schedule(block, network, &table, &call);
-    let ring = ProxyRing::new(block, ir.var(ir.u32(0)));
+    let ring = RequestRing::new(block, variant, ir.var(ir.u32(0)));
     let timer = StageTimer::new(block, variant, table.slice(), ir.var(ir.u32(0)));
     let (split, tile) = (Split::new(block, variant), ir.var(tile));
     let prologue = Prologue::new(block, variant, &table, &call, &waiter, &ring, ir.var(ir.u32(0)));

@@ -22,7 +22,7 @@ use super::call_state::CallState;
 use super::failure::WaitReport;
 use super::network::Network;
 use super::parameters::work;
-use super::ring::ProxyRing;
+use super::ring::{Holds, RequestRing};
 use super::split::Split;
 use super::sync_words::histories_differ;
 use super::table::{LaneTable, Peer};
@@ -40,7 +40,7 @@ pub struct Prologue<'k, 'a> {
     table: &'k LaneTable<'k, 'a>,
     call: &'k CallState<'k, 'a>,
     waiter: &'k Waiter<'k, 'a>,
-    ring: &'k ProxyRing<'k, 'a>,
+    ring: &'k RequestRing<'k, 'a>,
     /// A persistent counter, which the prologue leaves at zero.
     peers_done: Var<'a>,
     /// Whether the lane may have to wait for a peer's post before its first stage.
@@ -59,7 +59,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
         table: &'k LaneTable<'k, 'a>,
         call: &'k CallState<'k, 'a>,
         waiter: &'k Waiter<'k, 'a>,
-        ring: &'k ProxyRing<'k, 'a>,
+        ring: &'k RequestRing<'k, 'a>,
         peers_done: Var<'a>,
     ) -> Self {
         Self {
@@ -169,10 +169,11 @@ impl<'k, 'a> Prologue<'k, 'a> {
             let is_wanted = self.is_remote(peer) & !self.block.backend.has_failed();
             self.ring.post_word(slot, request, is_wanted, self.outgoing_word(peer, row), word());
         };
+        let holds = if request == Request::Signal { Holds::Signals } else { Holds::NoSignals };
         let batch = u64::from(Ring::PEERS_IN_BATCH);
         let all_at_once = || {
             self.table.for_each_peer(|entry, peer| post(entry - peers.first, peer));
-            self.ring.advance(peers.count);
+            self.ring.submit(peers.count, holds, self.waiter);
         };
         let in_batches = || {
             let done = self.peers_done;
@@ -183,7 +184,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
                 });
                 let count = (peers.count - done.get()).min(batch);
                 self.table.for_some_peers(done.get(), count, post);
-                self.ring.advance(count);
+                self.ring.submit(count, holds, self.waiter);
                 done.set(done.get() + count);
                 done.get().below(peers.count)
             });

@@ -32,7 +32,7 @@ use super::page::{Batch, Page, Resolved};
 use super::parameters::{self, work};
 use super::prologue::Prologue;
 use super::resolve::Resolver;
-use super::ring::ProxyRing;
+use super::ring::{Holds, RequestRing};
 use super::routing;
 use super::segments::Segments;
 use super::split::Split;
@@ -60,7 +60,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
 
     let network = Network::new(block, variant);
     let waiter = Waiter::for_schedule(block, network, &table, &call);
-    let ring = ProxyRing::new(block, posted);
+    let ring = RequestRing::new(block, variant, posted);
     let timer = StageTimer::new(block, variant, table.slice(), timed_stages);
     let split = Split::new(block, variant);
     Prologue::new(block, variant, &table, &call, &waiter, &ring, entry).emit(&timer, split, tile);
@@ -99,7 +99,7 @@ pub struct Kernel<'k, 'a> {
     resolver: Resolver<'k, 'a>,
     mover: Mover<'k, 'a>,
     waiter: &'k Waiter<'k, 'a>,
-    ring: ProxyRing<'k, 'a>,
+    ring: RequestRing<'k, 'a>,
     timer: StageTimer<'k, 'a>,
     body: EntryRange<'a>,
     half: Option<Half<'a>>,
@@ -124,7 +124,7 @@ impl<'k, 'a> Kernel<'k, 'a> {
         block: ThreadBlock<'k, 'a>,
         variant: Variant<'k>,
         (table, call, waiter): (&'k LaneTable<'k, 'a>, &'k CallState<'k, 'a>, &'k Waiter<'k, 'a>),
-        (ring, timer, factor): (ProxyRing<'k, 'a>, StageTimer<'k, 'a>, Val<'a>),
+        (ring, timer, factor): (RequestRing<'k, 'a>, StageTimer<'k, 'a>, Val<'a>),
         [tile, page, entry]: [Var<'a>; 3],
     ) -> Self {
         Self {
@@ -265,7 +265,9 @@ impl<'k, 'a> Kernel<'k, 'a> {
         ir.when(tag.has(flags::BARRIER), || block.backend.barrier());
         self.timer.record_ready(page_start + at.entry);
 
-        ir.when(network.has_flag(tag, flags::POSTS_MOVES), || self.ring.post_moves(batch));
+        ir.when(network.has_flag(tag, flags::POSTS_MOVES), || {
+            self.ring.post_moves(batch, self.waiter)
+        });
         self.mover.run_any_of(shapes, tag >> u64::from(flags::SHAPE_SHIFT), batch);
 
         // The last tiles give no credits. If the stage has no other signals, it skips the barrier.
@@ -304,7 +306,7 @@ impl<'k, 'a> Kernel<'k, 'a> {
                 let Resolved { address, value } = page.get(first + index);
                 self.ring.post_word(index, Request::Signal, value.is_not(0), address, value);
             });
-            self.ring.advance(count);
+            self.ring.submit(count, Holds::Signals, self.waiter);
         });
         // A peer that waits for this signal may first see a later one in the same counter, which
         // may have no fence of its own. The ISA then orders this stage's writes only if the thread

@@ -8,7 +8,7 @@ use super::block::ThreadBlock;
 use super::failure::{WaitReport, has_left, stop_if_earlier_call_failed};
 use super::network::Network;
 use super::parameters::{field, work};
-use super::ring::ProxyRing;
+use super::ring::{Holds, RequestRing};
 use super::variant::Variant;
 use super::wait::{Scope, Waiter};
 use crate::backend::Order;
@@ -46,7 +46,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
         || ir.when(is_first, || wait(block, &waiter, total)),
         || {
             let is_remote = signal!(block, is_remote).is_not(0);
-            ir.if_else(is_remote, || post(block, &waiter, total), send_directly)
+            ir.if_else(is_remote, || post(block, variant, &waiter, total), send_directly)
         },
     );
 }
@@ -63,8 +63,9 @@ fn wait<'a>(block: ThreadBlock<'_, 'a>, waiter: &Waiter<'_, 'a>, total: Val<'a>)
     });
 }
 
-fn post<'a>(block: ThreadBlock<'_, 'a>, waiter: &Waiter<'_, 'a>, total: Val<'a>) {
-    let (ir, ring) = (block.ir, ProxyRing::new(block, block.backend.persistent_counter(0)));
+fn post<'a>(block: ThreadBlock<'_, 'a>, variant: Variant, waiter: &Waiter<'_, 'a>, total: Val<'a>) {
+    let (ir, ring) =
+        (block.ir, RequestRing::new(block, variant, block.backend.persistent_counter(0)));
     ring.open();
     let put = [0, 8, 16].map(|offset| field(block, offset_of!(SignalLaunch, put) + offset, 8));
     ir.when(block.backend.thread().is(0), || {
@@ -72,6 +73,6 @@ fn post<'a>(block: ThreadBlock<'_, 'a>, waiter: &Waiter<'_, 'a>, total: Val<'a>)
         let is_wanted = signal!(block, count).is_not(0);
         ring.post_word(ir.u32(1), Request::Signal, is_wanted, signal!(block, word), total);
     });
-    ring.advance(ir.u32(2));
+    ring.submit(ir.u32(2), Holds::Signals, waiter);
     ring.flush(waiter);
 }

@@ -16,6 +16,7 @@ mod listing;
 mod posts;
 mod probe;
 mod program;
+mod queue;
 mod ring;
 mod routing;
 mod segments;
@@ -37,6 +38,7 @@ pub use function::{BoundCall, NotCallable, function_shape};
 pub use posts::{Post, posts};
 pub use probe::{ProbeLaunch, ProbeSlot};
 pub use program::RankProgram;
+pub use queue::{ListedRegion, NicQueue, Posting, Queue, RingHeader};
 pub use ring::{Descriptor, Request, Ring};
 pub use routing::{
     BAD_CHOICE, CHOICE_GROUP, RoutedEntry, RoutingLayout, RoutingPhase, RoutingWork, Stages,

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use super::{
     CollectiveLaunch, CountsLaunch, Fan, Format, FusedLaunch, KernelShape, ListLaunch, MoveShape,
-    ProbeLaunch, RoutingLaunch, SignalLaunch, TransferLaunch, Work,
+    Posting, ProbeLaunch, RoutingLaunch, SignalLaunch, TransferLaunch, Work,
 };
 use crate::{DataType, Operator, Sides};
 
@@ -54,6 +54,8 @@ pub struct KernelSpec {
     /// Whether the kernel runs [uneven](crate::Lengths) calls. The general kernel runs other calls
     /// too.
     pub is_uneven: bool,
+    /// Who hands the kernel's requests to the NIC.
+    pub posting: Posting,
 }
 
 impl KernelSpec {
@@ -70,11 +72,13 @@ impl KernelSpec {
             is_timed: false,
             has_segments: false,
             is_uneven: false,
+            posting: Posting::Proxy,
         }
     }
 
-    /// Describes the [general](KernelKind::General) kernel. There is only one such kernel, so a
-    /// process that has loaded it for one communicator need not load anything for the next.
+    /// Describes the [general](KernelKind::General) kernel. There is only one such kernel for
+    /// each [`Posting`], so a process that has loaded it for one communicator need not load
+    /// anything for the next.
     pub fn general() -> Self {
         let any = |format, from, to| MoveShape {
             format,

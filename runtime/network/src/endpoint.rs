@@ -7,6 +7,7 @@ use hocket_plan::Rank;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::gpu_queue::GpuQueue;
 
 /// What an endpoint guarantees, and what it needs from its caller.
 #[derive(Clone, Debug)]
@@ -135,6 +136,17 @@ pub trait Endpoint: Send {
     /// operations to `completed`, in any order. Returns whether anything happened. After an error,
     /// the endpoint can only be dropped.
     fn progress(&mut self, completed: &mut Vec<Ticket>) -> Result<bool>;
+
+    /// The GPU's own queue to a connected peer. There is one only if the settings have asked for
+    /// that, and the NIC allows it.
+    fn gpu_queue(&self, _peer: Rank) -> Option<GpuQueue> {
+        None
+    }
+
+    /// The [token](hocket_plan::abi::ListedRegion) with which the GPU's queues access a region.
+    fn local_token(&self, _region: RegionId) -> u64 {
+        0
+    }
 
     /// Whether everything that a peer posted has arrived here. Ask this only about a peer that has
     /// dropped its endpoint.

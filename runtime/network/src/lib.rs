@@ -20,6 +20,7 @@ extern crate hocket_testing;
 mod endpoint;
 mod error;
 mod fabric;
+mod gpu_queue;
 mod network;
 mod pages;
 mod plugin;
@@ -38,6 +39,7 @@ pub use endpoint::{
 };
 pub use error::{Error, Result};
 pub use fabric::LIBFABRIC;
+pub use gpu_queue::GpuQueue;
 pub use network::Network;
 pub use plugin::{PLUGIN, expects_plugin};
 pub use rail_local::RailLocal;

@@ -2,15 +2,20 @@
 //! allows that.
 
 use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use hocket_plan::abi::NicQueue;
 use hocket_plan::{NameFilter, Rank};
 use hocket_virtual_protocol::{
     Call, Caller, Connection, Handle, NicRequest, Post, Refusal, Request, Transfer, sysfs,
 };
 use rustc_hash::FxHashMap;
 
+use crate::pages::Words;
 use crate::{
-    Action, Endpoint, Error, Key, Network, Operation, Properties, Region, RegionId, Result, Ticket,
+    Action, Endpoint, Error, GpuQueue, Key, Network, Operation, Properties, Region, RegionId,
+    Result, Ticket,
 };
 
 /// The network of a virtual machine, which exists only for programs that run on one.
@@ -28,10 +33,18 @@ pub const VIRTUAL: Network = Network {
             names.filter(|name| NameFilter(&settings.devices).allows(name, None)).collect();
         if names.is_empty() { Err(absent("the virtual host has no NIC")) } else { Ok(names) }
     },
-    open: |name, _| Ok(Box::new(VirtualNic::open(name)?)),
+    open: |name, settings| Ok(Box::new(VirtualNic::open(name, settings.has_gpu_queues)?)),
 };
 
+/// A GPU's queue is short, and its count starts near the end of the 16 bits that an entry has for
+/// it. Both therefore wrap in every run.
+const SLOTS: u64 = 8;
+const FIRST_ENTRY: u64 = (1 << 16) - 2 * SLOTS;
+
 struct VirtualNic {
+    name: String,
+    /// The GPU's queues, if the settings ask for them.
+    gpu_queues: Option<FxHashMap<Rank, GpuQueue>>,
     connection: Connection,
     endpoint: Handle,
     keys: FxHashMap<RegionId, Handle>,
@@ -47,12 +60,48 @@ fn failed(refusal: Refusal) -> Error {
 }
 
 impl VirtualNic {
-    fn open(name: &str) -> Result<Self> {
+    fn open(name: &str, has_gpu_queues: bool) -> Result<Self> {
         let (keys, peers, posts) = Default::default();
         let connection = Connection::open().map_err(failed)?;
-        let mut nic = Self { connection, endpoint: 0, keys, peers, posts, outstanding: 0 };
+        let gpu_queues = has_gpu_queues.then(FxHashMap::default);
+        let mut nic = Self {
+            name: name.into(),
+            gpu_queues,
+            connection,
+            endpoint: 0,
+            keys,
+            peers,
+            posts,
+            outstanding: 0,
+        };
         nic.endpoint = nic.call(NicRequest::Open { name: name.into() })?[0];
         Ok(nic)
+    }
+
+    /// Prepares a queue's memory as libmlx5 does, with a page for each part.
+    fn add_gpu_queue(&self, peer: Handle) -> Result<GpuQueue> {
+        let page = rustix::param::page_size();
+        let words = Arc::new(Words::new(4 * page / 8)?);
+        let [entries, completions, records, doorbell] =
+            [0, 1, 2, 3].map(|index| words.as_ptr() as u64 + index * page as u64);
+        words[page / 8..2 * page / 8].iter().for_each(|word| word.store(0xf0 << 56, Relaxed));
+        words[2 * page / 8].store(FIRST_ENTRY.to_be(), Relaxed);
+        words[2 * page / 8 + 8].store((FIRST_ENTRY << 32).to_be(), Relaxed);
+        let layout = NicQueue {
+            number: 0,
+            entries,
+            entry_slots: SLOTS,
+            completions,
+            completion_slots: SLOTS,
+            posted_record: records,
+            completed_record: records + 64,
+            doorbell,
+        };
+        let (endpoint, fields) = (self.endpoint, bytemuck::cast(layout));
+        let number =
+            self.call(NicRequest::AddQueue { endpoint, peer, fields, first: FIRST_ENTRY })?;
+        // SAFETY: all the addresses lie in `words`.
+        Ok(unsafe { GpuQueue::mlx5(&self.name, NicQueue { number: number[0], ..layout }, words) })
     }
 
     fn call(&self, request: NicRequest) -> Result<Vec<u64>> {
@@ -70,7 +119,15 @@ impl Endpoint for VirtualNic {
     unsafe fn register(&mut self, Region { id, address, bytes, .. }: Region) -> Result<Key> {
         let token = self.call(NicRequest::Register { endpoint: self.endpoint, address, bytes })?[0];
         self.keys.insert(id, token);
-        Ok(Key { base: 0, token })
+        Ok(Key { base: 0, token: self.local_token(id) })
+    }
+
+    fn local_token(&self, region: RegionId) -> u64 {
+        self.keys.get(&region).map_or(0, |key| key << 32 | key)
+    }
+
+    fn gpu_queue(&self, peer: Rank) -> Option<GpuQueue> {
+        self.gpu_queues.as_ref()?.get(&peer).cloned()
     }
 
     fn deregister(&mut self, region: RegionId) {
@@ -86,7 +143,10 @@ impl Endpoint for VirtualNic {
         let endpoint = connect_info
             .try_into()
             .map_err(|_| Error::Peer(peer, "it has another kind of NIC".into()))?;
-        self.peers.insert(peer, u64::from_le_bytes(endpoint));
+        let endpoint = u64::from_le_bytes(endpoint);
+        let queue = self.gpu_queues.is_some().then(|| self.add_gpu_queue(endpoint)).transpose()?;
+        self.gpu_queues.as_mut().zip(queue).and_then(|(all, queue)| all.insert(peer, queue));
+        self.peers.insert(peer, endpoint);
         Ok(())
     }
 
@@ -103,7 +163,7 @@ impl Endpoint for VirtualNic {
             Action::Store(word) => Transfer::Store(word),
         };
         let peer = self.peers.get(&peer).copied().unwrap_or(0);
-        self.posts.push(Post { ticket: ticket.0, peer, key: key.token, offset, transfer });
+        self.posts.push(Post { ticket: ticket.0, peer, key: key.token >> 32, offset, transfer });
         self.outstanding += 1;
         Ok(true)
     }

@@ -103,8 +103,12 @@ impl Embedded {
         let Some(stream) = self.stream() else { return usage("a device function needs a GPU") };
         let mut launch = CollectiveLaunch::default();
         let plan = self.prepare(&call.bound(), buffers, &Arguments::default(), &mut launch)?;
-        let bound = self.plans[plan].bind(&self.resources, &launch.work, (blocks, slice as u64))?;
-        self.resources.gin().inspect(|gin| gin.watch_rings(&bound.work));
+        let mut bound =
+            self.plans[plan].bind(&self.resources, &launch.work, (blocks, slice as u64))?;
+        if let Some(gin) = self.resources.gin() {
+            bound.work = gin.add_to_function(bound.work);
+            gin.watch_rings(&bound.work);
+        }
         // The table has been uploaded on this stream, and the program's kernel may run on any.
         stream.synchronize().map(|()| bound)
     }

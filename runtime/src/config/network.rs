@@ -84,6 +84,9 @@ pub struct NetworkConfig {
     /// The greatest distance at which a NIC may access a GPU's memory. If any rank's NIC is farther
     /// away, all ranks stage their data. By default, there is no limit.
     pub direct_distance: Distance,
+    /// Whether kernels post to mlx5 NICs by themselves (GDAKI), if every rank asks for that and a
+    /// trial passes. No real NIC has run this.
+    pub gdaki: bool,
     /// The NICs for verbs and libfabric, in the syntax of `NCCL_IB_HCA`. By default, all NICs that
     /// are up may be used.
     pub nics: Option<String>,
@@ -120,6 +123,7 @@ impl NetworkConfig {
             provider: self.provider.clone(),
             plugins: self.plugins.clone(),
             plugin_network: self.plugin_network.clone(),
+            has_gpu_queues: false,
         }
     }
 }

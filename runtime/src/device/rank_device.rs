@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::cpu::Cpu;
 use super::cuda::{CallStreams, Copier, Gpu, Stream, Streams};
 use super::interface::Device;
+use super::memory::Memory;
 use super::status::SharedStatus;
 use crate::error::{Result, usage};
 
@@ -67,6 +68,12 @@ impl RankDevice {
     /// Makes a copier, which only a GPU has.
     pub fn copier(&self) -> Result<Copier> {
         self.gpu().map_or_else(|| usage("the ranks are not on GPUs"), Gpu::copier)
+    }
+
+    /// Maps pages of the host for the GPU. `is_register` says that they are a device's registers.
+    pub fn map_from_host(&self, memory: Memory, is_register: bool) -> Result<Memory> {
+        let map = |gpu: &Gpu| gpu.map_from_host(memory, is_register);
+        self.gpu().map_or_else(|| usage("the ranks are not on GPUs"), map)
     }
 
     /// The rank's own stream. The CPU has none.

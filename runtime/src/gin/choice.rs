@@ -7,18 +7,20 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use hocket_network::{Endpoint, Network, RailLocal, expects_plugin};
+use hocket_network::{Endpoint, Network, RailLocal, Settings, expects_plugin};
 use hocket_plan::Rank;
 use hocket_plan::abi::Descriptor;
 use hocket_topology::{Distance, Gpu, Hardware, NetworkKind};
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
+use super::gpu_trial::GpuTrial;
 use super::trial::{Failure, Trial};
 use super::{Gin, SINK_BYTES};
-use crate::config::{Config, NetworkConfig, Transport};
+use crate::config::{NetworkConfig, Transport};
 use crate::device::RankDevice;
 use crate::error::{Result, usage};
 use crate::machine::{Neighbours, Sysfs};
+use crate::resources::Inputs;
 use crate::team::{Team, agree, first_that_works};
 
 const MAX_CONTEXTS: u32 = 16;
@@ -60,13 +62,15 @@ struct NetworkOption {
     avoids_nics: bool,
     /// Whether a rank sends through its host's NIC on the receiver's rail, instead of its own NIC.
     is_rail_local: bool,
+    /// Whether kernels post to the NICs by themselves.
+    is_gdaki: bool,
 }
 
 struct Chooser<'a> {
     team: &'a Team,
     device: &'a RankDevice,
     config: &'a NetworkConfig,
-    settings: hocket_network::Settings,
+    settings: Settings,
     hardware: &'a Hardware,
     host: Host<'a>,
 }
@@ -76,11 +80,12 @@ struct Chooser<'a> {
 pub fn choose(
     team: &Team,
     device: &RankDevice,
-    config: &Config,
+    inputs: &Inputs,
     hardware: &Hardware,
     host: Host,
     (bytes, blocks): (u64, u32),
 ) -> Result<Gin> {
+    let config = &inputs.config;
     if config.network.contexts.is_some_and(|count| !(1..=MAX_CONTEXTS).contains(&count)) {
         return usage(format!("a rank has 1 to {MAX_CONTEXTS} contexts"));
     }
@@ -96,6 +101,7 @@ pub fn choose(
     let name = |option: &NetworkOption| {
         let mut name = option.transport.to_string();
         name.extend((option.is_direct && hardware.gpus > 0).then_some(" into GPU memory"));
+        name.extend(option.is_gdaki.then_some(" with GDAKI"));
         name.extend(option.avoids_nics.then_some(" without the NICs that failed"));
         name.extend(option.is_rail_local.then_some(" on each receiver's rail"));
         name
@@ -103,9 +109,23 @@ pub fn choose(
     let attempt = |option: &NetworkOption| {
         let nics = option.nics.as_ref().map_err(Clone::clone)?;
         let trial = Trial::new(team, &hardware.domains, &nics.rails);
-        let Some(failure) = trial.run(&chooser.open(option, nics, trial.bytes(), 0)?, device)?
-        else {
-            return chooser.open(option, nics, bytes, blocks);
+        let mut tried = chooser.open(option, nics, trial.bytes(), option.is_gdaki.into())?;
+        let mut failure = trial.run(&tried, device)?;
+        if option.is_gdaki && failure.is_none() {
+            let own = GpuTrial::new(team, device, inputs, &mut tried, &trial.receivers());
+            agree(group, "map its NICs' queues", own.as_ref().map(drop).map_err(Clone::clone))?;
+            failure = trial.run_with(&own?, &tried, device)?;
+        }
+        drop(tried);
+        let Some(failure) = failure else {
+            let mut gin = chooser.open(option, nics, bytes, blocks)?;
+            if option.is_gdaki {
+                let peers = (0..hardware.ranks).map(Rank);
+                let peers = peers.filter(|&peer| team.local_rank_of(peer).is_none()).collect_vec();
+                agree(group, "map its NICs' queues", gin.bypass_proxies(device, group, &peers))?;
+                gin.name.push_str(" with GDAKI");
+            }
+            return Ok(gin);
         };
         for remedy in chooser.remedies(option, nics, &failure)?.into_iter().rev() {
             options.borrow_mut().push_front(remedy);
@@ -200,6 +220,7 @@ impl Chooser<'_> {
             is_direct,
             avoids_nics,
             is_rail_local,
+            is_gdaki: false,
         };
         let has_gpus = self.hardware.gpus > 0;
         let into_gpu = nics.clone().and_then(|nics| match self.hardware.capability {
@@ -208,7 +229,12 @@ impl Chooser<'_> {
         });
         let is_direct = has_gpus && network.is_rdma && self.may_be_direct(nics.as_ref().ok())?;
         let first = is_direct.then(|| option(true, into_gpu));
-        Ok(first.into_iter().chain([option(!has_gpus, nics)]).collect())
+        let wishes = self.team.group().allgather("ask for GDAKI", &self.config.gdaki)?;
+        let gdaki = (has_gpus && !wishes.contains(&false)).then(|| {
+            let refusal = || option(false, usage("it needs a NIC that reaches GPU memory"));
+            NetworkOption { is_gdaki: true, ..first.clone().unwrap_or_else(refusal) }
+        });
+        Ok(chain!(gdaki, first, [option(!has_gpus, nics)]).collect())
     }
 
     /// Whether the settings of all ranks let their NICs access their GPUs' memory.
@@ -266,7 +292,7 @@ impl Chooser<'_> {
         failure: &Failure,
     ) -> Result<Vec<NetworkOption>> {
         let mut remedies = Vec::new();
-        if !option.network.is_rdma || option.is_rail_local {
+        if !option.network.is_rdma || option.is_rail_local || option.is_gdaki {
             return Ok(remedies);
         }
         if failure.crosses_rails {
@@ -294,7 +320,8 @@ impl Chooser<'_> {
         nics: &Nics,
         context: usize,
     ) -> Result<Box<dyn Endpoint>> {
-        let open = |rail: usize| (option.network.open)(&nics.on_host[rail], &self.settings);
+        let settings = Settings { has_gpu_queues: option.is_gdaki, ..self.settings.clone() };
+        let open = |rail: usize| (option.network.open)(&nics.on_host[rail], &settings);
         let rail_of = |rails: &Vec<usize>| rails[context];
         let own = rail_of(&nics.rails[self.team.rank().index()]);
         if !option.is_rail_local {

@@ -302,6 +302,6 @@ impl State {
 
     fn disconnect(&mut self, peer: Rank) {
         self.peers.insert(peer, Peer::Gone);
-        self.proxies.each().for_each(|mut proxy| proxy.links[peer.index()] = Link::Closed);
+        self.proxies.each().for_each(|mut proxy| proxy.close(peer));
     }
 }

@@ -5,11 +5,15 @@
 //! network. A *context* is one proxy with its own network endpoint. Every
 //! context has one ring for the host's requests, and one ring for each thread block.
 //!
+//! If the user asks for GDAKI, kernels have other rings, and post to the NIC by themselves.
+//!
 //! A rank that runs on the CPU polls its proxies on its own thread during a call. The proxies'
 //! threads sleep while it does so.
 
 mod choice;
 mod connect;
+mod gpu_rings;
+mod gpu_trial;
 mod host_ring;
 mod lease;
 mod outlet;
@@ -27,9 +31,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hocket_bootstrap::Group;
-use hocket_network::{Endpoint, Network};
+use hocket_network::{Endpoint, GpuQueue, Network};
 use hocket_plan::Rank;
-use hocket_plan::abi::{Ring, Work};
+use hocket_plan::abi::{Posting, Ring, Work};
 use hocket_topology::NetworkKind;
 
 pub use choice::{Host, choose};
@@ -41,12 +45,13 @@ pub use user::{
 };
 
 use crate::device::{Memory, NetworkProgress, RankDevice};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use connect::{Connector, Then};
+use gpu_rings::GpuRings;
 use lease::Lease;
 use outlet::Outlet;
 use proxies::Proxies;
-use proxy::{Proxy, ProxyOptions};
+use proxy::{Link, Proxy, ProxyOptions};
 use threads::{ProxyThread, ThreadKey, Waker};
 
 /// The extra bytes that are allocated after the workspace, for [`ProxyOptions::sink`].
@@ -70,6 +75,7 @@ pub struct Gin {
     /// Whether `memory` is the device's own memory. Otherwise data is staged in host memory.
     is_direct: bool,
     rings: Memory,
+    gpu_rings: Option<GpuRings>,
     /// The host's ring of each context.
     host_rings: Vec<HostRing>,
     proxies: Arc<Proxies>,
@@ -117,6 +123,7 @@ impl Gin {
             memory,
             is_direct,
             rings,
+            gpu_rings: None,
             host_rings,
             nics: Vec::new(),
             connector: Connector::start(proxies.clone(), group, topic)?,
@@ -147,6 +154,37 @@ impl Gin {
         }
         self.threads.reverse();
         Ok(())
+    }
+
+    /// Connects to `peers`, and lets kernels post to them by themselves.
+    fn bypass_proxies(&mut self, device: &RankDevice, group: &Group, peers: &[Rank]) -> Result<()> {
+        self.connect(peers.iter().copied());
+        let is_absent =
+            |peer: &Rank| self.proxies.each().any(|it| it.links[peer.index()] == Link::Absent);
+        for peer in peers {
+            while is_absent(peer) {
+                let failure =
+                    self.proxies.failure().cloned().or(group.failure().map(|it| it.to_string()));
+                failure.map_or(Ok(()), |why| Err(Error::System(why)))?;
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+        let sizes = (self.rings.bytes, self.memory.bytes - SINK_BYTES);
+        self.gpu_rings = Some(GpuRings::new(&self.proxies, device, peers, sizes)?);
+        Ok(())
+    }
+
+    /// Who hands the requests of Hocket's own kernels to the NIC.
+    pub fn posting(&self) -> Posting {
+        self.gpu_rings.as_ref().map_or(Posting::Proxy, |rings| rings.posting)
+    }
+
+    /// Names one of the GPU's own queues in which entries have not completed.
+    pub fn backlog(&self) -> Option<String> {
+        self.proxies
+            .each()
+            .find_map(|it| it.ask_gpu_queues(GpuQueue::backlog))
+            .map(|it| it.to_string())
     }
 
     pub fn nics(&self) -> &[String] {
@@ -225,14 +263,24 @@ impl Gin {
     /// filled in. The launch's rings follow the host's rings and the rings of `other_blocks`
     /// blocks, which are reserved for other launches.
     pub fn add_to(&self, work: Work, other_blocks: u32) -> Work {
+        let rings = self.gpu_rings.as_ref().map_or(&self.rings, |own| &own.rings);
+        self.with_rings(work, rings, other_blocks)
+    }
+
+    /// Does the same for a device function, which always posts to a proxy.
+    pub fn add_to_function(&self, work: Work) -> Work {
+        self.with_rings(work, &self.rings, 0)
+    }
+
+    fn with_rings(&self, work: Work, rings: &Memory, other_blocks: u32) -> Work {
         let contexts = self.contexts().len() as u32;
-        let rings = self.rings.address + u64::from(1 + other_blocks) * self.ring_stride();
+        let rings = rings.address + u64::from(1 + other_blocks) * self.ring_stride();
         Work { network: self.memory.address, rings, contexts, ..work }
     }
 
     /// Makes the proxies poll the rings that `work` uses from now on.
     pub fn watch_rings(&self, work: &Work) {
-        if work.contexts > 0 {
+        if work.rings.wrapping_sub(self.rings.address) < self.rings.bytes {
             let first = (work.rings - self.rings.address) / self.ring_stride();
             self.proxies.watch_rings(first as u32 + work.blocks);
             self.wake();

@@ -10,6 +10,7 @@ use hocket_bootstrap::Group;
 use hocket_network::{Key, Placement, Region, RegionId};
 
 use super::Gin;
+use super::gpu_rings::GpuRings;
 use super::lease::Lease;
 use super::proxy::{Proxy, Shared};
 use super::send_buffers::{SendBuffers, holds};
@@ -37,7 +38,10 @@ impl Gin {
         lease: Option<Weak<()>>,
     ) -> Result<()> {
         let exported = self.is_direct.then(|| device.export_to_nic(memory)).flatten();
-        self.share(group, number, memory, exported, lease)
+        self.share(group, number, memory, exported, lease)?;
+        let list = |rings: &GpuRings| rings.list(&self.proxies, device, RegionId(number));
+        let listed = self.gpu_rings.as_ref().map(list);
+        listed.map_or(Ok(()), |own| agree(group, "list a region for its kernels", own).map(drop))
     }
 
     /// Does the same as [`Self::register`] for host memory, whatever the rank's device is.
@@ -109,6 +113,8 @@ impl Gin {
     }
 
     fn register_send_buffer(&self, device: &RankDevice, wanted: &Range<u64>) -> Option<()> {
+        // Listing a region for kernels allocates pinned memory, which a call must not do.
+        self.gpu_rings.is_none().then_some(())?;
         let (Range { start, end }, owner) = self.send_buffers.first_use(wanted)?;
         let start = start / 8 * 8;
         let memory = Memory::new(start, end.checked_next_multiple_of(8)? - start, Arc::new(()));
@@ -143,6 +149,7 @@ impl Gin {
     }
 
     pub fn deregister(&self, number: u32) {
+        self.gpu_rings.iter().for_each(|rings| rings.unlist(RegionId(number)));
         for mut proxy in self.proxies.each() {
             proxy.endpoint.deregister(RegionId(number));
             proxy.regions.retain(|region| region.id != RegionId(number));

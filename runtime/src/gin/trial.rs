@@ -29,6 +29,23 @@ pub struct Failure {
     pub ranks: Vec<Rank>,
 }
 
+/// A way to post to the network.
+pub trait Sender {
+    /// Posts a put, and then a signal of 1 to the word after the put's last byte.
+    fn send(&self, gin: &Gin, context: usize, put: Put) -> Result<()>;
+}
+
+struct ThroughProxy;
+
+impl Sender for ThroughProxy {
+    fn send(&self, gin: &Gin, context: usize, put: Put) -> Result<()> {
+        let ring = gin.host_ring(context);
+        ring.put(&put);
+        ring.signal(put.peer, (put.to.0, put.to.1 + put.bytes), 1);
+        Ok(())
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Pair {
     from: Rank,
@@ -81,22 +98,41 @@ impl<'a> Trial<'a> {
         self.pairs.iter().map(|pair| self.slot(pair, self.contexts)).fold(0, u64::max)
     }
 
-    /// All ranks call this together, and get the same result.
+    /// The ranks to which this rank sends.
+    pub fn receivers(&self) -> Vec<Rank> {
+        let own = self.pairs.iter().filter(|pair| pair.from == self.team.rank());
+        own.map(|pair| pair.to).collect()
+    }
+
+    /// Tries the proxies. All ranks call this together, and get the same result.
     pub fn run(&self, gin: &Gin, device: &RankDevice) -> Result<Option<Failure>> {
-        let group = self.team.group();
-        // SAFETY: the memory was just allocated, with room for the pattern.
+        self.run_with(&ThroughProxy, gin, device)
+    }
+
+    /// Does the same with another sender.
+    pub fn run_with(
+        &self,
+        sender: &dyn Sender,
+        gin: &Gin,
+        device: &RankDevice,
+    ) -> Result<Option<Failure>> {
+        let (group, mut contents) = (self.team.group(), pattern());
+        contents.resize(self.bytes() as usize, 0);
+        // SAFETY: the memory has that many bytes, and no transfer is in flight.
         agree(group, "prepare to try the network", unsafe {
-            device.write(gin.memory.address, &pattern())
+            device.write(gin.memory.address, &contents)
         })?;
         for (crosses_rails, pairs) in [false, true]
             .map(|it| (it, self.pairs.iter().filter(move |pair| pair.crosses_rails == it)))
         {
-            let own = group.pausing_timeouts(|| self.transfer(gin, device, pairs));
+            let own = group.pausing_timeouts(|| self.transfer(sender, gin, device, pairs));
             let outcomes = group.allgather("try the network", &own)?;
             let ranks = outcomes.iter().positions(Result::is_err).map(Rank::at).collect_vec();
-            if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+            // A sender knows more about the cause than a rank that has only waited.
+            let errors = (0..).zip(outcomes).filter_map(|(rank, it)| Some((rank, it.err()?)));
+            if let Some((rank, error)) = errors.min_by_key(|(_, it)| it.to_string() == late()) {
                 let place = if crosses_rails { " between two rails" } else { "" };
-                let error = error.reworded(|why| format!("on rank {}{place}, {why}", ranks[0]));
+                let error = error.reworded(|why| format!("on rank {rank}{place}, {why}"));
                 return Ok(Some(Failure { error, crosses_rails, ranks }));
             }
         }
@@ -105,6 +141,7 @@ impl<'a> Trial<'a> {
 
     fn transfer<'p>(
         &self,
+        sender: &dyn Sender,
         gin: &Gin,
         device: &RankDevice,
         pairs: impl Iterator<Item = &'p Pair> + Clone,
@@ -113,11 +150,13 @@ impl<'a> Trial<'a> {
         for (pair, context) in
             iproduct!(pairs.clone().filter(|pair| pair.from == me), 0..self.contexts)
         {
-            let (ring, slot) = (gin.host_ring(context), self.slot(pair, context));
+            let to = (Descriptor::WORKSPACE, self.slot(pair, context));
             gin.connect([pair.to].into_iter());
-            let to = (Descriptor::WORKSPACE, slot);
-            ring.put(&Put { peer: pair.to, from: address, to, bytes: PATTERN_BYTES });
-            ring.signal(pair.to, (Descriptor::WORKSPACE, slot + PATTERN_BYTES), 1);
+            sender.send(
+                gin,
+                context,
+                Put { peer: pair.to, from: address, to, bytes: PATTERN_BYTES },
+            )?;
         }
         let incoming = iproduct!(pairs.filter(|pair| pair.to == me), 0..self.contexts);
         let incoming =
@@ -129,12 +168,10 @@ impl<'a> Trial<'a> {
         };
         let is_flushed = |context| gin.host_ring(context).is_flushed();
         while !((0..self.contexts).all(is_flushed) && incoming.iter().all(has_signal)) {
-            let late =
-                (start.elapsed() > DEADLINE).then(|| format!("nothing arrived in {DEADLINE:?}"));
             gin.proxies
                 .failure()
                 .cloned()
-                .or(late)
+                .or((start.elapsed() > DEADLINE).then(late))
                 .map_or(Ok(()), |why| Err(Error::System(why)))?;
             if !gin.drive() {
                 std::thread::sleep((start.elapsed() / 16).max(Duration::from_micros(20)));
@@ -152,6 +189,10 @@ impl<'a> Trial<'a> {
         }
         Ok(())
     }
+}
+
+fn late() -> String {
+    format!("nothing arrived in {DEADLINE:?}")
 }
 
 fn pattern() -> Vec<u8> {

@@ -49,8 +49,10 @@ pub fn diagnose(
         Some(Failure::TimedOut) => {
             let other = if status.entry == 0 { "the network" } else { "another of its lanes" };
             let awaited = awaited.map_or(other.into(), |peer| format!("rank {peer}"));
+            let backlog = resources.gin().and_then(|gin| gin.backlog());
+            let backlog = backlog.map(|it| format!("; {it}")).unwrap_or_default();
             (
-                format!("rank {rank} waited {waited} for {awaited} {place}{laggards}"),
+                format!("rank {rank} waited {waited} for {awaited} {place}{laggards}{backlog}"),
                 is_known || program.is_none(),
             )
         }

@@ -70,7 +70,7 @@ impl Resources {
         // Sends and receives can run beside a collective, so they need a second set of rings.
         let rings = layout.blocks.max(2 * hardware.blocks);
         let host = gin::Host { sysfs: &sysfs, neighbours };
-        let open_network = || gin::choose(&team, &device, config, &hardware, host, (bytes, rings));
+        let open_network = || gin::choose(&team, &device, &inputs, &hardware, host, (bytes, rings));
         let gin = (!hardware.domains.is_whole()).then(open_network).transpose()?;
         if let Some(gin) = &gin {
             hardware.nic_reach = match hardware.gpus {
@@ -221,8 +221,12 @@ impl Resources {
     /// Compiles a kernel, or finds it in a cache or a bundle, and gets it ready to launch.
     pub fn load_kernel(&self, spec: &KernelSpec) -> Result<Kernel> {
         let Inputs { config, programs, .. } = &self.inputs;
-        let load = || self.device.load(programs, spec, config.kernels);
+        let load = || self.device.load(programs, &self.for_network(spec.clone()), config.kernels);
         self.group().pausing_timeouts(load).inspect_err(|error| self.report_damage(error))
+    }
+
+    fn for_network(&self, spec: KernelSpec) -> KernelSpec {
+        KernelSpec { posting: self.gin().map(Gin::posting).unwrap_or_default(), ..spec }
     }
 
     /// Fails the whole group if `error` is about a damaged bundle. Only one rank reads the damaged
@@ -269,7 +273,8 @@ impl Resources {
     /// take seconds to compile if no cache has them, so they are compiled in parallel.
     pub fn load_first_kernels(&self) -> Result<()> {
         let (Inputs { config, programs, .. }, device) = (&self.inputs, &self.device);
-        let general = || device.load(programs, &KernelSpec::general(), config.kernels).map(drop);
+        let spec = self.for_network(KernelSpec::general());
+        let general = || device.load(programs, &spec, config.kernels).map(drop);
         self.group().pausing_timeouts(|| {
             std::thread::scope(|scope| {
                 let thread = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);

@@ -67,7 +67,7 @@ fn run_form(
 }
 
 /// Runs each of some algorithms in `count` of its forms. The algorithms take the forms in turn.
-fn run_forms(
+pub fn run_forms(
     communicator: &mut Communicator,
     is_wanted: impl Fn(usize, &str) -> bool,
     count: usize,
@@ -203,7 +203,7 @@ fn every_algorithm_in_every_form_across_a_network() {
 }
 
 /// Each rank sends a short and a long message to each other rank, several times.
-fn exchange(communicator: &mut Communicator) -> Result<(), Error> {
+pub fn exchange(communicator: &mut Communicator) -> Result<(), Error> {
     let (rank, ranks) = (communicator.rank().0, communicator.ranks());
     for (round, len) in [7, 7, 20_001, 7, 20_001].into_iter().enumerate() {
         let message = |from: u32| (0..len as u32).map(move |at| at * 7 + from + round as u32);

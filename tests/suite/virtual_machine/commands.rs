@@ -12,6 +12,10 @@ use crate::support::HOCKET;
 /// Runs the command from a folder that also has the machine's library. `FILTER` in the arguments
 /// stands for a program that applies the `sed` script `edit`.
 fn hocket_with(arguments: &str, edit: &str) -> (i32, String) {
+    hocket_in(&[], arguments, edit)
+}
+
+pub fn hocket_in(variables: &[(&str, &str)], arguments: &str, edit: &str) -> (i32, String) {
     let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let [program, filter] = ["hocket", "filter"].map(|name| folder.path().join(name));
     fs::hard_link(HOCKET, &program).unwrap();
@@ -19,17 +23,22 @@ fn hocket_with(arguments: &str, edit: &str) -> (i32, String) {
     fs::write(&filter, format!("#!/bin/sh\nexec sed '{edit}'\n")).unwrap();
     fs::set_permissions(&filter, PermissionsExt::from_mode(0o700)).unwrap();
     let word = |word| if word == "FILTER" { filter.to_str().unwrap() } else { word };
-    let output = Command::new(program).args(arguments.split(' ').map(word)).output().unwrap();
+    let mut command = Command::new(program);
+    let output = command
+        .envs(variables.iter().copied())
+        .args(arguments.split(' ').map(word))
+        .output()
+        .unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
     (output.status.code().unwrap(), text)
 }
 
 #[track_caller]
-fn assert_says((status, text): (i32, String), expected: i32, phrases: &[&str]) {
+pub fn assert_says((status, text): (i32, String), expected: i32, phrases: &[&str]) {
     assert!(status == expected && phrases.iter().all(|it| text.contains(it)), "{status}: {text}");
 }
 
-fn run(flags: &str, edit: &str) -> (i32, String) {
+pub fn run(flags: &str, edit: &str) -> (i32, String) {
     hocket_with(&format!("run allreduce_direct --size 4KiB --backend virtual {flags}"), edit)
 }
 

@@ -1,10 +1,10 @@
 //! Routed collectives and uneven calls on virtual machines.
 
-use hocket::{Backend, Protocol, RowFor};
+use hocket::{Backend, Communicator, Error, Protocol, RowFor};
 use hocket_engine::trial::routing::RandomRouting;
 use hocket_virtual_protocol::Connection;
 
-use super::{TWO_NODES, on_machine, rerun_on};
+use super::{TWO_NODES, across_nodes, on_machine, rerun_on};
 use crate::experts::{
     CASE, Case, check_case, check_routing, check_split_calls, one_tile_and_several,
     too_many_rows_fail_and_write_nothing_out_of_bounds,
@@ -12,8 +12,8 @@ use crate::experts::{
 use crate::support::{protocols, routed_algorithms};
 use crate::uneven::{ALGORITHMS, check_device_counts, check_host_counts};
 
-fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
-    on_machine(topology, &[], |communicator| {
+fn library(is_wanted: fn(&str) -> bool) -> impl Fn(&mut Communicator) -> Result<(), Error> {
+    move |communicator| {
         for algorithm in routed_algorithms().filter(|it| is_wanted(it.name())) {
             for &protocol in protocols(communicator) {
                 let case = Case { protocol, capacity: 7, row: 512, ..CASE };
@@ -24,7 +24,7 @@ fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
             }
         }
         Ok(())
-    });
+    }
 }
 
 #[test]
@@ -40,19 +40,19 @@ fn routing_does_not_race() {
 
 #[test]
 fn a_weighted_combine_does_not_race() {
-    library_on("gb200-nvl72:1", |name| name == "combine_weighted");
+    on_machine("gb200-nvl72:1", &[], library(|name| name == "combine_weighted"));
 }
 
 #[test]
 #[ignore = "exhaustive"]
 fn every_routed_collective_runs_in_a_node() {
-    library_on("gb200-nvl72:1", |name| !name.ends_with("hierarchical"));
+    on_machine("gb200-nvl72:1", &[], library(|name| !name.ends_with("hierarchical")));
 }
 
 #[test]
 #[ignore = "exhaustive"]
 fn every_routed_algorithm_runs_across_nodes() {
-    library_on(TWO_NODES, |_| true);
+    across_nodes(library(|_| true));
 }
 
 #[test]

@@ -1,14 +1,14 @@
 //! Programs with types and formulas, on virtual machines.
 
-use hocket::{Arguments, Call, DataType, Protocol};
+use hocket::{Arguments, Call, Communicator, DataType, Error, Protocol};
 
-use super::{TWO_NODES, on_machine};
+use super::{across_nodes, on_machine};
 use crate::formulas::{Case, check_case};
 use crate::random_formulas::random_programs;
 use crate::support::{protocols, typed_algorithms};
 
-fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
-    on_machine(topology, &[], |communicator| {
+fn library(is_wanted: fn(&str) -> bool) -> impl Fn(&mut Communicator) -> Result<(), Error> {
+    move |communicator| {
         let wanted = typed_algorithms().filter(|it| is_wanted(it.name()));
         for (algorithm, &odd) in wanted.zip(protocols(communicator).iter().cycle()) {
             for &protocol in protocols(communicator) {
@@ -20,26 +20,28 @@ fn library_on(topology: &str, is_wanted: fn(&str) -> bool) {
             }
         }
         Ok(())
-    });
+    }
 }
 
 #[test]
 fn the_fused_norm_and_fp8_do_not_race() {
-    library_on("gb200-nvl72:1", |name| {
-        ["allreduce_rmsnorm_two_shot", "allreduce_fp8"].contains(&name)
-    });
+    on_machine(
+        "gb200-nvl72:1",
+        &[],
+        library(|name| ["allreduce_rmsnorm_two_shot", "allreduce_fp8"].contains(&name)),
+    );
 }
 
 #[test]
 #[ignore = "exhaustive"]
 fn every_typed_algorithm_runs_with_a_switch() {
-    library_on("gb200-nvl72:1", |_| true);
+    on_machine("gb200-nvl72:1", &[], library(|_| true));
 }
 
 #[test]
 #[ignore = "exhaustive"]
 fn every_typed_algorithm_runs_across_nodes() {
-    library_on(TWO_NODES, |_| true);
+    across_nodes(library(|_| true));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Fused groups on virtual machines.
 
-use super::{TWO_NODES, on_machine};
+use super::{across_nodes, on_machine};
 use crate::fused_groups::{chain, compare};
 
 /// These seeds give collectives that only copy, so the order of reduction does not matter.
@@ -16,7 +16,7 @@ fn fused_calls_do_not_race_even_if_they_share_memory() {
 #[test]
 #[ignore = "exhaustive"]
 fn fused_calls_cross_the_network() {
-    on_machine(TWO_NODES, &[], |communicator| {
+    across_nodes(|communicator| {
         COPYING.into_iter().try_for_each(|seed| compare(communicator, seed, 12))?;
         chain(communicator, 700)
     });

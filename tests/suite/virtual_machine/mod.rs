@@ -8,6 +8,7 @@ mod driver;
 mod experts;
 mod formulas;
 mod functions;
+mod gdaki;
 mod groups;
 
 use std::path::PathBuf;
@@ -69,10 +70,37 @@ fn on_machine_with(
         return rerun_on(topology, faults, &[]);
     }
     let library = algorithms.into_iter().fold(Library::new(), Library::with);
+    on_each_gpu(&library, topology, false, work);
+}
+
+/// Runs `work` on two nodes, whose kernels post to the NICs by themselves.
+fn with_gdaki(work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync) {
+    if !Connection::has_machine() {
+        return rerun_on(TWO_NODES, &[], &[]);
+    }
+    on_each_gpu(&Library::new(), TWO_NODES, true, work);
+}
+
+/// Runs `work` on two nodes, first with proxies and then with GDAKI.
+fn across_nodes(work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync) {
+    on_machine(TWO_NODES, &[], &work);
+    if Connection::has_machine() {
+        with_gdaki(work);
+    }
+}
+
+fn on_each_gpu(
+    library: &Library,
+    topology: &str,
+    gdaki: bool,
+    work: impl Fn(&mut Communicator) -> Result<(), Error> + Sync,
+) {
     let topology = Arc::new(hocket::load_topology(topology).unwrap());
     let mut config = config(Backend::Cuda, Duration::from_secs(120));
-    config.topology = Some(topology.clone());
+    (config.topology, config.network.gdaki) = (Some(topology.clone()), gdaki);
     let communicators = library.communicators(topology.ranks(), &config).unwrap();
-    assert_eq!(communicators[0].hardware().gpus, topology.ranks());
+    let hardware = communicators[0].hardware();
+    assert_eq!(hardware.gpus, topology.ranks());
+    assert_eq!(hardware.transports.iter().any(|it| it.ends_with("GDAKI")), gdaki);
     hocket::on_each_rank(communicators, work).unwrap();
 }

@@ -95,6 +95,15 @@ export!(
         Ok(())
     }
 
+    fn cuMemHostGetDevicePointer_v2(result: Out<u64>, address: u64, _flags: u32) {
+        let is_pinned = pinned()
+            .range(..=address)
+            .next_back()
+            .is_some_and(|(start, it)| address < start + it.0);
+        Code::InvalidValue.unless(is_pinned, "the memory is not pinned")?;
+        set(result, address)
+    }
+
     fn cuMemHostUnregister(address: u64) {
         call(Request::Memory(MemoryRequest::UnregisterHost { address }))
             .map(|_| _ = pinned().remove(&address))

@@ -412,6 +412,14 @@ pub enum NicRequest {
     Deregister {
         key: Handle,
     },
+    /// Adds an mlx5 queue to the endpoint `peer`, and returns its number. `fields` are those of a
+    /// `NicQueue`, and `first` is the number of the first entry.
+    AddQueue {
+        endpoint: Handle,
+        peer: Handle,
+        fields: [u64; 8],
+        first: u64,
+    },
     /// Posts transfers, and returns the tickets of those that have completed.
     Progress {
         endpoint: Handle,

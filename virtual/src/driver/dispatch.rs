@@ -180,6 +180,15 @@ impl Driver {
                     let place = place.map_err(|why| Code::InvalidValue.because(why))?;
                     nics.register(endpoint, place, address, bytes).and_then(Answer::word)
                 }
+                NicRequest::AddQueue { endpoint, peer, fields, first } => {
+                    let (layout, space) = (bytemuck::cast(fields), process?.space().clone());
+                    Answer::word(nics.add_queue(
+                        &mut shared.world,
+                        [endpoint, peer],
+                        (layout, first),
+                        space,
+                    ))
+                }
                 NicRequest::Deregister { key } => {
                     nics.deregister(key);
                     Answer::DONE

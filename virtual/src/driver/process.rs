@@ -65,7 +65,7 @@ impl Process {
         })
     }
 
-    pub fn space(&self) -> &RefCell<AddressSpace> {
+    pub fn space(&self) -> &Rc<RefCell<AddressSpace>> {
         &self.space
     }
 

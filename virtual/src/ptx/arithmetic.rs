@@ -56,9 +56,20 @@ pub fn computation(name: &str, words: &mut Modifiers) -> Option<(Computation, us
         "shr" => (for_each_lane(move |a, b, _| (wide(ty, a) >> count(b).min(127)) as u64), 2),
         "bfe" => (for_each_lane(move |a, start, length| field(ty, a, start, length)), 3),
         "popc" => (typed(ty, |a, _, _| a.count_ones().into()), 1),
+        "prmt" => (for_each_lane(permuted), 3),
         "shf" => (funnel_shift(words)?, 3),
         _ => return None,
     })
+}
+
+/// Each nibble of `selectors` picks one of the bytes of two words, or that byte's sign.
+fn permuted(low: u64, high: u64, selectors: u64) -> u64 {
+    let bytes = (high << 32 | low & 0xffff_ffff).to_le_bytes();
+    let pick = |selector: u64| {
+        let byte = bytes[selector as usize & 7];
+        if selector & 8 == 0 { byte } else { (byte as i8 >> 7) as u8 }
+    };
+    u32::from_le_bytes([0, 4, 8, 12].map(|shift| pick(selectors >> shift))).into()
 }
 
 /// An integer's mathematical value.

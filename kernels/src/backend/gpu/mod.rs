@@ -204,6 +204,10 @@ impl<'a> Atomics<'a> for GpuAtomics<'_, 'a> {
         self.0.assembly("atom.global.exch.b64 $0, [$1], $2;", &[value.ty()], &[address, value])[0]
     }
 
+    fn add_word(&self, address: Val<'a>, value: Val<'a>) -> Val<'a> {
+        self.0.assembly("atom.global.add.u64 $0, [$1], $2;", &[value.ty()], &[address, value])[0]
+    }
+
     fn fence(&self) {
         self.0.assembly(&with_origin("fence.acq_rel.sys;"), &[], &[]);
     }

@@ -12,7 +12,7 @@ use crate::lower::failure;
 use crate::lower::moves::Mover;
 use crate::lower::network::Network;
 use crate::lower::parameters::{launch, work};
-use crate::lower::ring::ProxyRing;
+use crate::lower::ring::RequestRing;
 use crate::lower::variant::Variant;
 use crate::lower::wait::{Scope, Waiter};
 
@@ -36,7 +36,7 @@ pub fn emit(block: ThreadBlock, variant: Variant) {
         block,
         network,
         waiter,
-        ring: ProxyRing::new(block, posted),
+        ring: RequestRing::new(block, variant, posted),
         mover: Mover::for_transfers(block, variant, waiter),
         jobs,
         active_rounds,
@@ -51,7 +51,7 @@ struct TransferKernel<'k, 'a> {
     block: ThreadBlock<'k, 'a>,
     network: Network<'k, 'a>,
     waiter: &'k Waiter<'k, 'a>,
-    ring: ProxyRing<'k, 'a>,
+    ring: RequestRing<'k, 'a>,
     mover: Mover<'k, 'a>,
     /// The number of jobs that belong to this block.
     jobs: Val<'a>,
@@ -115,7 +115,7 @@ impl<'a> TransferKernel<'_, 'a> {
             ir.when(backend.barrier_any(results.has_step()), || {
                 self.move_steps(count, backend.barrier_any(results.has_packets()));
                 backend.barrier();
-                notify_peers(block, self.network, &self.ring, count);
+                notify_peers(block, self.network, (&self.ring, self.waiter), count);
                 self.active_rounds.set(self.active_rounds.get() + 1);
                 has_moved.set(ir.bool(true));
             });

@@ -9,7 +9,8 @@ use super::steps::{Row, StepEntries, notify_flags};
 use crate::ir::Val;
 use crate::lower::block::ThreadBlock;
 use crate::lower::network::Network;
-use crate::lower::ring::ProxyRing;
+use crate::lower::ring::{Holds, RequestRing};
+use crate::lower::wait::Waiter;
 
 /// A job that posts anything in a round fills this many slots of the ring. The first slot has a put
 /// or a grant, and the second has a header or a credit.
@@ -19,7 +20,7 @@ pub const DESCRIPTORS_PER_JOB: u64 = 2;
 pub fn notify_peers<'a>(
     block: ThreadBlock<'_, 'a>,
     network: Network<'_, 'a>,
-    ring: &ProxyRing<'_, 'a>,
+    (ring, waiter): (&RequestRing<'_, 'a>, &Waiter<'_, 'a>),
     jobs: Val<'a>,
 ) {
     let (ir, atomics) = (block.ir, block.atomics());
@@ -46,7 +47,7 @@ pub fn notify_peers<'a>(
         });
     });
     network.when_present(|| {
-        ring.advance(descriptors_before(block, jobs));
+        ring.submit(descriptors_before(block, jobs), Holds::Signals, waiter);
         // Every thread must have finished counting before the next round overwrites the page.
         block.backend.barrier();
     });

@@ -29,6 +29,8 @@ pub struct Settings {
     pub plugins: Vec<String>,
     /// The name that a plugin's network must have.
     pub plugin_network: Option<String>,
+    /// Whether each connection also gets a [queue for the GPU](crate::GpuQueue).
+    pub has_gpu_queues: bool,
 }
 
 impl Settings {
@@ -44,6 +46,7 @@ impl Settings {
             provider: None,
             plugins: Vec::new(),
             plugin_network: None,
+            has_gpu_queues: false,
         }
     }
 

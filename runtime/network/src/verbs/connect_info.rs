@@ -9,7 +9,7 @@ use sideway::ibverbs::address::GidType;
 use sideway::ibverbs::device_context::Mtu;
 
 /// The prefix of encoded connection info. Change the digit whenever the layout changes.
-const FORMAT: &[u8] = b"verbs1";
+const FORMAT: &[u8] = b"verbs2";
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 pub const NUMBER_LIMIT: u32 = 1 << 24;
 
@@ -33,6 +33,8 @@ pub struct ConnectInfo {
     pub port_info: PortInfo,
     pub queue_pair: u32,
     pub first_packet: u32,
+    /// The same two numbers for the queue pair that the GPU drives, if there is one.
+    pub for_gpu: Option<(u32, u32)>,
 }
 
 /// The settings of a connection, chosen so that both ends support them.

@@ -17,11 +17,12 @@ use sideway::ibverbs::protection_domain::ProtectionDomain;
 use super::connect_info::ConnectInfo;
 use super::error::{failed, root_cause};
 use super::faults::{self, Events};
+use super::gpu_link::{GpuLink, Mlx5};
 use super::link::Link;
 use super::memory::{self, Registration};
 use super::port::Port;
 use crate::{
-    Action, Endpoint, Error, Key, Operation, Properties, Region, RegionId, Result, Ticket,
+    Action, Endpoint, Error, GpuQueue, Key, Operation, Properties, Region, RegionId, Result, Ticket,
 };
 
 /// How long dropping waits for outstanding requests to finish.
@@ -33,6 +34,9 @@ const POLL_BATCH: usize = 64;
 /// that it uses.
 pub struct Verbs {
     links: BTreeMap<Rank, Link>,
+    /// If there is an `mlx5`, each peer has a second link, which the GPU drives.
+    gpu_links: BTreeMap<Rank, GpuLink>,
+    mlx5: Option<Mlx5>,
     regions: BTreeMap<RegionId, Registration>,
     completions: Arc<BasicCompletionQueue>,
     domain: Arc<ProtectionDomain>,
@@ -59,6 +63,8 @@ impl Verbs {
         })?;
         Ok(Self {
             links: BTreeMap::new(),
+            gpu_links: BTreeMap::new(),
+            mlx5: None,
             regions: BTreeMap::new(),
             completions,
             domain: port.context.alloc_pd().map_err(failed("allocate a protection domain"))?,
@@ -67,6 +73,11 @@ impl Verbs {
             needs_doorbell: Vec::new(),
             outstanding: 0,
         })
+    }
+
+    pub fn with_gpu_queues(mut self, mlx5: Option<Mlx5>) -> Self {
+        self.mlx5 = mlx5;
+        self
     }
 
     fn ring_doorbell(&mut self) -> Result<()> {
@@ -158,17 +169,37 @@ impl Endpoint for Verbs {
             return Err(Error::System(format!("rank {peer} has already been invited")));
         }
         let link = Link::new(&self.port, &self.domain, &self.completions, peer)?;
-        let connect_info = link.connect_info().encode();
+        let mut connect_info = *link.connect_info();
+        if let Some(mlx5) = self.mlx5 {
+            let second = GpuLink::new(mlx5, &self.port, &self.domain, peer)?;
+            let ConnectInfo { queue_pair, first_packet, .. } = *second.link().connect_info();
+            connect_info.for_gpu = Some((queue_pair, first_packet));
+            self.gpu_links.insert(peer, second);
+        }
         self.links.insert(peer, link);
         self.needs_doorbell.reserve(self.links.len());
-        Ok(connect_info)
+        Ok(connect_info.encode())
     }
 
     fn connect(&mut self, peer: Rank, connect_info: &[u8], _: Option<TcpStream>) -> Result<()> {
         let why = "its card is not this version's for verbs; run one version on one network";
         let connect_info =
             ConnectInfo::decode(connect_info).ok_or_else(|| Error::Peer(peer, why.into()))?;
+        if let Some(second) = self.gpu_links.get(&peer) {
+            let lacking = || Error::Peer(peer, "it has no queue for the GPU".into());
+            let (queue_pair, first_packet) = connect_info.for_gpu.ok_or_else(lacking)?;
+            let theirs = ConnectInfo { queue_pair, first_packet, ..connect_info };
+            second.link().connect(&self.port, &theirs)?;
+        }
         link_to(&mut self.links, peer)?.connect(&self.port, &connect_info)
+    }
+
+    fn gpu_queue(&self, peer: Rank) -> Option<GpuQueue> {
+        self.gpu_links.get(&peer).map(|link| link.queue.clone())
+    }
+
+    fn local_token(&self, region: RegionId) -> u64 {
+        self.regions.get(&region).map_or(0, Registration::local_token)
     }
 
     fn post(&mut self, operation: Operation) -> Result<bool> {
@@ -216,7 +247,8 @@ impl Drop for Verbs {
         if self.events.is_device_lost {
             // Leak the queues of a lost device. Destroying them would fail, and `sideway` would
             // panic.
-            mem::forget((mem::take(&mut self.links), self.completions.clone()));
+            let links = (mem::take(&mut self.links), mem::take(&mut self.gpu_links));
+            mem::forget((links, self.completions.clone()));
         }
     }
 }

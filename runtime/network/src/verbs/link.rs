@@ -10,7 +10,9 @@ use std::sync::atomic::Ordering;
 use std::{io, ptr};
 
 use hocket_plan::Rank;
-use rdma_mummy_sys::{ibv_post_send, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode, rdma_t};
+use rdma_mummy_sys::{
+    ibv_post_send, ibv_qp, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode, rdma_t,
+};
 use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::address::AddressHandleAttribute;
 use sideway::ibverbs::completion::BasicCompletionQueue;
@@ -103,6 +105,7 @@ impl Link {
                 port_info: port.port_info,
                 queue_pair: queue_pair.qp_number(),
                 first_packet,
+                for_gpu: None,
             },
             queue_pair,
             registered_words,
@@ -114,6 +117,11 @@ impl Link {
             batch: Vec::with_capacity(BATCH),
             tickets: VecDeque::with_capacity(port.send_depth),
         })
+    }
+
+    pub fn as_raw(&self) -> *mut ibv_qp {
+        // SAFETY: the pointer is only passed on.
+        unsafe { self.queue_pair.qp() }.as_ptr()
     }
 
     pub fn connect_info(&self) -> &ConnectInfo {

@@ -45,6 +45,11 @@ impl Registration {
         u64::from(self.relaxed.rkey()) << 32 | u64::from(self.strict.rkey())
     }
 
+    /// Both local keys, in the same form.
+    pub fn local_token(&self) -> u64 {
+        u64::from(self.relaxed.lkey()) << 32 | u64::from(self.strict.lkey())
+    }
+
     pub fn local_key(&self, action: Action) -> u32 {
         if is_relaxed(action) { &self.relaxed } else { &self.strict }.lkey()
     }

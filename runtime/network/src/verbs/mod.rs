@@ -13,6 +13,7 @@ mod endpoint;
 mod error;
 mod faults;
 mod gid;
+mod gpu_link;
 mod link;
 mod memory;
 mod port;
@@ -30,7 +31,9 @@ pub const VERBS: Network = Network {
     remedy: "see `ibv_devinfo`; choose with --nic and --gid-index, and raise `ulimit -l`",
     devices: port::devices,
     open: |device, settings| {
-        Ok(Box::new(endpoint::Verbs::new(port::Port::open(device, settings)?)?))
+        let port = port::Port::open(device, settings)?;
+        let mlx5 = settings.has_gpu_queues.then(|| gpu_link::Mlx5::of(&port)).transpose()?;
+        Ok(Box::new(endpoint::Verbs::new(port)?.with_gpu_queues(mlx5)))
     },
 };
 

@@ -131,6 +131,7 @@ fn only_complete_and_valid_connect_info_is_accepted() {
         port_info: port_info(RoceV2, "fe80::1"),
         queue_pair: 17,
         first_packet: 99_999,
+        for_gpu: Some((7, 8)),
     };
     let bytes = connect_info.encode();
     assert_eq!(ConnectInfo::decode(&bytes), Some(connect_info));

@@ -131,8 +131,12 @@ impl Gpu {
 
     /// Pins and maps host memory, so that GPUs can address it.
     fn pin(&self, memory: Memory) -> Result<Memory> {
+        self.pin_with(memory, 0)
+    }
+
+    fn pin_with(&self, memory: Memory, flags: u32) -> Result<Memory> {
         let (address, bytes) = (memory.address, memory.bytes);
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let flags = flags | sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         if self.context.attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)? == 0
         {
             return usage("this GPU cannot use the host's addresses");
@@ -144,6 +148,17 @@ impl Gpu {
             let release = move || cuda!(cuMemHostUnregister(address as _)).map(|()| drop(memory));
             Ok(Memory::new(address, bytes, self.keep(release)))
         }
+    }
+
+    /// Maps pages that another library has allocated. The result has the GPU's address for them.
+    pub fn map_from_host(&self, memory: Memory, is_register: bool) -> Result<Memory> {
+        let flags = if is_register { sys::CU_MEMHOSTREGISTER_IOMEMORY } else { 0 };
+        let pinned = with_relaxed_capture(|| self.pin_with(memory, flags))?;
+        // SAFETY: the address is that of registered memory.
+        let address = unsafe {
+            output(|it| cuda!(cuMemHostGetDevicePointer_v2(it, pinned.address as _, 0)))
+        }?;
+        Ok(Memory { address, ..pinned })
     }
 
     fn entries(&self, kernel: &Kernel) -> Entries {

@@ -16,8 +16,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUfunction_attribute::*, CUjitInputType};
-use hocket_plan::abi::{KernelKind, KernelSpec, TMA_SHARED_BYTES, entry_point};
+use hocket_plan::abi::{KernelKind, KernelSpec, Posting, TMA_SHARED_BYTES, entry_point};
 use rustc_hash::FxHashMap;
+use strum::EnumCount;
 
 use super::background;
 use super::call_streams::CallStreams;
@@ -33,7 +34,8 @@ const LONGEST_WAIT_TO_LOAD: Duration = Duration::from_secs(600);
 pub struct Modules {
     tracker: Arc<CallTracker>,
     by_spec: Mutex<FxHashMap<KernelSpec, Arc<Module>>>,
-    general: OnceLock<Entries>,
+    /// The general kernel for each [`Posting`].
+    general: [OnceLock<Entries>; Posting::COUNT],
     /// The modules that have been compiled but not yet loaded. `has_compiled` says whether there
     /// are any, without taking the lock.
     compiled: Mutex<Vec<Arc<Module>>>,
@@ -167,7 +169,8 @@ impl Modules {
     /// The entry points to launch for `kernel`. These are the kernel's own if its module is loaded,
     /// and otherwise the general kernel's.
     pub fn entries(&self, kernel: &Kernel) -> Entries {
-        let entries = kernel.module.entries.get().or(self.general.get());
+        let general = &self.general[kernel.module.spec.posting as usize];
+        let entries = kernel.module.entries.get().or(general.get());
         *entries.expect("a communicator loads the general kernel when it is made")
     }
 
@@ -192,7 +195,7 @@ impl Modules {
             module.compile(&*programs)?;
             let entries = with_relaxed_capture(|| module.load())?;
             if spec.kind == KernelKind::General {
-                modules.general.get_or_init(|| entries);
+                modules.general[spec.posting as usize].get_or_init(|| entries);
             }
         } else if when != Kernels::Background || spec.is_awaited() {
             modules.compile(&module, &*programs)?;

@@ -4,24 +4,40 @@
 //! transfers of one queue pair take effect in order, and those of different queue pairs in any
 //! order. A long transfer arrives in pieces, also in any order. As with PCIe's relaxed ordering, a
 //! put completes before it has arrived. Only a later store to the same peer waits for its arrival.
+//!
+//! Transfers come from a proxy, or from the queues that `mlx5` describes.
 
+mod mlx5;
+
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
+use hocket_plan::abi::NicQueue;
 use hocket_virtual_protocol::{Code, GpuId, Handle, Post, ProcessId, Refusal, Transfer};
 use rand::RngExt;
 use rand::seq::SliceRandom;
 
 use crate::handles::Handles;
 use crate::hardware::Fault;
-use crate::model::{Event, Home, Level, Message, Operation, Origin, Place, TimelineId, Unit, View};
+use crate::model::{
+    AddressSpace, Event, Home, Level, Message, Operation, Origin, Place, TimelineId, Unit, View,
+};
 use crate::pcie::Nic;
 use crate::ptx::Scope;
 use crate::world::{Stall, World};
+use mlx5::{SendQueue, Syndrome};
 
 const QUEUE_PAIRS: u32 = 3;
 const PIECES: usize = 4;
+
+/// Who learns that a transfer has completed: a proxy or the GPU's queue with this number.
+#[derive(Clone, Copy)]
+enum Poster {
+    Proxy,
+    Queue(u64),
+}
 
 struct Region {
     endpoint: Handle,
@@ -39,6 +55,8 @@ struct Endpoint {
     is_direct: bool,
     /// The tickets that have completed, each with all that is ordered before its completion.
     completed: Vec<(u64, Rc<View>)>,
+    /// The same for the GPU's queues, each with the queue's number.
+    completed_entries: Vec<(u64, u64, Rc<View>)>,
     error: Option<String>,
 }
 
@@ -54,7 +72,7 @@ struct QueuePair {
 
 struct InFlight {
     /// The ticket to complete, unless that has been done.
-    ticket: Option<u64>,
+    ticket: Option<(Poster, u64)>,
     view: View,
     /// The source, until it has been read into `data`.
     from: Option<Place>,
@@ -71,6 +89,8 @@ pub struct Nics {
     regions: Handles<Region>,
     /// By the endpoint, the peer's endpoint and a number.
     queue_pairs: BTreeMap<(Handle, Handle, u32), QueuePair>,
+    send_queues: BTreeMap<u64, SendQueue>,
+    last_queue: u64,
 }
 
 impl Default for Nics {
@@ -79,14 +99,24 @@ impl Default for Nics {
             endpoints: Handles::new("an endpoint", Code::InvalidHandle),
             regions: Handles::new("a registered region", Code::InvalidHandle),
             queue_pairs: BTreeMap::new(),
+            send_queues: BTreeMap::new(),
+            last_queue: 0x100,
         }
     }
 }
 
 impl Nics {
     pub fn open(&mut self, process: ProcessId, nic: Nic) -> Handle {
-        let (gpu, is_direct, completed, error) = Default::default();
-        self.endpoints.add(Endpoint { process, nic, gpu, is_direct, completed, error })
+        let (gpu, is_direct, completed, completed_entries, error) = Default::default();
+        self.endpoints.add(Endpoint {
+            process,
+            nic,
+            gpu,
+            is_direct,
+            completed,
+            completed_entries,
+            error,
+        })
     }
 
     /// Drops the transfers that the endpoint has not completed.
@@ -94,6 +124,21 @@ impl Nics {
         self.endpoints.remove(endpoint).ok();
         self.regions.retain(|region| region.endpoint != endpoint);
         self.queue_pairs.retain(|&(own, ..), _| own != endpoint);
+        self.send_queues.retain(|_, queue| queue.endpoint != endpoint);
+    }
+
+    /// Adds a queue from one endpoint to another, and returns its number.
+    pub fn add_queue(
+        &mut self,
+        world: &mut World,
+        ends: [Handle; 2],
+        (layout, first): (NicQueue, u64),
+        space: Rc<RefCell<AddressSpace>>,
+    ) -> u64 {
+        self.last_queue += 1;
+        let layout = NicQueue { number: self.last_queue, ..layout };
+        self.send_queues.insert(layout.number, SendQueue::new(world, ends, (layout, first), space));
+        layout.number
     }
 
     pub fn register(
@@ -136,19 +181,26 @@ impl Nics {
         &mut self,
         world: &mut World,
         endpoint: Handle,
-        gpu: GpuId,
+        (poster, view): (Poster, View),
         post: &Post,
-    ) -> Result<(), String> {
+    ) -> Result<(), (Syndrome, String)> {
         if let [Ok(own), Ok(peer)] =
             [endpoint, post.peer].map(|it| self.endpoints.get(it).map(|it| it.nic))
             && (world.hardware.has(Fault::SeparateRails) && own.rail != peer.rail
                 || [own, peer].iter().any(|nic| world.hardware.has(Fault::DeadNic(nic.number))))
         {
-            return Err(format!("{} got no answer from {}", own.name(), peer.name()));
+            return Err((
+                Syndrome::NoAnswer,
+                format!("{} got no answer from {}", own.name(), peer.name()),
+            ));
         }
-        let remote = |bytes| self.locate(post.peer, post.key, |_| post.offset, bytes);
+        let remote = |bytes| {
+            self.locate(post.peer, post.key, |_| post.offset, bytes)
+                .map_err(|why| (Syndrome::RemoteAccess, why))
+        };
         let local = |key, address: u64, bytes| {
             self.locate(endpoint, key, |it| address.wrapping_sub(it.addresses.start), bytes)
+                .map_err(|why| (Syndrome::LocalProtection, why))
         };
         let (from, to, data) = match post.transfer {
             Transfer::Put { key, address, bytes } => {
@@ -160,8 +212,8 @@ impl Nics {
             Transfer::Store(word) => (None, remote(8)?, word.to_le_bytes().into()),
         };
         let mut transfer = InFlight {
-            ticket: Some(post.ticket),
-            view: world.host.posted_by(gpu),
+            ticket: Some((poster, post.ticket)),
+            view,
             // A single byte cannot be torn either.
             is_strong: from.is_none() || data.len() == 1,
             may_complete_early: matches!(post.transfer, Transfer::Put { .. }),
@@ -203,7 +255,10 @@ impl Nics {
     ) -> Result<Vec<u64>, Refusal> {
         let gpu = self.endpoints.get(handle)?.gpu;
         let gpu = gpu.ok_or_else(|| Code::InvalidValue.because("the endpoint has no region"))?;
-        let outcome = posts.iter().try_for_each(|post| self.post(world, handle, gpu, post));
+        let outcome = posts.iter().try_for_each(|post| {
+            let view = world.host.posted_by(gpu);
+            self.post(world, handle, (Poster::Proxy, view), post).map_err(|(_, why)| why)
+        });
         let endpoint = self.endpoints.get_mut(handle)?;
         endpoint.error = endpoint.error.take().or(outcome.err());
         if let Some(error) = &endpoint.error {
@@ -232,7 +287,28 @@ impl Nics {
         for (key, write) in overtakable {
             self.queue_pair(world, key).transfers.push_back(write);
         }
+        self.advance_send_queues(world);
         self.queue_pairs.values().any(|pair| !pair.transfers.is_empty())
+            || self.send_queues.values().any(|queue| queue.is_busy(world))
+    }
+
+    fn advance_send_queues(&mut self, world: &mut World) {
+        let mut queues = std::mem::take(&mut self.send_queues);
+        for (&number, queue) in &mut queues {
+            let Ok(endpoint) = self.endpoints.get_mut(queue.endpoint) else { continue };
+            for (_, entry, view) in endpoint.completed_entries.extract_if(.., |it| it.0 == number) {
+                queue.finish(entry, Ok(view));
+            }
+            let owner = endpoint.gpu.map(|gpu| (endpoint.process, gpu));
+            if queue.is_busy(world)
+                && let Some((post, view)) = queue.advance(world, owner)
+                && let Err((syndrome, _)) =
+                    self.post(world, queue.endpoint, (Poster::Queue(number), view), &post)
+            {
+                queue.finish(post.ticket, Err(syndrome));
+            }
+        }
+        self.send_queues = queues;
     }
 }
 
@@ -284,7 +360,13 @@ impl QueuePair {
         }
         let mut transfer = self.transfers.pop_front()?;
         self.view = world.end_of(&operation, transfer.view.clone());
-        endpoint.completed.extend(transfer.ticket.take().map(|ticket| (ticket, self.view.clone())));
+        match transfer.ticket.take() {
+            Some((Poster::Proxy, ticket)) => endpoint.completed.push((ticket, self.view.clone())),
+            Some((Poster::Queue(queue), entry)) => {
+                endpoint.completed_entries.push((queue, entry, self.view.clone()));
+            }
+            None => {}
+        }
         is_early.then_some(InFlight { progress: None, ..transfer })
     }
 }
