@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(THREADS, 2)
             work(at, int(at / SQUARE) / across * SIDE, int(at / SQUARE) % across * SIDE);
     };
     for (unsigned tile = 0; tile <= call.tiles; tile++) {
-        // The previous tile is on its way to the other ranks while this one is computed.
+        // Computing a tile before finishing the previous one hides the wait for the other ranks.
         for_each_square(tile, [&](size_t at, int row, int column) {
             for (int part = 0; part < problem.ranks; part++)
                 multiply(problem, part * rows + row, column, input + part * call.count + at, SIDE);
@@ -239,6 +239,7 @@ int main(int count, char **arguments) {
                         "M must be a multiple of 128 * RANKS, N of 128, and K of 32.\n");
         return 2;
     }
+    setlinebuf(stdout);
     void *shared = mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     for (int rank = 0; rank < ranks; rank++)
         if (fork() == 0) return run(*static_cast<Shared *>(shared), rank, ranks, blocks, m, n, k), 0;

@@ -251,6 +251,9 @@ pub struct Setting {
     /// NCCL's net plugins to try before Hocket's own networks, as in NCCL_NET_PLUGIN
     #[arg(long = "net-plugin", value_name = "NAME,...", value_delimiter = ',')]
     plugins: Vec<String>,
+    /// NCCL's RMA plugins to try after those, as in NCCL_RMA_PLUGIN
+    #[arg(long = "rma-plugin", value_name = "NAME,...", value_delimiter = ',')]
+    rma_plugins: Vec<String>,
 }
 
 impl Setting {
@@ -270,6 +273,7 @@ impl Setting {
         config.nvls = !self.no_nvls;
         let network = &mut config.network;
         (network.interface, network.provider) = (self.interface.clone(), self.provider.clone());
+        network.rma_plugins.clone_from(&self.rma_plugins);
         network.gdaki = self.gdaki;
         network.plugins.clone_from(&self.plugins);
         (network.nics, network.contexts) = (self.nics.clone(), self.contexts);

@@ -26,6 +26,7 @@ on_both!(
     every_pair_over_verbs,
     two_nodes_over_a_net_plugin,
     two_nodes_over_a_sites_net_plugin,
+    two_nodes_over_an_rma_plugin,
     experts_over_tcp,
     experts_over_libfabric,
     experts_over_verbs,
@@ -146,6 +147,12 @@ fn two_nodes_over_a_net_plugin(backend: Backend) {
 
 fn two_nodes_over_a_sites_net_plugin(backend: Backend) {
     two_nodes_over(backend, required_variable("HOCKET_NET_PLUGIN").display().to_string());
+}
+
+fn two_nodes_over_an_rma_plugin(backend: Backend) {
+    let mut config = over(backend, Transport::Rma, Some(2));
+    config.network.rma_plugins = vec![plugin("rma", &["VERSION=15"])];
+    everything(&config, &[PUSH, PULL]);
 }
 
 fn experts_over(backend: Backend, transport: Transport) {

@@ -17,7 +17,7 @@ use strum::VariantArray;
 
 use crate::bytes::Bytes;
 use crate::queued::{Collective, Queued};
-use crate::transports::net_plugins;
+use crate::transports::plugins;
 use crate::variables::text;
 
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
@@ -45,9 +45,9 @@ static PROFILER: LazyLock<Option<Profiler>> = LazyLock::new(|| {
         return None;
     }
     match Library::open("profiler", &name).and_then(|library| Profiler::load(&library)) {
-        Err(Error::Missing(_)) if name.is_empty() => {
-            net_plugins().iter().find_map(|it| Profiler::load(&Library::open("net", it).ok()?).ok())
-        }
+        Err(Error::Missing(_)) if name.is_empty() => plugins("NCCL_NET_PLUGIN")
+            .iter()
+            .find_map(|it| Profiler::load(&Library::open("net", it).ok()?).ok()),
         outcome => outcome.inspect_err(complain).ok(),
     }
 });

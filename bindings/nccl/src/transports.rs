@@ -40,7 +40,8 @@ pub fn apply_variables(config: &mut Config, named: Option<String>) {
 
     let network = &mut config.network;
     (network.interface, network.is_ipv6) = interface();
-    network.plugins = net_plugins();
+    (network.plugins, network.rma_plugins) =
+        (plugins("NCCL_NET_PLUGIN"), plugins("NCCL_RMA_PLUGIN"));
     network.gdaki = flag("HOCKET_GDAKI").unwrap_or(false);
     let nic_level = level("NCCL_NET_GDR_LEVEL");
     (network.is_staged, network.direct_distance) =
@@ -64,9 +65,9 @@ pub fn apply_variables(config: &mut Config, named: Option<String>) {
     apply_to_verbs(network);
 }
 
-/// The plugins in `NCCL_NET_PLUGIN`, where an empty name stands for the default one.
-pub fn net_plugins() -> Vec<String> {
-    let Some(list) = text("NCCL_NET_PLUGIN") else { return vec![String::new()] };
+/// The plugins that a variable lists, where an empty name stands for the default one.
+pub fn plugins(variable: &'static str) -> Vec<String> {
+    let Some(list) = text(variable) else { return vec![String::new()] };
     let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
     names.filter(|name| !name.eq_ignore_ascii_case("none")).map(Into::into).collect()
 }

@@ -108,6 +108,17 @@ pub trait Endpoint: Send {
     /// What this endpoint guarantees, and what it needs from its caller.
     fn properties(&self) -> Properties;
 
+    /// On a [collective](crate::Network::is_collective) network, returns what the other ranks need
+    /// in order to join this one.
+    fn introduce(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    /// On such a network, all ranks call this together, with each rank's introduction.
+    fn join(&mut self, _rank: Rank, _introductions: &[Vec<u8>]) -> Result<()> {
+        Ok(())
+    }
+
     /// Registers memory for use by this endpoint and its peers, and returns the key for the peers.
     ///
     /// # Safety

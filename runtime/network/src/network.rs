@@ -12,6 +12,9 @@ pub struct Network {
     pub is_rdma: bool,
     /// Whether a write that has completed may still be waiting for the receiver's endpoint.
     pub needs_receiver: bool,
+    /// Whether the endpoints of all ranks must [join](Endpoint::join) each other first, and then
+    /// register every region together.
+    pub is_collective: bool,
     /// Whether the runtime may choose this network when the user has not asked for it.
     pub is_usual: bool,
     /// Advice for the user, which is shown when this network fails.

@@ -22,6 +22,7 @@ use crate::{
 pub const VIRTUAL: Network = Network {
     is_rdma: true,
     needs_receiver: false,
+    is_collective: false,
     is_usual: true,
     remedy: "use it with --backend virtual",
     devices: |settings| {

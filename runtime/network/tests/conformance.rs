@@ -36,6 +36,10 @@ impl Pair {
         Self::with(PLUGIN, vec![plugin("net", defines)], placement)
     }
 
+    fn over_rma_plugin(defines: &[&str], placement: Placement) -> Self {
+        Self::with(RMA, vec![plugin("rma", defines)], placement)
+    }
+
     fn over_sites_plugin() -> Self {
         let path = required_variable("HOCKET_NET_PLUGIN").display().to_string();
         Self::with(PLUGIN, vec![path], Placement::Host)
@@ -48,8 +52,10 @@ impl Pair {
             Err(Error::Absent(why)) => ignore(why),
             devices => devices.unwrap(),
         };
-        let mut sides = [0, 1].map(|rank| {
-            let mut endpoint = (network.open)(&devices[0], &settings).unwrap();
+        let mut endpoints = [0, 1].map(|_| (network.open)(&devices[0], &settings).unwrap());
+        let introductions = &endpoints.each_mut().map(|endpoint| endpoint.introduce().unwrap());
+        let prepare = |rank: usize, mut endpoint: Box<dyn Endpoint>| {
+            endpoint.join(Rank::at(rank), introductions).unwrap();
             let memory: Vec<_> =
                 (0..2 * WORDS).map(|index| AtomicU64::new(word(rank, index))).collect();
             let address = memory.as_ptr() as u64;
@@ -57,6 +63,11 @@ impl Pair {
             // SAFETY: the endpoint is dropped before the memory.
             let key = unsafe { endpoint.register(region) }.unwrap();
             Side { endpoint, key, completed: Vec::new(), memory }
+        };
+        let [first, second] = endpoints;
+        let mut sides = std::thread::scope(|scope| {
+            let second = scope.spawn(|| prepare(1, second));
+            [prepare(0, first), second.join().unwrap()]
         });
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -234,6 +245,8 @@ on_each_network!(
     libfabric: Pair::new(LIBFABRIC),
     test_plugin: Pair::over_plugin(&["VERSION=12"], Placement::Host),
     test_plugin_with_device_memory: Pair::over_plugin(&["VERSION=9", "ON_GPU"], AS_IF_ON_GPU),
+    rma_plugin: Pair::over_rma_plugin(&["VERSION=15"], Placement::Host),
+    rma_plugin_with_device_memory: Pair::over_rma_plugin(&["VERSION=14", "ON_GPU"], AS_IF_ON_GPU),
     sites_plugin: Pair::over_sites_plugin(); [
     a_store_follows_its_data_in_both_directions_at_once,
     a_get_has_landed_when_it_completes,

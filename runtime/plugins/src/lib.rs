@@ -21,5 +21,6 @@ mod library;
 mod logger;
 pub mod net;
 pub mod profiler;
+pub mod rma;
 
 pub use library::{Error, Library};

@@ -59,18 +59,23 @@ impl Library {
 
     /// Returns the newest table whose symbol is `prefix` and one of the `versions`, with that
     /// version.
-    pub(crate) fn table<T>(
+    ///
+    /// # Safety
+    /// Each such symbol starts with a `T`.
+    pub(crate) unsafe fn table<T: Copy>(
         &self,
         prefix: &str,
         versions: RangeInclusive<u32>,
-    ) -> Result<(*const T, u32), Error> {
+    ) -> Result<(T, u32), Error> {
         let find = |version| {
             // SAFETY: only the symbol's address is taken.
             let symbol = unsafe { self.library.get::<*const T>(format!("{prefix}{version}")) };
             symbol.ok().map(|symbol| (*symbol, version))
         };
         let (file, oldest, newest) = (&self.file, *versions.start(), *versions.end());
-        versions.rev().find_map(find).ok_or_else(|| {
+        // SAFETY: the caller's promise.
+        let read = |(address, version): (*const T, u32)| (unsafe { *address }, version);
+        versions.rev().find_map(find).map(read).ok_or_else(|| {
             let has = match (1..oldest).rev().chain(newest + 1..newest + 20).find_map(find) {
                 Some((_, version)) if version < oldest => {
                     format!("is too old, with version {version}")

@@ -15,13 +15,13 @@ use rustix::param::page_size;
 use crate::library::{Error, Library, text};
 use crate::logger::{checked, logger};
 
-const HOST_MEMORY: c_int = 1;
-const GPU_MEMORY: c_int = 2;
+pub(crate) const HOST_MEMORY: c_int = 1;
+pub(crate) const GPU_MEMORY: c_int = 2;
 const DMA_BUF: c_int = 4;
-const NO_TRAFFIC_CLASS: c_int = -1;
+pub(crate) const NO_TRAFFIC_CLASS: c_int = -1;
 
 type Result<T> = std::result::Result<T, String>;
-type Pointer = *mut c_void;
+pub(crate) type Pointer = *mut c_void;
 
 /// The start of a table, which has the same order in all versions. The arguments differ.
 #[derive(Clone, Copy)]
@@ -63,8 +63,45 @@ pub struct Device {
     pub name: String,
     /// Whether data that it has received is in GPU memory without any further step.
     pub reaches_gpus: bool,
-    takes_dma_buf: bool,
-    index: c_int,
+    pub(crate) takes_dma_buf: bool,
+    pub(crate) index: c_int,
+}
+
+impl Device {
+    /// Lists a plugin's devices, given three of its functions. `net_version` is `None` for an RMA
+    /// plugin.
+    ///
+    /// # Safety
+    /// The plugin has been initialised.
+    pub(crate) unsafe fn all(
+        [devices, properties_of, register_dma_buf]: [usize; 3],
+        net_version: Option<u32>,
+    ) -> Result<Vec<Self>> {
+        let mut count = 0 as c_int;
+        // SAFETY: the caller's promise.
+        checked("devices", || unsafe { call!(devices, &raw mut count) })?;
+        let device = |index: c_int| {
+            // SAFETY: the properties are plain data, and have room for what the plugin writes.
+            let (name, Properties { memory_kinds, rest, .. }) = unsafe {
+                let mut properties: Properties = std::mem::zeroed();
+                checked("getProperties", || call!(properties_of, index, &raw mut properties))?;
+                (text(properties.name), properties)
+            };
+            // These are `forceFlush` and `netDeviceType`. For a net plugin, the second asks for
+            // NCCL's own device code.
+            let needs_more = match net_version {
+                None => rest[1] != 0,
+                Some(6) => false,
+                Some(7) => rest[5] != 0,
+                Some(8) => rest[6] != 0,
+                Some(_) => rest[1] != 0 || rest[7] != 0,
+            };
+            let reaches_gpus = memory_kinds & (GPU_MEMORY | DMA_BUF) != 0 && !needs_more;
+            let takes_dma_buf = memory_kinds & DMA_BUF != 0 && register_dma_buf != 0;
+            Ok(Self { name, reaches_gpus, takes_dma_buf, index })
+        };
+        if count > 0 { (0..count).map(device).collect() } else { Err("there is no device".into()) }
+    }
 }
 
 /// What a peer needs in order to connect. The plugin keeps the state of that attempt in it.
@@ -119,7 +156,7 @@ pub struct Net {
 }
 
 /// Calls a function whose last result is written through a pointer.
-fn made(function: &str, call: impl FnOnce(*mut Pointer) -> c_int) -> Result<Pointer> {
+pub(crate) fn made(function: &str, call: impl FnOnce(*mut Pointer) -> c_int) -> Result<Pointer> {
     let mut made = null_mut();
     checked(function, || call(&raw mut made)).map(|()| made)
 }
@@ -138,9 +175,10 @@ impl Net {
     ) -> std::result::Result<&'static Self, Error> {
         type Loaded = BTreeMap<(usize, c_int), std::result::Result<&'static Net, Error>>;
         static LOADED: Mutex<Loaded> = Mutex::new(BTreeMap::new());
-        let (address, version) = library.table::<Table>("ncclNetPlugin_v", 6..=12)?;
         // SAFETY: a symbol of that name is such a table.
-        let (table, own_name) = unsafe { (*address, text((*address).name as _)) };
+        let (table, version) = unsafe { library.table::<Table>("ncclNetPlugin_v", 6..=12) }?;
+        // SAFETY: a table's name is a string.
+        let own_name = unsafe { text(table.name as _) };
         let file = library.file.clone();
         if let Some(name) = name.filter(|it| !it.eq_ignore_ascii_case(&own_name)) {
             return Err(Error::Failed(format!("{file} has the network {own_name}, not {name}")));
@@ -148,7 +186,7 @@ impl Net {
         let traffic_class = traffic_class.map_or(NO_TRAFFIC_CLASS, c_int::from);
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         // Before version 11, a plugin has no contexts, and can be initialised only once.
-        let first = loaded.iter().find(|it| it.0.0 == address as usize && version < 11);
+        let first = loaded.iter().find(|it| it.0.0 == table.init && version < 11);
         let first = first.map(|it| it.1.clone());
         let start = || {
             if let Some(first) = first {
@@ -160,11 +198,11 @@ impl Net {
             tracing::info!("loaded the net plugin {} from {}", net.name, net.file);
             Ok(&*Box::leak(Box::new(net)))
         };
-        loaded.entry((address as usize, traffic_class)).or_insert_with(start).clone()
+        loaded.entry((table.init, traffic_class)).or_insert_with(start).clone()
     }
 
     fn start(&mut self) -> Result<()> {
-        let (table, mut config, mut count) = (self.table, self.traffic_class, 0 as c_int);
+        let (table, mut config) = (self.table, self.traffic_class);
         // SAFETY: these are the arguments of this version.
         unsafe {
             self.context = made("init", |context| match self.version {
@@ -179,29 +217,10 @@ impl Net {
                     ignore_event as *const ()
                 ),
             })? as usize;
-            checked("devices", || call!(table.devices, &raw mut count))?;
+            let functions = [table.devices, table.properties, table.register_dma_buf];
+            self.devices = Device::all(functions, Some(self.version))?;
         }
-        self.devices = (0..count).map(|index| self.device(index)).collect::<Result<_>>()?;
-        if count > 0 { Ok(()) } else { Err("there is no device".into()) }
-    }
-
-    fn device(&self, index: c_int) -> Result<Device> {
-        // SAFETY: the properties are plain data, and have room for what the plugin writes.
-        let (name, Properties { memory_kinds, rest, .. }) = unsafe {
-            let mut properties: Properties = std::mem::zeroed();
-            checked("getProperties", || call!(self.table.properties, index, &raw mut properties))?;
-            (text(properties.name), properties)
-        };
-        // These are `forceFlush` and `netDeviceType`. The second asks for NCCL's own device code.
-        let needs_more = match self.version {
-            6 => false,
-            7 => rest[5] != 0,
-            8 => rest[6] != 0,
-            _ => rest[1] != 0 || rest[7] != 0,
-        };
-        let reaches_gpus = memory_kinds & (GPU_MEMORY | DMA_BUF) != 0 && !needs_more;
-        let takes_dma_buf = memory_kinds & DMA_BUF != 0 && self.table.register_dma_buf != 0;
-        Ok(Device { name, reaches_gpus, takes_dma_buf, index })
+        Ok(())
     }
 
     /// The most requests that a connection may have at once.

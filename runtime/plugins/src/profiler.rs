@@ -257,9 +257,10 @@ pub struct Context {
 impl Profiler {
     /// Finds the library's table.
     pub fn load(library: &Library) -> Result<Self, Error> {
-        let (address, version) = library.table::<Table>("ncclProfiler_v", 4..=7)?;
         // SAFETY: a symbol of that name is such a table.
-        let (table, name) = unsafe { (*address, text((*address).name as _)) };
+        let (table, version) = unsafe { library.table::<Table>("ncclProfiler_v", 4..=7) }?;
+        // SAFETY: a table's name is a string.
+        let name = unsafe { text(table.name as _) };
         tracing::info!("loaded the profiler plugin {name} from {}", library.file);
         Ok(Self { file: library.file.clone(), table, version })
     }

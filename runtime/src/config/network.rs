@@ -20,6 +20,8 @@ pub enum Transport {
     Virtual,
     /// A net plugin for NCCL.
     Plugin,
+    /// An RMA plugin for NCCL.
+    Rma,
     /// InfiniBand or RoCE.
     Verbs,
     /// A libfabric provider, such as AWS's EFA.
@@ -36,6 +38,7 @@ impl Transport {
             Self::Nvlink | Self::Shm => None,
             Self::Virtual => Some(hocket_network::VIRTUAL),
             Self::Plugin => Some(hocket_network::PLUGIN),
+            Self::Rma => Some(hocket_network::RMA),
             Self::Verbs => Some(hocket_network::VERBS),
             Self::Libfabric => Some(hocket_network::LIBFABRIC),
             Self::Tcp => Some(hocket_network::TCP),
@@ -107,6 +110,9 @@ pub struct NetworkConfig {
     /// The net plugins to try, each as in `NCCL_NET_PLUGIN`. An empty name stands for
     /// `libnccl-net.so`. By default, there is none.
     pub plugins: Vec<String>,
+    /// The RMA plugins to try, each as in `NCCL_RMA_PLUGIN`. An empty name stands for
+    /// `libnccl-rma.so`. By default, there is none.
+    pub rma_plugins: Vec<String>,
     /// The name that a plugin's network must have, as in `NCCL_NET`. By default, any is accepted.
     pub plugin_network: Option<String>,
 }
@@ -122,6 +128,7 @@ impl NetworkConfig {
             verbs: self.verbs.clone(),
             provider: self.provider.clone(),
             plugins: self.plugins.clone(),
+            rma_plugins: self.rma_plugins.clone(),
             plugin_network: self.plugin_network.clone(),
             has_gpu_queues: false,
         }

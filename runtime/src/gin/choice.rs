@@ -177,7 +177,12 @@ impl Chooser<'_> {
             let avoided_by = || self.config.avoided_by.join(" and ");
             let ruled_out_by = self.config.avoided.contains(transport).then(avoided_by);
             let has_nic = match transport {
-                Transport::Plugin => ruled_out_by.is_none() && expects_plugin(&self.settings),
+                Transport::Plugin => {
+                    ruled_out_by.is_none() && expects_plugin("net", &self.settings.plugins)
+                }
+                Transport::Rma => {
+                    ruled_out_by.is_none() && expects_plugin("rma", &self.settings.rma_plugins)
+                }
                 _ => self.host.sysfs.has_nic_for(*transport),
             };
             (ruled_out_by, has_nic)
@@ -185,6 +190,10 @@ impl Chooser<'_> {
         let all = self.team.group().allgather("name its networks", &own.collect_vec())?;
         let (mut options, mut absent) = (Vec::new(), Vec::new());
         for (at, (transport, network)) in networks.into_iter().enumerate() {
+            // Looking would initialise a net plugin's RMA table, which that plugin makes needless.
+            if transport == Transport::Rma && !all.iter().any(|own| own[at].1) {
+                continue;
+            }
             if let Some(settings) = all.iter().find_map(|own| own[at].0.as_ref()) {
                 let by = if settings.is_empty() { "" } else { " by " };
                 absent.push(format!("{transport} is ruled out{by}{settings}"));
@@ -295,7 +304,7 @@ impl Chooser<'_> {
         if !option.network.is_rdma || option.is_rail_local || option.is_gdaki {
             return Ok(remedies);
         }
-        if failure.crosses_rails {
+        if failure.crosses_rails && !option.network.is_collective {
             remedies.push(NetworkOption { is_rail_local: true, ..option.clone() });
         }
         if !option.avoids_nics && failure.ranks.len() < nics.rails.len() {
@@ -360,6 +369,9 @@ impl Chooser<'_> {
         let gin = team.group().pausing_timeouts(open);
         agree(team.group(), "open its NICs", gin.as_ref().map(drop).map_err(Clone::clone))?;
         let mut gin = gin?;
+        if option.network.is_collective {
+            gin.join(team.group())?;
+        }
         gin.nics = nics.of(team.rank()).unique().cloned().collect();
         let provider =
             settings.provider.as_ref().filter(|_| option.transport == Transport::Libfabric);

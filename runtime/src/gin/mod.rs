@@ -46,6 +46,7 @@ pub use user::{
 
 use crate::device::{Memory, NetworkProgress, RankDevice};
 use crate::error::{Error, Result};
+use crate::team::agree;
 use connect::{Connector, Then};
 use gpu_rings::GpuRings;
 use lease::Lease;
@@ -153,6 +154,17 @@ impl Gin {
             self.threads.push(ProxyThread::new(ThreadKey { gpu, sharer, context }, poll)?);
         }
         self.threads.reverse();
+        Ok(())
+    }
+
+    /// Lets the endpoints of a collective network join each other. All ranks call this together.
+    fn join(&self, group: &Group) -> Result<()> {
+        for context in self.contexts() {
+            let own = self.proxies.lock(context).endpoint.introduce().map_err(Error::from);
+            let all = agree(group, "listen on its NIC", own)?;
+            let joined = self.proxies.lock(context).endpoint.join(group.rank(), &all);
+            agree(group, "connect its NIC", joined.map_err(Error::from))?;
+        }
         Ok(())
     }
 

@@ -113,8 +113,8 @@ impl Gin {
     }
 
     fn register_send_buffer(&self, device: &RankDevice, wanted: &Range<u64>) -> Option<()> {
-        // Listing a region for kernels allocates pinned memory, which a call must not do.
-        self.gpu_rings.is_none().then_some(())?;
+        // A call must neither allocate pinned memory to list a region, nor wait for other ranks.
+        (self.gpu_rings.is_none() && !self.network.is_collective).then_some(())?;
         let (Range { start, end }, owner) = self.send_buffers.first_use(wanted)?;
         let start = start / 8 * 8;
         let memory = Memory::new(start, end.checked_next_multiple_of(8)? - start, Arc::new(()));

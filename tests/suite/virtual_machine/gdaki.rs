@@ -92,6 +92,6 @@ fn a_queue_that_stops_ends_in_a_timeout_that_names_it() {
 
 #[test]
 fn the_nic_finds_a_missing_fence() {
-    let outcome = run_with("--ptx-filter FILTER", r"/fence.*ring\/direct.rs/d");
+    let outcome = run_with("--ptx-filter FILTER", r"/fence.*lower\/ring\//d");
     assert_says(outcome, 1, &["a data race on", "a transfer of the NIC"]);
 }

@@ -37,6 +37,22 @@ fn a_net_plugin_is_found_by_nccls_rules() {
 }
 
 #[test]
+fn an_rma_plugin_is_used_or_else_named() {
+    let [good, old, failing] = [&["VERSION=14"][..], &["VERSION=13"], &["VERSION=15", "FAILS"]]
+        .map(|it| plugin("rma", it));
+    for (name, phrase) in [
+        (&*good, "shared memory and rma\n".into()),
+        ("absent", "libnccl-rma-absent.so is not found".into()),
+        (&old, format!("{old} is too old, with version 13")),
+        (&failing, format!("in {failing}, init returned 2: the card is unplugged")),
+    ] {
+        let (has_succeeded, log) = over_two_nodes("a_few_calls", &[("NCCL_RMA_PLUGIN", name)]);
+        assert!(has_succeeded && log.contains(&phrase), "{log}");
+        assert_eq!(log.contains("falling back to tcp"), name != good, "{log}");
+    }
+}
+
+#[test]
 fn a_net_plugin_that_cannot_be_used_is_named() {
     let (old, failing) = (plugin("net", &["VERSION=5"]), plugin("net", &["VERSION=11", "FAILS"]));
     for (name, cause) in [

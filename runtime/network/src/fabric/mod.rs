@@ -52,6 +52,7 @@ const LINGER: Duration = Duration::from_millis(500);
 pub const LIBFABRIC: Network = Network {
     is_rdma: true,
     needs_receiver: false,
+    is_collective: false,
     is_usual: true,
     remedy: "see `fi_info`, and choose with --provider",
     devices,

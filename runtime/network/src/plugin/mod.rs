@@ -29,14 +29,10 @@ use link::Link;
 pub const PLUGIN: Network = Network {
     is_rdma: true,
     needs_receiver: true,
+    is_collective: false,
     is_usual: true,
     remedy: "see the plugin's own messages in the log, or do without the plugin",
-    devices: |settings| {
-        let mut names: Vec<_> = load(settings)?.devices.iter().map(|it| it.name.clone()).collect();
-        let mut seen = std::collections::HashSet::new();
-        names.retain(|name| seen.insert(name.clone()));
-        Ok(names)
-    },
+    devices: |settings| Ok(names_of(&load(settings)?.devices)),
     open: |name, settings| {
         let net = load(settings)?;
         let device = net.devices.iter().find(|device| device.name == name);
@@ -50,29 +46,42 @@ pub const PLUGIN: Network = Network {
 /// How long an endpoint waits for its peers when it is dropped, or when a region is deregistered.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// Whether the settings name a plugin, or allow the default one and that is installed.
-pub fn expects_plugin(settings: &Settings) -> bool {
+/// Whether `names` has a plugin of a `kind` such as `net`, or allows the default one and that is
+/// installed.
+pub fn expects_plugin(kind: &str, names: &[String]) -> bool {
     let is_installed =
-        || !matches!(Library::open("net", ""), Err(hocket_plugins::Error::Missing(_)));
-    settings.plugins.iter().any(|name| !name.is_empty() || is_installed())
+        || !matches!(Library::open(kind, ""), Err(hocket_plugins::Error::Missing(_)));
+    names.iter().any(|name| !name.is_empty() || is_installed())
 }
 
-fn load(settings: &Settings) -> Result<&'static Net> {
-    let (mut causes, traffic_class) =
-        (Vec::new(), Some(settings.traffic_class).filter(|&it| it > 0));
-    for name in &settings.plugins {
-        let start =
-            |library| Net::load(&library, settings.plugin_network.as_deref(), traffic_class);
-        match Library::open("net", name).and_then(start) {
-            Ok(net) => return Ok(net),
+/// Returns the first plugin that loads, or all the reasons why none does.
+pub fn first_plugin<P>(
+    names: &[String],
+    load: impl Fn(&str) -> std::result::Result<P, hocket_plugins::Error>,
+) -> Result<P> {
+    let mut causes = Vec::new();
+    for name in names {
+        match load(name) {
+            Ok(plugin) => return Ok(plugin),
             Err(error) => causes.push(error.to_string()),
         }
     }
-    Err(Error::Absent(if causes.is_empty() {
-        "no plugin is named".into()
-    } else {
-        causes.join(", and ")
-    }))
+    let none = || "no plugin is named".into();
+    Err(Error::Absent(if causes.is_empty() { none() } else { causes.join(", and ") }))
+}
+
+/// A plugin may list a NIC several times.
+pub fn names_of(devices: &[Device]) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    devices.iter().map(|it| it.name.clone()).filter(|name| seen.insert(name.clone())).collect()
+}
+
+fn load(settings: &Settings) -> Result<&'static Net> {
+    let traffic_class = Some(settings.traffic_class).filter(|&it| it > 0);
+    let network = settings.plugin_network.as_deref();
+    first_plugin(&settings.plugins, |name| {
+        Net::load(&Library::open("net", name)?, network, traffic_class)
+    })
 }
 
 struct Plugin {

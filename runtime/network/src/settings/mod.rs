@@ -27,6 +27,8 @@ pub struct Settings {
     pub provider: Option<String>,
     /// The net plugins to try, each as in `NCCL_NET_PLUGIN`. An empty name stands for the default.
     pub plugins: Vec<String>,
+    /// The RMA plugins to try, each as in `NCCL_RMA_PLUGIN`.
+    pub rma_plugins: Vec<String>,
     /// The name that a plugin's network must have.
     pub plugin_network: Option<String>,
     /// Whether each connection also gets a [queue for the GPU](crate::GpuQueue).
@@ -45,6 +47,7 @@ impl Settings {
             verbs: VerbsConfig::default(),
             provider: None,
             plugins: Vec::new(),
+            rma_plugins: Vec::new(),
             plugin_network: None,
             has_gpu_queues: false,
         }

@@ -56,6 +56,7 @@ struct Tcp {
 pub const TCP: Network = Network {
     is_rdma: false,
     needs_receiver: true,
+    is_collective: false,
     is_usual: true,
     remedy: "name an interface that reaches the other hosts with --interface, and check the \
         firewall",

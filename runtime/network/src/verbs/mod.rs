@@ -27,6 +27,7 @@ use crate::Network;
 pub const VERBS: Network = Network {
     is_rdma: true,
     needs_receiver: false,
+    is_collective: false,
     is_usual: true,
     remedy: "see `ibv_devinfo`; choose with --nic and --gid-index, and raise `ulimit -l`",
     devices: port::devices,
