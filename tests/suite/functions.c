@@ -46,7 +46,10 @@ static void run(void) {
     /* The first call has several tiles, and the second has only one. */
     for (int slice = 72; slice < 2000; slice *= 20, first += 100) {
         hocketCall call;
-        OK(own_bind(in, out, count, 3, slice, comm, &call));
+        if (own_bind(in, out, count, 3, slice, comm, &call) != ncclSuccess) {
+            CHECK(own_function.uses_nvls && puts(ncclGetLastError(comm)) > 0 && fflush(stdout) == 0);
+            break;
+        }
         copy(on_device, &call, sizeof call);
         void *arguments[] = {&on_device,  &in,         &out,        &seen,        &first,     &parts,
                              &call.count, &call.chunk, &call.slice, &call.pieces, &call.tiles};

@@ -114,7 +114,8 @@ mod gpu {
     fn a_kernel_calls_a_function_tile_by_tile() {
         with_gpu(|| {
             for (algorithm, ranks, flags) in CASES {
-                succeeds(caller(algorithm, ranks, flags).1.output());
+                let text = succeeds(caller(algorithm, ranks, flags).1.output());
+                assert!(text.contains("has no NVLS") || !text.contains("hocketBind"), "{text}");
             }
         });
     }

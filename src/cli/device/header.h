@@ -23,6 +23,7 @@ typedef struct {{
 
 typedef struct {{
     const char *abi, *type, *op, *schedule;
+    int uses_nvls;
 }} hocketFunction;
 
 ncclResult_t hocketBind(const hocketFunction *function, const void *input, void *output,
@@ -49,15 +50,15 @@ __device__ inline bool {name}_start(const hocketCall &call, unsigned block, unsi
     return block >= call.blocks || {symbol}(&call, block, tile, 0);
 }}
 
-/* Waits until the block's slices of the output are complete. The block's next tile may then start. */
+/* Waits for the block's slices of the output. The block's next tile may then start. */
 __device__ inline bool {name}_finish(const hocketCall &call, unsigned block, unsigned tile) {{
     return block >= call.blocks || {symbol}(&call, block, tile, 1);
 }}
 #endif
 
 static const hocketFunction {name}_function = {{"{abi}", "{data_type}", "{operator}",
-{schedule}
-}};
+{schedule},
+    {uses_nvls}}};
 
 /* Fills `call`. All ranks must give the same count, blocks and slice. */
 static inline ncclResult_t {name}_bind(const void *input, void *output, size_t count,

@@ -27,11 +27,14 @@ impl DeviceFunction<'_> {
             return Err(refused(&"a device function cannot apply a factor"));
         }
         let (shape, entries) = function_shape(verified).map_err(|why| refused(&why))?;
-        let spec = KernelSpec::new(shape, self.data_type, self.operator);
-        let spec = KernelSpec { uses_multicast: self.uses_multicast, ..spec };
+        let has_multicast = shape.moves().iter().any(|it| it.multicast.from || it.multicast.to);
+        let uses_multicast = self.uses_multicast && has_multicast;
+        let spec =
+            KernelSpec { uses_multicast, ..KernelSpec::new(shape, self.data_type, self.operator) };
         let schedule = verified.schedule().to_ron();
         // A header and a function that were not written together then cannot be linked.
-        let identity = format!("{DIGEST} {} {} {schedule}", self.data_type, self.operator);
+        let identity =
+            format!("{DIGEST} {} {} {uses_multicast} {schedule}", self.data_type, self.operator);
         let symbol = format!("{name}_{}", &blake3::hash(identity.as_bytes()).to_hex()[..16]);
         let ptx = hocket_kernels::device_function(&spec, (&symbol, entries), self.capability);
         let ptx = ptx.map_err(|why| refused(&why))?;
@@ -42,6 +45,7 @@ impl DeviceFunction<'_> {
             name = name,
             symbol = symbol,
             abi = DIGEST,
+            uses_nvls = u8::from(uses_multicast),
             words = offset_of!(BoundCall, count) / 8,
             data_type = self.data_type,
             operator = self.operator,

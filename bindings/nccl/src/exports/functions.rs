@@ -1,6 +1,6 @@
 //! Binds the device functions that `hocket compile --emit device` writes. NCCL has no such call.
 
-use std::ffi::{c_char, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use hocket_engine::{Algorithm, Call, DataType, Operator, registry};
 use hocket_plan::abi::{BoundCall, DIGEST};
@@ -12,13 +12,14 @@ use crate::comm::{Comm, Handle, Running};
 use crate::failure::{Code, Outcome, invalid, misuse};
 use crate::reporting::guard;
 
-/// `hocketFunction`, whose fields are strings.
+/// `hocketFunction`.
 #[repr(C)]
 struct Function {
     abi: *const c_char,
     data_type: *const c_char,
     operator: *const c_char,
     schedule: *const c_char,
+    uses_nvls: c_int,
 }
 
 impl Function {
@@ -78,6 +79,9 @@ unsafe extern "C" fn hocketBind(
             *has_functions = true;
             Ok(bound)
         })?;
+        if function.uses_nvls != 0 && bound.work.uses_multicast == 0 {
+            return misuse("the communicator has no NVLS; compile the function without --nvls");
+        }
         Ok(_ = call.write(bound))
     };
     guard("hocketBind", bind).map_or_else(|code| code, Code::from)
