@@ -39,7 +39,8 @@ struct Problem {
 // Writes the square of the product that starts at this row and column.
 __device__ void multiply(const Problem &problem, int row, int column, bf16 *out, int pitch) {
     __shared__ __align__(128) bf16 a[2][SIDE][DEPTH + PADDING], b[2][DEPTH][SIDE + PADDING];
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = warp / 4 * 64, left = warp % 4 * 32;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = warp / 4 * 64,
+              left = warp % 4 * 32;
     const auto fetch = [&](int side, int k) {
         for (int at = 8 * threadIdx.x; at < SIDE * DEPTH; at += 8 * THREADS) {
             const bf16 *from_a = problem.a + size_t(row + at / DEPTH) * problem.k + k + at % DEPTH;
@@ -67,7 +68,8 @@ __device__ void multiply(const Problem &problem, int row, int column, bf16 *out,
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 wmma::load_matrix_sync(rows, &a[side][top + 16 * i][step], DEPTH + PADDING);
-                for (int j = 0; j < 2; j++) wmma::mma_sync(sums[i][j], rows, columns[j], sums[i][j]);
+                for (int j = 0; j < 2; j++)
+                    wmma::mma_sync(sums[i][j], rows, columns[j], sums[i][j]);
             }
         }
     }
@@ -79,7 +81,8 @@ __device__ void multiply(const Problem &problem, int row, int column, bf16 *out,
         __syncwarp();
         __align__(16) bf16 rounded[8];
         for (int j = 0; j < 8; j++) rounded[j] = staged[8 * lane + j];
-        bf16 *to = out + size_t(top + i / 2 * 16 + lane / 2) * pitch + left + i % 2 * 16 + lane % 2 * 8;
+        bf16 *to =
+            out + size_t(top + i / 2 * 16 + lane / 2) * pitch + left + i % 2 * 16 + lane % 2 * 8;
         *reinterpret_cast<uint4 *>(to) = *reinterpret_cast<uint4 *>(rounded);
         __syncwarp();
     }
@@ -135,7 +138,8 @@ __host__ __device__ int element(unsigned seed, size_t index, unsigned sparseness
 }
 
 __global__ void fill(bf16 *matrix, size_t count, unsigned seed, unsigned sparseness) {
-    for (size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x)
+    for (size_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count;
+         at += gridDim.x * blockDim.x)
         matrix[at] = element(seed, at, sparseness);
 }
 
@@ -168,7 +172,8 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
     int gpus;
     CHECK(cudaGetDeviceCount(&gpus));
     CHECK(cudaSetDevice(rank % gpus));
-    const size_t count = size_t(m) / ranks * n, sizes[] = {size_t(m) * k, size_t(k) * n, ranks * count, count, count};
+    const size_t count = size_t(m) / ranks * n,
+                 sizes[] = {size_t(m) * k, size_t(k) * n, ranks * count, count, count};
     bf16 *buffers[5];
     for (int i = 0; i < 5; i++) CHECK(cudaMalloc(&buffers[i], sizes[i] * sizeof(bf16)));
     bf16 *partial = buffers[2], *sums = buffers[3], *result = buffers[4];
@@ -185,7 +190,8 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
         for (float &took : times) {
             CHECK(cudaEventRecord(start));
             for (int repetition = 0; repetition < 10; repetition++) launch();
-            CHECK(cudaEventRecord(end) || cudaEventSynchronize(end) || cudaEventElapsedTime(&took, start, end));
+            CHECK(cudaEventRecord(end) || cudaEventSynchronize(end) ||
+                  cudaEventElapsedTime(&took, start, end));
         }
         std::sort(times.begin() + 1, times.end());
         if (rank == 0) printf("%-22s %8.1f us\n", name, 100 * times[4]);
@@ -199,7 +205,8 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
         for (size_t at = 0; at < count; at += 997) {
             int wanted = 0;
             for (int term = 0; term < ranks * k; term++)
-                if (const int a = element(term / k * 2, (rank * count + at) / n * k + term % k, sparseness))
+                if (const int a =
+                        element(term / k * 2, (rank * count + at) / n * k + term % k, sparseness))
                     wanted += a * element(term / k * 2 + 1, size_t(term % k) * n + at % n, 1);
             CHECK(float(found[at]) != wanted);
         }
@@ -216,7 +223,8 @@ static void run(Shared &shared, int rank, int ranks, int blocks, int m, int n, i
     hocketCall call;
     CHECK(scatter_bind(partial, sums, count, blocks, SLICE, comm, &call));
     CHECK(call.pieces != 1);
-    measure("overlapped", [&] { overlapped<<<blocks, THREADS>>>(problem, call, partial, sums, result); });
+    measure("overlapped",
+            [&] { overlapped<<<blocks, THREADS>>>(problem, call, partial, sums, result); });
     in_turn("product, then Hocket", RTLD_DEFAULT, comm);
     // The ranks start together, in case they share a GPU.
     CHECK(ncclAllReduce(sums, sums, 1, ncclBfloat16, ncclSum, comm, nullptr));
@@ -235,14 +243,17 @@ int main(int count, char **arguments) {
     const auto number = [&](int at) { return count == 6 ? std::max(atoi(arguments[at]), 0) : 0; };
     const int ranks = number(1), blocks = number(2), m = number(3), n = number(4), k = number(5);
     if (!ranks || !blocks || !m || !n || !k || m % (ranks * SIDE) || n % SIDE || k % DEPTH) {
-        fprintf(stderr, "usage: matmul RANKS BLOCKS M N K\n"
-                        "M must be a multiple of 128 * RANKS, N of 128, and K of 32.\n");
+        fprintf(stderr,
+                "usage: matmul RANKS BLOCKS M N K\n"
+                "M must be a multiple of 128 * RANKS, N of 128, and K of 32.\n");
         return 2;
     }
     setlinebuf(stdout);
-    void *shared = mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void *shared =
+        mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     for (int rank = 0; rank < ranks; rank++)
-        if (fork() == 0) return run(*static_cast<Shared *>(shared), rank, ranks, blocks, m, n, k), 0;
+        if (fork() == 0)
+            return run(*static_cast<Shared *>(shared), rank, ranks, blocks, m, n, k), 0;
     int failures = 0;
     for (int status; wait(&status) > 0;) failures += status != 0;
     return failures > 0;

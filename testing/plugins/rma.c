@@ -70,7 +70,8 @@ static struct sockaddr_un address_of(uint64_t name, int socket) {
     return address;
 }
 
-static bool send_to(struct group *group, int rank, int socket, struct message *message, size_t bytes) {
+static bool send_to(struct group *group, int rank, int socket, struct message *message,
+                    size_t bytes) {
     const struct sockaddr_un to = address_of(group->names[rank], socket);
     message->sender = group->rank;
     bytes += offsetof(struct message, data);
@@ -87,10 +88,14 @@ static void *serve(void *argument) {
         pthread_mutex_lock(&group->regions_lock);
         const struct region *region = &group->regions[it.region];
         char *place = region->start + it.offset;
-        if (it.offset + it.bytes > region->bytes) group->has_error = true;
-        else if (it.kind == ADD) atomic_fetch_add((_Atomic uint64_t *)place, *(uint64_t *)it.data);
-        else if (it.kind == GET) memcpy(it.data, place, it.bytes);
-        else memcpy(place, it.data, it.bytes);
+        if (it.offset + it.bytes > region->bytes)
+            group->has_error = true;
+        else if (it.kind == ADD)
+            atomic_fetch_add((_Atomic uint64_t *)place, *(uint64_t *)it.data);
+        else if (it.kind == GET)
+            memcpy(it.data, place, it.bytes);
+        else
+            memcpy(place, it.data, it.bytes);
         pthread_mutex_unlock(&group->regions_lock);
         if (it.kind == GET) send_to(group, it.sender, 1, &it, it.bytes);
     }
@@ -111,13 +116,15 @@ static bool carry_out(struct group *group, struct request *request) {
         if (works && request->is_get && (works = recv(group->sockets[1], &it, sizeof it, 0) > 0))
             memcpy(request->local + at, it.data, it.bytes);
     }
-    it.kind = ADD, it.region = request->signal_region, it.offset = request->signal_offset, it.bytes = 8;
+    it.kind = ADD, it.region = request->signal_region, it.offset = request->signal_offset,
+    it.bytes = 8;
     memcpy(it.data, &request->addend, 8);
     request->is_done = true;
     return works && (!request->addend || send_to(group, request->rank, 0, &it, 8));
 }
 
-static int init(void **context, uint64_t id, void (*log)(int, long, const char *, int, const char *, ...)) {
+static int init(void **context, uint64_t id,
+                void (*log)(int, long, const char *, int, const char *, ...)) {
 #ifdef FAILS
     log(2, 8, __FILE__, __LINE__, "the card is unplugged");
     return 2;
@@ -128,7 +135,11 @@ static int init(void **context, uint64_t id, void (*log)(int, long, const char *
 static int devices(int *count) { return *count = 1, 0; }
 
 static int properties(int device, void *result) {
-    struct { const char *name, *path; uint64_t guid; int memory_kinds; } *own = result;
+    struct {
+        const char *name, *path;
+        uint64_t guid;
+        int memory_kinds;
+    } *own = result;
     return own->name = "unix0", own->memory_kinds = MEMORY_KINDS, 0;
 }
 
@@ -144,7 +155,8 @@ static int listen_on(void *context, int device, uint64_t *name, struct group **l
     return setsockopt(group->sockets[1], SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
 }
 
-static int connect_all(void *context, uint64_t *names[], int ranks, int rank, struct group *group, void **result) {
+static int connect_all(void *context, uint64_t *names[], int ranks, int rank, struct group *group,
+                       void **result) {
     REQUIRE(ranks <= MOST_RANKS);
     for (int other = 0; other < ranks; other++) group->names[other] = *names[other];
     group->ranks = ranks, group->rank = rank, *result = group;
@@ -156,13 +168,16 @@ static int create_context(void *group, int config[3], void **context) {
     return *context = group, 0;
 }
 
-static int register_memory(struct group *group, char *start, size_t bytes, int kind, uint64_t flags, void **result) {
+static int register_memory(struct group *group, char *start, size_t bytes, int kind, uint64_t flags,
+                           void **result) {
     const uint64_t number = group->region_count++;
     REQUIRE(number < MOST_REGIONS && kind & MEMORY_KINDS);
     pthread_mutex_lock(&group->regions_lock);
-    *result = &group->regions[number], group->regions[number] = (struct region){number, bytes, start};
+    *result = &group->regions[number],
+    group->regions[number] = (struct region){number, bytes, start};
     pthread_mutex_unlock(&group->regions_lock);
-    for (int rank = 0; rank < group->ranks; rank++) send_to(group, rank, 0, &(struct message){ARRIVE}, 0);
+    for (int rank = 0; rank < group->ranks; rank++)
+        send_to(group, rank, 0, &(struct message){ARRIVE}, 0);
     for (int tries = 0; group->arrivals < group->ranks * group->region_count; usleep(1000))
         REQUIRE(tries++ < 60000 && "all ranks to register together");
     return 0;
@@ -175,7 +190,8 @@ static int deregister_memory(struct group *group, struct region *region) {
 }
 
 static int close_group(struct group *group) {
-    for (int number = 0; number < MOST_REGIONS; number++) REQUIRE(group->regions[number].bytes == 0);
+    for (int number = 0; number < MOST_REGIONS; number++)
+        REQUIRE(group->regions[number].bytes == 0);
     send_to(group, group->rank, 0, &(struct message){STOP}, 0);
     return pthread_join(group->nic, NULL);
 }
@@ -191,7 +207,8 @@ static int begin(struct group *group, uint32_t rank, struct region *local, uint6
     for (int open = 0; *last; last = &(*last)->next)
         REQUIRE((*last)->rank != rank || ++open < MOST_REQUESTS);
     *result = *last = malloc(sizeof **last);
-    **last = (struct request){NULL, false, false, rank, local->start + local_offset, remote->number, offset, bytes};
+    **last = (struct request){NULL,           false,  false, rank, local->start + local_offset,
+                              remote->number, offset, bytes};
     return 0;
 }
 
@@ -200,12 +217,14 @@ static int put(struct group *group, int context, uint64_t source, void *from, si
     return begin(group, rank, from, source, to, target, bytes, result);
 }
 
-static int put_and_signal(struct group *group, int context, uint64_t source, void *from, size_t bytes,
-                          uint64_t target, void *to, uint32_t rank, uint64_t word, struct region *words,
-                          uint64_t addend, uint32_t operation, bool is_strong, OPTIONS struct request **result) {
+static int put_and_signal(struct group *group, int context, uint64_t source, void *from,
+                          size_t bytes, uint64_t target, void *to, uint32_t rank, uint64_t word,
+                          struct region *words, uint64_t addend, uint32_t operation, bool is_strong,
+                          OPTIONS struct request **result) {
     REQUIRE(operation == 2 && is_strong && addend > 0);
     begin(group, rank, from, source, to, target, bytes, result);
-    (*result)->signal_region = words->number, (*result)->signal_offset = word, (*result)->addend = addend;
+    (*result)->signal_region = words->number, (*result)->signal_offset = word,
+    (*result)->addend = addend;
     return 0;
 }
 
@@ -223,14 +242,24 @@ static int test(struct group *group, struct request *request, int *is_done) {
     return 0;
 }
 
-static int last_error(struct group *group, bool *has_error) { return *has_error = group->has_error, 0; }
+static int last_error(struct group *group, bool *has_error) {
+    return *has_error = group->has_error, 0;
+}
 static int keep(void *object) { return 0; }
 static int finalize(void *context) { return free(context), 0; }
 
 #define TABLE(version) TABLE_OF(version)
 #define TABLE_OF(version) ncclRmaPlugin_v##version
 const void *TABLE(VERSION)[] = {
-    "Unix", init, devices, properties, listen_on, connect_all, create_context, register_memory, NULL,
-    deregister_memory, keep, close_group, close_listener, put, put_and_signal, get, NULL, test, NULL,
-    last_error, finalize,
+    "Unix",         init,
+    devices,        properties,
+    listen_on,      connect_all,
+    create_context, register_memory,
+    NULL,           deregister_memory,
+    keep,           close_group,
+    close_listener, put,
+    put_and_signal, get,
+    NULL,           test,
+    NULL,           last_error,
+    finalize,
 };

@@ -1,13 +1,11 @@
-/* Runs the device function `own` in the kernel of functions.ptx, between ordinary calls. The arguments
- * are the module, the collective and the number of ranks. */
+/* Runs the device function `own` in the kernel of functions.ptx, between ordinary calls. The
+ * arguments are the module, the collective and the number of ranks. */
 #include "harness.h"
 #include "own.h"
 
 static const char *module_text, *collective;
 
-static bool is(const char *name) {
-    return strcmp(collective, name) == 0;
-}
+static bool is(const char *name) { return strcmp(collective, name) == 0; }
 
 static void allreduce(ncclComm_t comm) {
     int *data = numbers(999, 1, 1);
@@ -25,7 +23,8 @@ static void check_refusals(ncclComm_t comm, int *in, int *out) {
     FAILS(own_bind(in, out, 64, 1, 3, comm, &call), ncclInvalidUsage, "multiples of 16 bytes");
     FAILS(own_bind(in, in + (1 << 28), 1 << 24, 1, 1 << 24, comm, &call), ncclInvalidUsage,
           "a slice has at most");
-    FAILS(hocketBind(&stale, in, out, 64, 1, 4, comm, &call), ncclInvalidUsage, "from Hocket 0.0.1");
+    FAILS(hocketBind(&stale, in, out, 64, 1, 4, comm, &call), ncclInvalidUsage,
+          "from Hocket 0.0.1");
 }
 
 static void run(void) {
@@ -47,16 +46,19 @@ static void run(void) {
     for (int slice = 72; slice < 2000; slice *= 20, first += 100) {
         hocketCall call;
         if (own_bind(in, out, count, 3, slice, comm, &call) != ncclSuccess) {
-            CHECK(own_function.uses_nvls && puts(ncclGetLastError(comm)) > 0 && fflush(stdout) == 0);
+            CHECK(own_function.uses_nvls && puts(ncclGetLastError(comm)) > 0 &&
+                  fflush(stdout) == 0);
             break;
         }
         copy(on_device, &call, sizeof call);
-        void *arguments[] = {&on_device,  &in,         &out,        &seen,        &first,     &parts,
-                             &call.count, &call.chunk, &call.slice, &call.pieces, &call.tiles};
+        void *arguments[] = {&on_device,  &in,          &out,        &seen,
+                             &first,      &parts,       &call.count, &call.chunk,
+                             &call.slice, &call.pieces, &call.tiles};
         launch_kernel(kernel, call.blocks, 64, arguments);
         allreduce(comm);
         const int last = first - rank + 2;
-        const int start = is("allgather") ? last : sum + ranks * (last + (parts > 1) * rank * count);
+        const int start =
+            is("allgather") ? last : sum + ranks * (last + (parts > 1) * rank * count);
         CHECK(holds(seen, call.blocks, start, 0));
         for (int part = 0; part < ranks && is("allgather"); part++)
             CHECK(holds(out + part * count, count, last + part, 1));

@@ -105,7 +105,11 @@ impl SetUp {
             // Abort does not free the GPU memory. Freeing would wait for the calls of other
             // communicators, which may be stuck as well.
             Self::Abort => {
-                comm.with(|running| Ok(running.stop_user_kernels())).ok();
+                comm.with(|running| {
+                    running.stop_user_kernels();
+                    Ok(())
+                })
+                .ok();
                 comm.stop();
                 Ok(())
             }

@@ -117,7 +117,8 @@ impl GpuQueue {
         };
         let (name, entry) = (self.name(), number as u16);
         Some(format!(
-            "entry {entry} of {name} failed (syndrome {syndrome:#x}, vendor code {code:#x}): {cause}"
+            "entry {entry} of {name} failed (syndrome {syndrome:#x}, vendor code {code:#x}): \
+             {cause}"
         ))
     }
 

@@ -1,5 +1,5 @@
-/* Reads the virtual NIC's log, and builds each entry again with rdma-core's helpers. Prints the kind
- * of each entry whose bytes are the same, and fails at any other. */
+/* Reads the virtual NIC's log, and builds each entry again with rdma-core's helpers. Prints the
+ * kind of each entry whose bytes are the same, and fails at any other. */
 #include <endian.h>
 #include <infiniband/mlx5dv.h>
 #include <inttypes.h>
@@ -23,9 +23,11 @@ int main(void) {
         uint32_t number, queue, bytes, local_key, remote_key;
         uint64_t local, remote;
         const char *text = strstr(line, "entry ");
-        if (!text || sscanf(text, "entry %u of queue %u: %7s of %u bytes, local %" SCNx64
-                                  " key %x, remote %" SCNx64 " key %x", &number, &queue, kind,
-                            &bytes, &local, &local_key, &remote, &remote_key) != 8)
+        if (!text ||
+            sscanf(text,
+                   "entry %u of queue %u: %7s of %u bytes, local %" SCNx64
+                   " key %x, remote %" SCNx64 " key %x",
+                   &number, &queue, kind, &bytes, &local, &local_key, &remote, &remote_key) != 8)
             continue;
         struct entry wanted;
         memset(&wanted, 0, sizeof wanted);

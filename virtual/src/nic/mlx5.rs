@@ -146,9 +146,8 @@ impl SendQueue {
         }
         let post = (self.fetched() < self.announced).then(|| self.fetch(&mut turn, &memory));
         self.view = Rc::unwrap_or_clone(turn.world.end_of(&turn.operation, self.view.clone()));
-        while let Some(Open { outcome: Some(outcome), .. }) =
-            self.open.pop_front_if(|open| open.outcome.is_some())
-        {
+        while let Some(outcome) = self.open.front_mut().and_then(|open| open.outcome.take()) {
+            self.open.pop_front();
             turn.operation = turn.world.new_operation(self.timeline, owner, Origin::Nic);
             self.complete(&mut turn, &memory, outcome);
         }

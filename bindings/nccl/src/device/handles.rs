@@ -1,6 +1,7 @@
 //! The memory that a communicator's window handles point to, and the table that lists them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
@@ -110,13 +111,13 @@ impl Handles {
         teams: &Teams,
         stride: u64,
     ) -> Result<u64, Error> {
-        if !self.distances.contains_key(&stride) {
+        if let Entry::Vacant(entry) = self.distances.entry(stride) {
             let distance = |rank| teams.position(Rank(rank)).map(|it| (it * stride as i64) as i32);
             let all = (0..communicator.ranks()).map(|rank| distance(rank).unwrap_or(i32::MIN));
             let all: Vec<i32> = all.collect();
             let buffer = communicator.allocate(DataType::I32, all.len())?;
             communicator.write_now(buffer.view(), bytemuck::cast_slice(&all))?;
-            self.distances.insert(stride, buffer);
+            entry.insert(buffer);
         }
         Ok(self.distances[&stride].view().address())
     }

@@ -33,8 +33,8 @@ impl Layout {
     pub fn of(version: u32) -> Outcome<Self> {
         Ok(match version {
             ..22905 => Self::Old { bytes: 200, is_versioned: false },
-            ..23000 => Self::Old { bytes: 224, is_versioned: false },
-            ..23100 => Self::Old { bytes: 240, is_versioned: true },
+            22905..23000 => Self::Old { bytes: 224, is_versioned: false },
+            23000..23100 => Self::Old { bytes: 240, is_versioned: true },
             _ if version <= VERSION as u32 => Self::Current,
             _ => {
                 let [major, minor, patch] = [version / 10000, version / 100 % 100, version % 100];

@@ -75,7 +75,7 @@ export!(
         }
         let _context = Caller::note();
         comm.with(|running| match running.devices.iter().position(|it| it.window == window) {
-            Some(index) => Ok(drop(running.devices.remove(index))),
+            Some(index) => Ok(_ = running.devices.remove(index)),
             None => invalid("the device communicator is not one of this communicator's"),
         })?;
         comm.windows.remove(window).map(|()| comm.drop_windows())

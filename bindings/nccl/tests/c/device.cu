@@ -1,5 +1,6 @@
-// Kernels that use NCCL's device API. Element i of a rank's source is first + rank + i * ranks. Each
-// kernel counts the elements that it finds wrong, and each block has a context and a part of its own.
+// Kernels that use NCCL's device API. Element i of a rank's source is first + rank + i * ranks.
+// Each kernel counts the elements that it finds wrong, and each block has a context and a part of
+// its own.
 #include <nccl_device.h>
 
 #define KERNEL(name) \

@@ -29,7 +29,13 @@ static int *peer_pointer(ncclWindow_t window, int peer) {
 }
 
 static ncclWindow_t found_window(const ncclDevComm_t *device, void *address) {
-    struct { struct { uintptr_t base, size; ncclWindow_t window; } entries[32]; void *next; } table;
+    struct {
+        struct {
+            uintptr_t base, size;
+            ncclWindow_t window;
+        } entries[32];
+        void *next;
+    } table;
     for (table.next = device->windowTable; table.next;) {
         copy(&table, table.next, sizeof table);
         for (int i = 0; i < 32; i++)
@@ -41,7 +47,10 @@ static ncclWindow_t found_window(const ncclDevComm_t *device, void *address) {
 
 /* PyTorch 2.11 is built with NCCL 2.28, whose structures have no version. */
 static void check_oldest_layout(ncclComm_t comm, ncclTeam_t lsa) {
-    struct { void *lists[2]; int multimem, barriers, lsa, rail, unused[2], gin[4]; } needs = {0};
+    struct {
+        void *lists[2];
+        int multimem, barriers, lsa, rail, unused[2], gin[4];
+    } needs = {0};
     struct {
         int rank, ranks, reciprocal, lsa_rank, lsa_ranks, lsa_reciprocal;
         void *table, *window, *inlined[9], *multimem;
@@ -106,7 +115,8 @@ static void device_windows(void) {
     ncclWindow_vidmem_t own = described(other);
     OK(ncclGetLsaDevicePointer(other, 0, lsa.nRanks - 1, (void **)&pointer));
     CHECK((char *)pointer == own.lsaFlatBase + (lsa.nRanks - 1) * (own.stride4G * (1ll << 32)));
-    FAILS(ncclGetLsaDevicePointer(other, 4096, 0, (void **)&pointer), ncclInvalidArgument, "offset");
+    FAILS(ncclGetLsaDevicePointer(other, 4096, 0, (void **)&pointer), ncclInvalidArgument,
+          "offset");
     OK(ncclGetLsaMultimemDevicePointer(other, 0, (void **)&pointer));
     CHECK((char *)pointer == (char *)device.lsaMultimem.mcBasePtr + own.mcOffset4K * 4096ll);
     CHECK((pointer != NULL) == properties.multimemSupport);
@@ -126,14 +136,16 @@ struct request {
 static ncclGinProxyGpuCtx_t proxy;
 static uint32_t posted[8];
 
-#define AWAIT(condition) while (!(condition)) usleep(50)
+#define AWAIT(condition) \
+    while (!(condition)) usleep(50)
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
 
 static void post(struct request it) {
     ncclGinProxyQword_t words[8] = {0};
     words[0].header.size = it.bytes;
     words[1].srcOff.srcOff = it.from_offset;
-    if (it.from) words[2].srcHandle.srcHandle = (uint64_t)described(it.from).ginWinsDefaultBackend[0];
+    if (it.from)
+        words[2].srcHandle.srcHandle = (uint64_t)described(it.from).ginWinsDefaultBackend[0];
     if (it.op & ncclGinProxyOpWithInline) {
         words[1].inlineLow.inlineValLow = it.value;
         words[1].inlineLow.inlineValLow2 = it.value >> 32;
@@ -150,7 +162,8 @@ static void post(struct request it) {
     AWAIT(posted[it.peer] - LOAD(proxy.cis[it.peer]) < proxy.queueSize);
     ncclGinProxyGfd_t *slot = &proxy.queues[it.peer * proxy.queueSize];
     slot += posted[it.peer]++ % proxy.queueSize;
-    for (int i = 0; i < 8; i++) __atomic_store_n((uint64_t *)slot + i, words[i].raw | 1, __ATOMIC_RELEASE);
+    for (int i = 0; i < 8; i++)
+        __atomic_store_n((uint64_t *)slot + i, words[i].raw | 1, __ATOMIC_RELEASE);
 }
 
 static void flush(void) {
@@ -179,13 +192,15 @@ static void device_proxy(void) {
     post((struct request){next, ncclGinProxyOpGet, .from = source, .from_offset = 4, .to = target,
                           .to_offset = fetched, .bytes = 4 * (n - 1)});
     for (int peer = 0; peer < ranks; peer++) {
-        post((struct request){peer, PUT | INC | ncclGinProxyOpWithCounter, .counter = 1, .signal = 2,
-                              .from = source, .to = target, .to_offset = 4 * n * rank, .bytes = 4 * n});
+        post((struct request){peer, PUT | INC | ncclGinProxyOpWithCounter, .counter = 1,
+                              .signal = 2, .from = source, .to = target, .to_offset = 4 * n * rank,
+                              .bytes = 4 * n});
         post((struct request){peer, PUT | ncclGinProxyOpWithInline, .to = target, .bytes = 8,
                               .to_offset = words + 8 + 8 * rank, .value = large_value + rank});
         post((struct request){peer, ncclGinProxyOpVASignal | ncclGinProxyOpWithSignalAdd,
                               .from = target, .from_offset = words, .addend = 1 + rank});
-        post((struct request){peer, PUT | ncclGinProxyOpWithSignalAdd, .signal = 1, .addend = large_value});
+        post((struct request){peer, PUT | ncclGinProxyOpWithSignalAdd, .signal = 1,
+                              .addend = large_value});
     }
     post((struct request){rank, ncclGinProxyOpFlush});
     flush();
@@ -195,13 +210,16 @@ static void device_proxy(void) {
     CHECK(holds(out + fetched / 4, n - 1, 1000 * next + 1, 1));
     uint64_t values[1 + ranks];
     copy(values, out + words / 4, sizeof values);
-    CHECK(LOAD(proxy.signals[2]) == ranks && holds(out, ranks * n, 0, 1) && values[0] == SUM + ranks);
+    CHECK(LOAD(proxy.signals[2]) == ranks && holds(out, ranks * n, 0, 1) &&
+          values[0] == SUM + ranks);
     for (int peer = 0; peer < ranks; peer++) CHECK(values[1 + peer] == large_value + peer);
 
     /* This laps the queue and the mailbox, and the last signals leave only as the sender ends. */
     for (int i = 0; i < 600; i++) post((struct request){next, PUT | INC});
-    if (rank == 0) OK(ncclDevCommDestroy(comm, &device));
-    else AWAIT(LOAD(proxy.signals[0]) == 600);
+    if (rank == 0)
+        OK(ncclDevCommDestroy(comm, &device));
+    else
+        AWAIT(LOAD(proxy.signals[0]) == 600);
     meet();
     if (rank == 1) post((struct request){0, PUT, .from = source, .to = source, .bytes = 4 * n + 1});
     if (rank > 0) {
@@ -217,7 +235,8 @@ static void device_proxy(void) {
 static void device_kernels(void) {
     int n = 1 << 18, *in, *out, *wrong = numbers(1, 0, 0);
     ncclComm_t comm = join();
-    ncclWindow_t source = new_window(comm, &in, ranks * n), target = new_window(comm, &out, 2 * ranks * n);
+    ncclWindow_t source = new_window(comm, &in, ranks * n),
+                 target = new_window(comm, &out, 2 * ranks * n);
     ncclDevCommRequirements_t needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
     needs.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
     needs.ginSignalCount = needs.ginCounterCount = 1;

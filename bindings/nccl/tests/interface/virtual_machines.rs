@@ -60,6 +60,27 @@ fn nics_send_straight_from_a_registered_buffer() {
     assert_eq!(text.matches("the NICs send from a registered buffer").count(), 4, "{text}");
 }
 
+fn run_with_gdaki(names: &[&str]) {
+    let run = |name: &&str| {
+        let mut command = scenario(name, Processor::Cpu);
+        run_on("dgx-h100:2", &[], command.env("HOCKET_GDAKI", "1"))
+            .and_then(|text| if text.contains("GDAKI does not work") { Err(text) } else { Ok(()) })
+    };
+    let failures: String = names.iter().map(run).filter_map(Result::err).collect();
+    assert!(failures.is_empty(), "{failures}");
+}
+
+#[test]
+fn kernels_that_drive_the_nic_use_windows_and_signals() {
+    run_with_gdaki(&["one_sided_calls_in_graphs"]);
+}
+
+#[test]
+#[ignore = "it takes several minutes"]
+fn all_scenarios_with_gdaki() {
+    run_with_gdaki(SCENARIOS);
+}
+
 macro_rules! machines {
     ($($number:literal $name:ident: $topology:literal $(with $fault:ident)?,)*) => {
         const MACHINES: usize = [$($number),*].len();

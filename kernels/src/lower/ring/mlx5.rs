@@ -2,7 +2,7 @@
 
 use hocket_plan::abi::NicQueue;
 
-use super::direct::{Entry, Nic, QueueAt, nic_field};
+use super::nic::{Entry, Nic, QueueAt, nic_field};
 use crate::backend::{Atomics, Order};
 use crate::ir::{Ir, Val};
 

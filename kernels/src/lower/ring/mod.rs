@@ -7,6 +7,7 @@
 
 mod direct;
 mod mlx5;
+mod nic;
 
 use std::mem::offset_of;
 
@@ -133,8 +134,8 @@ impl<'k, 'a> RequestRing<'k, 'a> {
         condition.select(self.block.ir.u32(request as u32), Request::Nothing as u64)
     }
 
-    /// Asks the network to write `word` to a peer's workspace. Unless `is_wanted` holds, the slot is
-    /// filled with a request to do nothing.
+    /// Asks the network to write `word` to a peer's workspace. Unless `is_wanted` holds, the slot
+    /// is filled with a request to do nothing.
     pub fn post_word(
         &self,
         index: Val<'a>,

@@ -1,7 +1,8 @@
 //! The host memory through which ranks ask each other for stores.
 //!
 //! ```text
-//! for each peer: | arrived | taken | slots of the peer's stores | slots of the stores to the peer |
+//! for each peer: | arrived | taken | slots of the peer's stores | slots of the stores to the peer
+//! |
 //! ```
 //!
 //! The peer's signals add to both counts. `arrived` counts its stores, and `taken` those of this

@@ -187,7 +187,8 @@ impl RmaEndpoint {
                     unsafe { self.plugin.copy(false, self.rank.0, [(*mail, slot + 16), to], 8) };
                 peer.requests.push((request?, Purpose::Stores));
             } else {
-                // SAFETY: the word is aligned, lies in host memory, and is only accessed atomically.
+                // SAFETY: the word is aligned, lies in host memory, and is only accessed
+                // atomically.
                 unsafe { AtomicU64::from_ptr((memory.address + offset) as _) }.store(word, Release);
                 peer.made += 1;
             }
