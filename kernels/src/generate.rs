@@ -26,14 +26,15 @@ pub fn code(spec: &KernelSpec, processor: Processor) -> Result<Vec<u8>, Error> {
     with_module(spec, processor, |ir| lower(ir, spec, processor), CodeGenerator::emit)
 }
 
-/// Generates the PTX of a device function. `function` has its name, and the number of entries in
-/// the longest table that it has to run.
+/// Generates the PTX of a device function. `longest_table` is the number of entries in the
+/// longest table that it has to run.
 pub fn device_function(
     spec: &KernelSpec,
-    function: (&str, usize),
+    name: &str,
+    longest_table: usize,
     capability: Capability,
 ) -> Result<Vec<u8>, Error> {
-    let lower = |ir: &Ir| lower_function(ir, spec, function, capability);
+    let lower = |ir: &Ir| lower_function(ir, spec, name, longest_table, capability);
     with_module(spec, Processor::Gpu(capability), lower, CodeGenerator::emit)
 }
 

@@ -3,6 +3,7 @@
  *
  * VERSION is the version of its table. With FAILS, it cannot be initialised. With ON_GPU, it takes
  * host memory for GPU memory.
+ * With PICKY, the first thread that registers memory cannot register much.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -170,6 +171,11 @@ static int create_context(void *group, int config[3], void **context) {
 
 static int register_memory(struct group *group, char *start, size_t bytes, int kind, uint64_t flags,
                            void **result) {
+#ifdef PICKY
+    static _Atomic pthread_t picky;
+    atomic_compare_exchange_strong(&picky, &(pthread_t){0}, pthread_self());
+    if (bytes > 1 << 17 && picky == pthread_self()) return 2;
+#endif
     const uint64_t number = group->region_count++;
     REQUIRE(number < MOST_REGIONS && kind & MEMORY_KINDS);
     pthread_mutex_lock(&group->regions_lock);

@@ -155,6 +155,14 @@ fn two_nodes_over_an_rma_plugin(backend: Backend) {
     everything(&config, &[PUSH, PULL]);
 }
 
+#[test]
+fn no_rank_is_left_inside_an_rma_plugin_if_one_cannot_register() {
+    let mut config = over(Backend::Cpu, Transport::Rma, Some(2));
+    config.network.rma_plugins = vec![plugin("rma", &["VERSION=15", "PICKY"])];
+    let error = Library::new().communicators(2, &config).map(drop).unwrap_err().to_string();
+    assert!(error.contains("regMrSym returned 2"), "{error}");
+}
+
 fn experts_over(backend: Backend, transport: Transport) {
     on_four(&over(backend, transport, Some(2)), |communicator| {
         let case = Case { capacity: 70, row: 256, experts: (2, 2), ..CASE };

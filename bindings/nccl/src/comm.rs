@@ -69,9 +69,13 @@ pub struct Running {
 }
 
 impl Running {
+    fn has_user_kernels(&self) -> bool {
+        self.has_functions || !self.devices.is_empty()
+    }
+
     /// Makes the program's own kernels give up their waits, if it may have any.
     pub fn stop_user_kernels(&self) {
-        if self.has_functions || !self.devices.is_empty() {
+        if self.has_user_kernels() {
             self.communicator.stop_kernels();
         }
     }
@@ -279,6 +283,13 @@ impl Comm {
         {
             group.fail(format!("rank {} aborted", group.rank()));
         }
+    }
+
+    /// Waits for the program's own kernels, if any of them may use this communicator.
+    pub fn await_user_kernels(&self) -> Outcome {
+        let running = lock(&self.running);
+        let mut with_kernels = running.iter().filter(|it| it.has_user_kernels());
+        Ok(with_kernels.try_for_each(|it| it.communicator.await_kernels())?)
     }
 
     /// Like [`Self::interrupt`], and also refuses all later calls.

@@ -2,7 +2,8 @@
 //!
 //! Each function in `exports` checks its arguments. A collective on a blocking communicator outside
 //! any group then goes straight to the runtime. Other work becomes a `Task`, which waits in the
-//! calling thread's `group` and runs when that group ends.
+//! calling thread's `group` and runs when that group ends. `device` implements the host's part of
+//! NCCL's device API.
 //!
 //! The library defines every symbol that NCCL does, including the functions that always fail here.
 //! Otherwise the program could pass one of Hocket's handles to a real NCCL in the same process. The

@@ -210,9 +210,7 @@ impl Settings {
         self.config.signals = self.signal_contexts.saturating_mul(self.signals).max(1);
         self.overriding_blocks = Blocks::from_variables();
         self.blocks = self.overriding_blocks.or(self.blocks);
-        // Only a device function can have more blocks than this.
-        self.config.function_blocks =
-            self.blocks.max.filter(|&most| most > Hardware::MAX_BLOCKS).unwrap_or(0);
+        self.config.function_blocks = self.blocks.max.unwrap_or(0);
         self.algorithms = Algorithms::parse(&text("NCCL_ALGO").unwrap_or_default())?;
         self.config.nvls &= self.algorithms.allows_switch();
         self.config.prefers_invariant = self.algorithms.wants_invariance();

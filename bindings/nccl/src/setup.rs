@@ -99,8 +99,9 @@ impl SetUp {
             Self::Suspend => comm.with(|running| Ok(running.communicator.suspend()?)),
             Self::Resume => comm.with(|running| Ok(running.communicator.resume()?)),
             Self::Destroy => {
+                let awaited = comm.await_user_kernels();
                 comm.stop();
-                Ok(release_memory()?)
+                awaited.and(release_memory().map_err(Into::into))
             }
             // Abort does not free the GPU memory. Freeing would wait for the calls of other
             // communicators, which may be stuck as well.

@@ -15,7 +15,7 @@ use hocket_runtime::interop::Mapping;
 use crate::bytes::Bytes;
 use crate::failure::{Outcome, invalid, lock};
 
-/// An `ncclWindow_t`, which is the address of the window's [descriptor](crate::device::Handles).
+/// An `ncclWindow_t`, which is the address of the window's [description](crate::device::Handles).
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct WindowId(pub usize);

@@ -1,11 +1,11 @@
 //! Turns a kernel's specification into LLVM IR. The same code serves every backend.
 //!
-//! There are six kinds of entry point. `schedule` emits one that runs a rank's part of a schedule,
-//! either specialised or general. `transfers` emits one that runs sends and receives, `signals` one
-//! for one-sided operations, `probe` one that tries the links at set-up, `routing` one that routes
-//! tokens to experts, and `uneven` one that checks the counts of an uneven call. They are put
-//! together from the parts below. A part keeps its state private, and is given the other parts that
-//! it needs.
+//! There are seven kinds of entry point. `schedule` emits one that runs a rank's part of a
+//! schedule, either specialised or general, and `function` one that does so inside a user's kernel.
+//! `transfers` emits one that runs sends and receives, `signals` one for one-sided operations,
+//! `probe` one that tries the links at set-up, `routing` one that routes tokens to experts, and
+//! `uneven` one that checks the counts of an uneven call. They are put together from the parts
+//! below. A part keeps its state private, and is given the other parts that it needs.
 //!
 //! | Module | What it is for |
 //! | --- | --- |
@@ -21,11 +21,10 @@
 //! | `formulas` | Moving data to which a formula is applied, or which is not dense |
 //! | `routing` | Finding the tokens that a place of a routed program holds |
 //! | `split` | Sending and receiving in separate launches |
-//! | `function` | Running a schedule tile by tile, inside a user's kernel |
 //! | `uneven` | Finding the slice of a place in an uneven call |
 //! | `scan` | Combining a number from each thread |
 //! | `arithmetic` | Reducing data |
-//! | `network`, `ring` | Reaching peers in other domains through the proxy |
+//! | `network`, `ring` | Reaching peers in other domains, through a proxy or directly |
 //! | `timer` | Recording when each stage ran |
 //!
 //! The comments use these terms, besides those of the manual's glossary:
@@ -104,7 +103,7 @@ pub fn lower(ir: &Ir, spec: &KernelSpec, processor: Processor) {
 }
 
 /// Emits a device function with this name, for tables of at most so many entries.
-pub fn lower_function(ir: &Ir, spec: &KernelSpec, (name, entries): (&str, usize), own: Capability) {
+pub fn lower_function(ir: &Ir, spec: &KernelSpec, name: &str, entries: usize, own: Capability) {
     let (gpu, arguments) = Gpu::begin_function(ir, name, own, entries.min(PAGE_ENTRIES) as u32);
     function::emit(ThreadBlock::new(ir, &gpu), Variant::new(spec, true), arguments);
     gpu.finish();

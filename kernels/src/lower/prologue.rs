@@ -162,7 +162,7 @@ impl<'k, 'a> Prologue<'k, 'a> {
         });
     }
 
-    /// Makes block 0 send `word` to every peer in another domain, through the proxy.
+    /// Makes block 0 send `word` to every peer in another domain, over the network.
     fn send_to_remote_peers(&self, request: Request, row: Val<'a>, word: &dyn Fn() -> Val<'a>) {
         let (ir, peers) = (self.block.ir, self.table.peers());
         let post = |slot, peer| {

@@ -105,11 +105,11 @@ pub mod flags {
     pub const ONLY_CREDITS: u32 = 1 << 6;
     /// On a header: the rest of the page after this stage is padding.
     pub const ENDS_PAGE: u32 = 1 << 7;
-    /// On a header: before the moves, the block waits until its ring to the proxy is empty.
+    /// On a header: before the moves, the block waits until its ring is empty.
     pub const FLUSHES: u32 = 1 << 8;
     /// On a header: the moves are puts and gets.
     pub const POSTS_MOVES: u32 = 1 << 9;
-    /// On a header: the signals go to other domains, through the proxy.
+    /// On a header: the signals go to other domains, over the network.
     pub const POSTS_SIGNALS: u32 = 1 << 10;
     /// On a header: the position of the moves' [`crate::abi::MoveShape::code`].
     pub const SHAPE_SHIFT: u32 = 11;

@@ -1,5 +1,6 @@
 //! The ring buffers through which kernels hand puts, gets and signals to a proxy thread on the
 //! host. Each request is a *descriptor*, which the proxy *retires* when it has finished with it.
+//! With GDAKI, the kernel retires them itself (see `queue`).
 //!
 //! ```text
 //! | count of retired descriptors, in its own cache line | descriptor | descriptor | ... |

@@ -168,11 +168,11 @@ pub struct Stage {
     pub fences: bool,
     /// Whether all signals are credits, so that the last tiles of a call send none of them.
     pub only_credits: bool,
-    /// Whether the block waits, before the moves, until its ring to the proxy is empty.
+    /// Whether the block waits, before the moves, until its ring is empty.
     pub flushes: bool,
     /// Whether the moves are puts and gets, which have no shape.
     pub posts_moves: bool,
-    /// Whether the signals go to other domains, through the proxy.
+    /// Whether the signals go to other domains, over the network.
     pub posts_signals: bool,
     /// Whether a split call leaves the stage of its last tile to the [second
     /// launch](super::Stages).

@@ -153,7 +153,7 @@ impl Slicing {
         slicing.if_flags_differ(program)
     }
 
-    /// Divides a call among at most `blocks` blocks, in slices of exactly `slice_bytes`, of which a
+    /// Divides a call among `blocks` blocks, in slices of exactly `slice_bytes`, of which a
     /// chunk has a whole number. If the scratch is too small, the error is the longest slice that
     /// fits. If the call has too many tiles, it is `None`.
     pub fn exact(
@@ -163,7 +163,8 @@ impl Slicing {
         (blocks, slice_bytes): (u32, u64),
     ) -> Result<Self, Option<u64>> {
         let in_chunk = part_bytes.div_ceil(program.pieces.into()).div_ceil(slice_bytes).max(1);
-        let slices = in_chunk.min(blocks.into());
+        // A block without data takes part too, so that it cannot start the next call early.
+        let slices = u64::from(blocks);
         let room = largest_slice(program, workspace, slices, None);
         if slice_bytes > room {
             return Err(Some(room));

@@ -13,8 +13,8 @@ use crate::{DataType, Operator, Sides};
 pub enum KernelKind {
     /// The kernel runs the programs of one shape, on one data type and with one operator.
     Specialised,
-    /// The kernel runs any program, and reads the data type and the operator from its [`Work`]. Its
-    /// results have the same bits as a specialised kernel's.
+    /// The kernel runs any program without types, and reads the data type and the operator from its
+    /// [`Work`]. Its results have the same bits as a specialised kernel's.
     General,
     /// The kernel runs the sends and receives of a group call.
     Transfers,

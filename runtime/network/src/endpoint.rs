@@ -110,12 +110,21 @@ pub trait Endpoint: Send {
 
     /// On a [collective](crate::Network::is_collective) network, returns what the other ranks need
     /// in order to join this one.
-    fn introduce(&mut self) -> Result<Vec<u8>> {
+    fn introduce(&mut self, _ranks: u32) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
 
     /// On such a network, all ranks call this together, with each rank's introduction.
     fn join(&mut self, _rank: Rank, _introductions: &[Vec<u8>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// On such a network, checks by itself that a region can be registered. If the registration
+    /// failed on only one rank, the others would wait for ever.
+    ///
+    /// # Safety
+    /// The memory must be valid.
+    unsafe fn try_register(&mut self, _region: Region) -> Result<()> {
         Ok(())
     }
 

@@ -53,7 +53,7 @@ impl Pair {
             devices => devices.unwrap(),
         };
         let mut endpoints = [0, 1].map(|_| (network.open)(&devices[0], &settings).unwrap());
-        let introductions = &endpoints.each_mut().map(|endpoint| endpoint.introduce().unwrap());
+        let introductions = &endpoints.each_mut().map(|endpoint| endpoint.introduce(2).unwrap());
         let prepare = |rank: usize, mut endpoint: Box<dyn Endpoint>| {
             endpoint.join(Rank::at(rank), introductions).unwrap();
             let memory: Vec<_> =

@@ -8,6 +8,8 @@ use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
 
+use rustix::param::page_size;
+
 use crate::library::{Error, Library, text};
 use crate::logger::{checked, logger};
 use crate::net::{Device, GPU_MEMORY, HOST_MEMORY, Handle, NO_TRAFFIC_CLASS, Net, Pointer, made};
@@ -142,7 +144,8 @@ impl Rma {
         Ok(())
     }
 
-    /// Registers memory, together with all other ranks. `gpu` is as for [`Net::register`].
+    /// Registers memory, together with all other ranks. `gpu` is as for [`Net::register`]. Returns
+    /// the place of the memory's first byte.
     ///
     /// # Safety
     /// The plugin has connected, and the memory stays valid until it is deregistered.
@@ -151,30 +154,32 @@ impl Rma {
         device: &Device,
         (address, bytes): (u64, u64),
         gpu: Option<Option<BorrowedFd>>,
-    ) -> Result<Registration> {
+    ) -> Result<Place> {
         let Table { register, register_dma_buf, .. } = self.table;
         let (group, kind) = (self.group, if gpu.is_some() { GPU_MEMORY } else { HOST_MEMORY });
+        let file = gpu.flatten().filter(|_| device.takes_dma_buf).map(|file| file.as_raw_fd());
+        let before = file.map_or(0, |_| address % page_size() as u64);
+        let (start, bytes) = (address - before, bytes + before);
         // SAFETY: the caller's promise, and these are the functions' arguments.
         let made = made("regMrSym", |it| unsafe {
-            match gpu.flatten().filter(|_| device.takes_dma_buf) {
+            match file {
                 Some(file) => {
-                    let (file, offset) = (file.as_raw_fd(), 0_u64);
                     call!(
                         register_dma_buf,
                         group,
-                        address,
+                        start,
                         bytes,
                         kind,
-                        offset,
+                        0_u64,
                         file,
                         STRICT_ORDER,
                         it
                     )
                 }
-                None => call!(register, group, address, bytes, kind, STRICT_ORDER, it),
+                None => call!(register, group, start, bytes, kind, STRICT_ORDER, it),
             }
         });
-        made.map(|it| Registration(it as usize))
+        made.map(|it| (Registration(it as usize), before))
     }
 
     /// Ends a registration on this rank.

@@ -61,7 +61,8 @@ pub struct PreparedGroup(Box<group::PreparedGroup>);
 /// A one-sided operation that runs with a group.
 #[derive(Clone, Copy)]
 pub enum OneSidedOperation<'a> {
-    /// Sends a signal once. If there are two views, the first is put into the second before.
+    /// Sends a signal. If a source and a destination are given, it first puts the one into the
+    /// other.
     Signal(Option<[View<'a>; 2]>, Signal),
     /// Waits until a signal has come so many more times.
     Wait(u32, Signal),

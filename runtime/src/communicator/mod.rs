@@ -2,7 +2,8 @@
 //!
 //! This file has the methods that manage a communicator and its buffers. `setup` has those that
 //! make communicators, `calls` has those that communicate, `uneven` has those for parts of
-//! different lengths, and `routing` has those that route tokens to experts.
+//! different lengths, and `routing` has those that route tokens to experts. `interop` and
+//! `user_kernels` have those that only the bindings use.
 
 mod calls;
 mod count_tables;

@@ -113,6 +113,11 @@ impl Embedded {
         stream.synchronize().map(|()| bound)
     }
 
+    /// Waits for the program's own kernels, which may still need this rank's proxies.
+    pub fn await_kernels(&self) -> Result<()> {
+        self.resources.device().await_kernels()
+    }
+
     /// Makes this rank's kernels give up their waits, without telling the other ranks. No more
     /// calls can be made.
     pub fn stop_kernels(&self) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::cpu::Cpu;
 use super::cuda::{CallStreams, Copier, Gpu, Stream, Streams};
 use super::interface::Device;
-use super::memory::Memory;
+use super::memory::{Memory, Owner};
 use super::status::SharedStatus;
 use crate::error::{Result, usage};
 
@@ -74,6 +74,16 @@ impl RankDevice {
     pub fn map_from_host(&self, memory: Memory, is_register: bool) -> Result<Memory> {
         let map = |gpu: &Gpu| gpu.map_from_host(memory, is_register);
         self.gpu().map_or_else(|| usage("the ranks are not on GPUs"), map)
+    }
+
+    /// See [`Gpu::await_kernels`].
+    pub fn await_kernels(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), Gpu::await_kernels)
+    }
+
+    /// See [`Gpu::keep_for_kernels`].
+    pub fn keep_for_kernels(&self, value: Owner) -> Owner {
+        self.gpu().map_or(value.clone(), |gpu| gpu.keep_for_kernels(value))
     }
 
     /// The rank's own stream. The CPU has none.

@@ -190,7 +190,7 @@ impl Chooser<'_> {
         let all = self.team.group().allgather("name its networks", &own.collect_vec())?;
         let (mut options, mut absent) = (Vec::new(), Vec::new());
         for (at, (transport, network)) in networks.into_iter().enumerate() {
-            // Looking would initialise a net plugin's RMA table, which that plugin makes needless.
+            // Listing the NICs would initialise the RMA part of a net plugin for nothing.
             if transport == Transport::Rma && !all.iter().any(|own| own[at].1) {
                 continue;
             }

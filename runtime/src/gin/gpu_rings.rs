@@ -16,7 +16,7 @@ use hocket_plan::Rank;
 use hocket_plan::abi::{Descriptor, ListedRegion, Posting, Queue, Ring, RingHeader};
 
 use super::proxies::Proxies;
-use super::proxy::{Proxy, WatchedQueue};
+use super::proxy::Proxy;
 use crate::device::{Memory, RankDevice};
 use crate::error::{Error, Result, usage};
 
@@ -38,12 +38,14 @@ struct Context {
 }
 
 impl GpuRings {
-    /// The proxies have connected to `peers`, and have registered the workspace.
+    /// Maps each peer's queue for the GPU, and makes the rings. The proxies have connected to
+    /// `peers`, and have registered the workspace.
     pub fn new(
         proxies: &Proxies,
         device: &RankDevice,
         peers: &[Rank],
-        (rings, sink): (u64, u64),
+        ring_bytes: u64,
+        sink: u64,
     ) -> Result<Self> {
         let mut posting = Posting::Proxy;
         let mut contexts = Vec::new();
@@ -60,7 +62,7 @@ impl GpuRings {
                 let is_closed = Memory::new(address, 8, closed.owner.clone());
                 queues[peer.index()] = map_queue(&queue, device, &mut mappings, address)?;
                 posting = queue.posting();
-                proxy().gpu_queues.insert(peer, WatchedQueue { queue, is_closed });
+                proxy().gpu_watch.add(peer, queue, is_closed);
             }
             let head = device.allocate_in_host(size_of::<ListedRegion>() as u64)?;
             contexts.push(Context {
@@ -70,7 +72,7 @@ impl GpuRings {
                 _mappings: mappings.into_values().collect(),
             });
         }
-        let mut bytes = vec![0; rings as usize];
+        let mut bytes = vec![0; ring_bytes as usize];
         for (ring, context) in bytes.chunks_mut(Ring::BYTES as usize).zip(contexts.iter().cycle()) {
             let (queues, regions) = (context.queues.address, context.workspace.address);
             ring[..size_of::<RingHeader>()].copy_from_slice(bytes_of(&RingHeader {
@@ -103,7 +105,7 @@ impl GpuRings {
         Ok(())
     }
 
-    /// No call may be running.
+    /// Removes a region from the kernels' list. No call may be running.
     pub fn unlist(&self, id: RegionId) {
         for mut nodes in self.contexts.iter().map(Context::nodes) {
             if let Some(at) = nodes.iter().position(|(listed, _)| *listed == Some(id)) {

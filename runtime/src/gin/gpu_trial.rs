@@ -86,7 +86,7 @@ impl Sender for GpuTrial<'_> {
         if status.failure().is_none() {
             return Ok(());
         }
-        let failure = gin.proxies.lock(context).ask_gpu_queues(GpuQueue::failure);
+        let failure = gin.proxies.lock(context).gpu_watch.ask(GpuQueue::failure);
         let backlog = || gin.backlog().unwrap_or("a kernel could not post".into());
         let late = || format!("{} in {DEADLINE:?}: {REMEDY}", backlog());
         Err(Error::System(failure.map_or_else(late, |it| it.to_string())))

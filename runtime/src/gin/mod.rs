@@ -5,7 +5,9 @@
 //! network. A *context* is one proxy with its own network endpoint. Every
 //! context has one ring for the host's requests, and one ring for each thread block.
 //!
-//! If the user asks for GDAKI, kernels have other rings, and post to the NIC by themselves.
+//! With GDAKI, kernels post to the NIC by themselves, from rings in the GPU's memory (`gpu_rings`),
+//! once `gpu_trial` has shown that this works. `user` is a second proxy, which serves NCCL's device
+//! API and reaches the network through an `outlet`.
 //!
 //! A rank that runs on the CPU polls its proxies on its own thread during a call. The proxies'
 //! threads sleep while it does so.
@@ -14,6 +16,7 @@ mod choice;
 mod connect;
 mod gpu_rings;
 mod gpu_trial;
+mod gpu_watch;
 mod host_ring;
 mod lease;
 mod outlet;
@@ -160,7 +163,8 @@ impl Gin {
     /// Lets the endpoints of a collective network join each other. All ranks call this together.
     fn join(&self, group: &Group) -> Result<()> {
         for context in self.contexts() {
-            let own = self.proxies.lock(context).endpoint.introduce().map_err(Error::from);
+            let own =
+                self.proxies.lock(context).endpoint.introduce(group.ranks()).map_err(Error::from);
             let all = agree(group, "listen on its NIC", own)?;
             let joined = self.proxies.lock(context).endpoint.join(group.rank(), &all);
             agree(group, "connect its NIC", joined.map_err(Error::from))?;
@@ -181,8 +185,8 @@ impl Gin {
                 std::thread::sleep(Duration::from_micros(200));
             }
         }
-        let sizes = (self.rings.bytes, self.memory.bytes - SINK_BYTES);
-        self.gpu_rings = Some(GpuRings::new(&self.proxies, device, peers, sizes)?);
+        let (ring_bytes, sink) = (self.rings.bytes, self.memory.bytes - SINK_BYTES);
+        self.gpu_rings = Some(GpuRings::new(&self.proxies, device, peers, ring_bytes, sink)?);
         Ok(())
     }
 
@@ -195,7 +199,7 @@ impl Gin {
     pub fn backlog(&self) -> Option<String> {
         self.proxies
             .each()
-            .find_map(|it| it.ask_gpu_queues(GpuQueue::backlog))
+            .find_map(|it| it.gpu_watch.ask(GpuQueue::backlog))
             .map(|it| it.to_string())
     }
 
@@ -224,8 +228,7 @@ impl Gin {
         self.is_direct
     }
 
-    /// Whether the endpoints have RDMA semantics: memory is registered ahead of time, and a write
-    /// that has completed has arrived. This is also true of libfabric's `tcp` provider.
+    /// See [`Network::is_rdma`]. This is also true of libfabric's `tcp` provider.
     pub fn is_rdma(&self) -> bool {
         self.network.is_rdma
     }

@@ -11,7 +11,8 @@ use super::threads::Waker;
 use crate::device::host_memory;
 use crate::error::Result;
 
-/// Its contexts take the network's contexts in turn.
+/// A way for another thread to post to the network. Its caller's contexts are assigned to the
+/// network's contexts in turn.
 pub struct Outlet {
     pub(super) proxies: Arc<Proxies>,
     pub(super) connect: Box<dyn Fn(Rank) + Send>,

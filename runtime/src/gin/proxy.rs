@@ -8,28 +8,18 @@
 //! all earlier descriptors of the ring have completed. The proxy publishes the number of retired
 //! descriptors in the ring's first word.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use hocket_network::{
-    Action, Endpoint, Error, GpuQueue, Key, Operation, Properties, RegionId, Result, Ticket,
+    Action, Endpoint, Error, Key, Operation, Properties, RegionId, Result, Ticket,
 };
 use hocket_plan::Rank;
 use hocket_plan::abi::{Descriptor, Request, Ring};
 
+use super::gpu_watch::GpuWatch;
 use crate::device::Memory;
-
-/// How often a proxy looks for failures in the GPU's own queues.
-const WATCH_PERIOD: Duration = Duration::from_millis(50);
-
-/// A queue to which the GPU posts by itself.
-pub struct WatchedQueue {
-    pub queue: GpuQueue,
-    /// The word that tells kernels that the peer has finished.
-    pub is_closed: Memory,
-}
 
 /// The state of a descriptor that has been issued, but not yet retired.
 #[derive(Clone, Copy)]
@@ -93,8 +83,7 @@ pub struct Proxy {
     pub endpoint: Box<dyn Endpoint>,
     /// The state of the connection to each rank.
     pub links: Vec<Link>,
-    pub gpu_queues: BTreeMap<Rank, WatchedQueue>,
-    last_watch: Instant,
+    pub gpu_watch: GpuWatch,
     is_ordered: bool,
     copied_bytes: u32,
     options: ProxyOptions,
@@ -184,8 +173,7 @@ impl Proxy {
         Self {
             endpoint,
             links: vec![Link::Absent; ranks as usize],
-            gpu_queues: BTreeMap::new(),
-            last_watch: Instant::now(),
+            gpu_watch: GpuWatch::default(),
             is_ordered,
             copied_bytes,
             options,
@@ -202,16 +190,7 @@ impl Proxy {
     /// Notes that a peer has finished.
     pub fn close(&mut self, peer: Rank) {
         self.links[peer.index()] = Link::Closed;
-        if let Some(watched) = self.gpu_queues.get(&peer) {
-            // SAFETY: the word is in host memory, and kernels only load it.
-            unsafe { watched.is_closed.word(0) }.store(1, Release);
-        }
-    }
-
-    /// Asks the GPU's queues a question, and returns the first answer with the queue's peer.
-    pub fn ask_gpu_queues(&self, ask: fn(&GpuQueue) -> Option<String>) -> Option<Error> {
-        let mut open = self.gpu_queues.iter().filter(|it| self.links[it.0.index()] == Link::Open);
-        open.find_map(|(&peer, watched)| Some(Error::Peer(peer, ask(&watched.queue)?)))
+        self.gpu_watch.close(peer);
     }
 
     /// Adds a ring, which is polled for as long as its memory has another owner.
@@ -225,10 +204,7 @@ impl Proxy {
     /// Issues the descriptors of the first `rings` rings and of the added ones, and handles the
     /// network's completions. Returns whether anything happened.
     pub fn progress(&mut self, rings: usize) -> Result<bool> {
-        if !self.gpu_queues.is_empty() && self.last_watch.elapsed() > WATCH_PERIOD {
-            self.last_watch = Instant::now();
-            self.ask_gpu_queues(GpuQueue::failure).map_or(Ok(()), Err)?;
-        }
+        self.gpu_watch.check()?;
         let mut is_busy = false;
         while self.readers[self.first_readers..].last().is_some_and(Reader::is_abandoned) {
             self.readers.pop();

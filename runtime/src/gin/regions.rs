@@ -15,13 +15,25 @@ use super::lease::Lease;
 use super::proxy::{Proxy, Shared};
 use super::send_buffers::{SendBuffers, holds};
 use crate::device::{Memory, RankDevice};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::team::agree;
 
 /// The region ids of a call's plain input and output buffers. Window numbers never get this high.
 const BORROWED: [RegionId; 2] = [RegionId(u32::MAX - 1), RegionId(u32::MAX)];
 /// The region id of the first send buffer. Window numbers do not get this high either.
 const FIRST_SEND_BUFFER: u32 = 1 << 31;
+
+fn region<'a>(
+    id: RegionId,
+    memory: &Memory,
+    exported: &'a Option<(u32, Option<OwnedFd>)>,
+) -> Region<'a> {
+    let placement = exported.as_ref().map_or(Placement::Host, |(device, dma_buf)| Placement::Gpu {
+        device: *device,
+        dma_buf: dma_buf.as_ref().map(AsFd::as_fd),
+    });
+    Region { id, address: memory.address, bytes: memory.bytes, placement }
+}
 
 impl Gin {
     /// Registers `memory` as region `number`, and exchanges the remote keys, so that every rank can
@@ -63,6 +75,13 @@ impl Gin {
         exported: Option<(u32, Option<OwnedFd>)>,
         lease: Option<Weak<()>>,
     ) -> Result<()> {
+        if self.network.is_collective {
+            let region = region(RegionId(number), memory, &exported);
+            // SAFETY: the caller holds the memory.
+            let check = |mut it: MutexGuard<Proxy>| unsafe { it.endpoint.try_register(region) };
+            let own = self.proxies.each().try_for_each(check).map_err(Error::from);
+            agree(group, "register memory with its NIC", own)?;
+        }
         let own = self.register_here(RegionId(number), memory, exported);
         self.leases().extend(lease.map(|owner| Lease::new(number, memory, owner)));
         let keys = agree(group, "register memory with its NIC", own)?;
@@ -81,10 +100,7 @@ impl Gin {
         memory: &Memory,
         exported: Option<(u32, Option<OwnedFd>)>,
     ) -> Result<Vec<Key>> {
-        let placement = exported.as_ref().map_or(Placement::Host, |(device, dma_buf)| {
-            Placement::Gpu { device: *device, dma_buf: dma_buf.as_ref().map(AsFd::as_fd) }
-        });
-        let region = Region { id, address: memory.address, bytes: memory.bytes, placement };
+        let region = region(id, memory, &exported);
         let register = |mut proxy: MutexGuard<Proxy>| {
             proxy.regions.push(Shared { id, memory: memory.clone(), keys: Vec::new() });
             // SAFETY: the proxy keeps the memory alive for as long as the memory is registered.

@@ -81,7 +81,8 @@ impl<'a> OneSided<'a> {
         }
     }
 
-    /// Sends a signal. If there are two views, the first is put into the second before.
+    /// Sends a signal. If a source and a destination are given, it first puts the one into the
+    /// other.
     pub fn signal(self, views: Option<[View; 2]>, signal: Signal) -> Result<()> {
         let (team, workspace) = (self.resources.team(), self.resources.workspace());
         let (offset, peer) = (self.offsets(signal, team.rank())?[0], signal.peer);

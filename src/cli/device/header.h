@@ -46,13 +46,14 @@ __device__ int {symbol}(const hocketCall *, unsigned block, unsigned tile, int f
 
 /* Sends the block's slices of a tile. Returns false if the communicator has failed. */
 __device__ inline bool {name}_start(const hocketCall &call, unsigned block, unsigned tile) {{
-    if (blockDim.x % 32 != 0 || blockDim.y * blockDim.z != 1 || tile >= call.tiles) __trap();
-    return block >= call.blocks || {symbol}(&call, block, tile, 0);
+    if (blockDim.x % 32 != 0 || blockDim.y * blockDim.z != 1) __trap();
+    if (block >= call.blocks || tile >= call.tiles) __trap();
+    return {symbol}(&call, block, tile, 0);
 }}
 
 /* Waits for the block's slices of the output. The block's next tile may then start. */
 __device__ inline bool {name}_finish(const hocketCall &call, unsigned block, unsigned tile) {{
-    return block >= call.blocks || {symbol}(&call, block, tile, 1);
+    return {symbol}(&call, block, tile, 1);
 }}
 #endif
 

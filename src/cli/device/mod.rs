@@ -36,7 +36,7 @@ impl DeviceFunction<'_> {
         let identity =
             format!("{DIGEST} {} {} {uses_multicast} {schedule}", self.data_type, self.operator);
         let symbol = format!("{name}_{}", &blake3::hash(identity.as_bytes()).to_hex()[..16]);
-        let ptx = hocket_kernels::device_function(&spec, (&symbol, entries), self.capability);
+        let ptx = hocket_kernels::device_function(&spec, &symbol, entries, self.capability);
         let ptx = ptx.map_err(|why| refused(&why))?;
 
         let literals = schedule.lines().map(|line| format!("    \"{}\\n\"", escaped(line.trim())));

@@ -13,7 +13,7 @@ use super::teams::Teams;
 use crate::bytes::Bytes;
 use crate::windows::{Validity, WindowId, Windows};
 
-/// One link of the table, with the descriptors of its windows.
+/// One link of the table, with the descriptions of its windows.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Contents {

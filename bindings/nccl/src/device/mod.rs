@@ -1,7 +1,7 @@
 //! NCCL's device API, with which a program's own kernels reach other ranks.
 //!
 //! All device code of that API is in NCCL's headers, and is compiled into the program. The library
-//! only has to fill the structures that this code reads (`abi`): a descriptor for each window
+//! only has to fill the structures that this code reads (`abi`): a description for each window
 //! (`handles`), a device communicator (`communicator`), and the queues of its proxy (`queues`).
 
 pub mod abi;

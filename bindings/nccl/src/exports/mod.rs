@@ -1,4 +1,4 @@
-//! The functions of `nccl.h`, which check their arguments.
+//! The functions of `nccl.h` and `nccl_device.h`, and `hocketBind`. Each checks its arguments.
 
 mod collectives;
 mod communicators;

@@ -61,3 +61,13 @@ KERNEL(get_and_put_values) {
     }
     barrier.sync(ncclCoopCta(), cuda::memory_order_acq_rel);
 }
+
+// Sends more signals than a queue holds, but only once it has waited for `first` signals itself.
+KERNEL(signal_late) {
+    ncclGin gin(comm, 0);
+    for (const long start = clock64(); clock64() - start < 200000000;) {}
+    gin.waitSignal(ncclCoopThread(), 0, first);
+    for (int i = 0; i < 1000; i++)
+        gin.signal(ncclTeamWorld(comm), (comm.rank + 1) % comm.nRanks, ncclGin_SignalInc{0});
+    gin.waitSignal(ncclCoopThread(), 0, 1000);
+}

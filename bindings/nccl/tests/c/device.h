@@ -256,6 +256,17 @@ static void device_kernels(void) {
     }
     OK(ncclDevCommDestroy(comm, &device));
     OK(ncclCommDestroy(comm));
+
+    /* A kernel that is still running ends, whichever way its communicator does. */
+    CUDA(cuModuleGetFunction, &kernel, module, "signal_late");
+    for (int is_stuck = 0; is_stuck < 2; is_stuck++) {
+        comm = join();
+        OK(ncclDevCommCreate(comm, &needs, &device));
+        void *arguments[] = {&device, &source, &target, &out, &n, &is_stuck, &wrong};
+        launch_kernel(kernel, 1, 1, arguments);
+        OK(is_stuck ? ncclCommAbort(comm) : ncclCommDestroy(comm));
+        finish(stream);
+    }
 }
 
 static void one_sided_calls_in_graphs(void) {

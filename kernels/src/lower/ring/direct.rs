@@ -23,6 +23,9 @@ const WRITTEN: u64 = 0x80;
 /// zero until the entries have been reserved.
 const END_SHIFT: u64 = 8;
 
+/// An offset that the NIC refuses in any region. A request gets it if its window is gone.
+const OUT_OF_REACH: u64 = 1 << 62;
+
 /// How far a request has to get.
 #[derive(Clone, Copy)]
 pub enum Goal {
@@ -110,9 +113,8 @@ impl<'a> Poster<'_, 'a> {
         self.atomics.store_word(self.slot + offset_of!(Descriptor, stamp) as u64, stamp);
     }
 
-    /// Returns the first region that `is_wanted`. If there is none it returns the workspace, whose
-    /// keys make the NIC refuse the transfer.
-    fn find_region(&self, is_wanted: impl FnOnce(Val<'a>) -> Val<'a>) -> Val<'a> {
+    /// Returns the first region that `is_wanted`, or else the workspace, and whether it was found.
+    fn find_region(&self, is_wanted: impl FnOnce(Val<'a>) -> Val<'a>) -> (Val<'a>, Val<'a>) {
         let (ir, workspace) = (self.ir, self.load(self.ring, offset_of!(RingHeader, regions)));
         let region = ir.var(workspace);
         ir.repeat(|| {
@@ -121,7 +123,8 @@ impl<'a> Poster<'_, 'a> {
             ir.when(!is_found, || _ = region.set(self.atomics.load_word(next, Order::Acquire)));
             !is_found & region.get().is_not(0)
         });
-        region.get().is(0).select(workspace, region.get())
+        let is_found = region.get().is_not(0);
+        (is_found.select(region.get(), workspace), is_found)
     }
 
     fn write_entries(
@@ -135,12 +138,13 @@ impl<'a> Poster<'_, 'a> {
         let (peer, bytes) = (remote >> Descriptor::PEER_SHIFT, extent.narrow().wide());
         let [is_put, is_get] = [Request::Put, Request::Get].map(|it| request.is(it as u64));
         let is_word = !is_put & !is_get;
-        let own = self.find_region(|region| {
+        // The NIC refuses a local address that lies outside the region of its key.
+        let (own, _) = self.find_region(|region| {
             let offset = local - self.load(region, offset_of!(ListedRegion, address));
             let length = self.load(region, offset_of!(ListedRegion, bytes));
             is_word | offset.below(length) & length.at_least(offset + bytes)
         });
-        let theirs = self.find_region(|region| {
+        let (theirs, is_listed) = self.find_region(|region| {
             self.load(region, offset_of!(ListedRegion, number)).is(extent >> 32)
         });
         let key = |token: Val<'a>| is_put.select(token >> 32, token.narrow().wide());
@@ -162,7 +166,8 @@ impl<'a> Poster<'_, 'a> {
             };
             self.nic.write_entry(queue, number, entry);
         };
-        write(first, theirs, remote & ((1 << Descriptor::PEER_SHIFT) - 1), local, bytes, is_get);
+        let offset = is_listed.select(remote & ((1 << Descriptor::PEER_SHIFT) - 1), OUT_OF_REACH);
+        write(first, theirs, offset, local, bytes, is_get);
         // A get's completion goes to host memory, and can overtake its data. The NIC's next read of
         // the GPU's memory cannot, so the get's last byte is sent back to the peer.
         ir.when(is_get, || {

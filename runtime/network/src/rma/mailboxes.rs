@@ -1,12 +1,11 @@
 //! The host memory through which ranks ask each other for stores.
 //!
 //! ```text
-//! for each peer: | arrived | taken | slots of the peer's stores | slots of the stores to the peer
-//! |
+//! for each peer: | arrived | taken | landed | incoming stores | outgoing stores |
 //! ```
 //!
-//! The peer's signals add to both counts. `arrived` counts its stores, and `taken` those of this
-//! rank's stores that the peer has made.
+//! Only signals add to the counts. `arrived` counts the peer's stores, `landed` those of them that
+//! have reached this rank's GPU, and `taken` those of this rank's stores that the peer has made.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
@@ -18,7 +17,7 @@ use crate::{RegionId, Result};
 /// The most stores that are on their way to one peer.
 pub const SLOTS: u64 = 16;
 pub const SLOT_BYTES: u64 = 24;
-const BYTES_FOR_PEER: u64 = 16 + 2 * SLOTS * SLOT_BYTES;
+const BYTES_FOR_PEER: u64 = 24 + 2 * SLOTS * SLOT_BYTES;
 
 /// A store, whose word is the last field of its slot.
 pub struct Store {
@@ -44,8 +43,12 @@ impl Mailbox {
         self.0 + 8
     }
 
+    pub fn landed(self) -> u64 {
+        self.0 + 16
+    }
+
     pub fn incoming(self, number: u64) -> u64 {
-        self.0 + 16 + number % SLOTS * SLOT_BYTES
+        self.0 + 24 + number % SLOTS * SLOT_BYTES
     }
 
     pub fn outgoing(self, number: u64) -> u64 {

@@ -8,6 +8,7 @@ mod mailboxes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
@@ -33,13 +34,29 @@ pub const RMA: Network = Network {
     remedy: "see the plugin's own messages in the log, or do without the plugin",
     devices: |settings| Ok(names_of(&load(settings)?.devices)),
     open: |name, settings| {
-        let plugin = load(settings)?;
+        let (plugin, mut alone) = (load(settings)?, load(settings)?);
         let device = plugin.devices.iter().find(|device| device.name == name).cloned();
         let device =
             device.ok_or_else(|| Error::Absent(format!("{} has no {name}", plugin.file)))?;
+        // SAFETY: the handle is the plugin's own.
+        let connected =
+            alone.listen(&device).and_then(|own| unsafe { alone.connect(&mut [own], 0, None) });
+        connected.map_err(|why| Error::System(format!("in {}, {why}", plugin.file)))?;
         let traffic_class = Some(settings.traffic_class).filter(|&it| it > 0);
-        let (rank, mailboxes, regions, peers) = (Rank(0), None, BTreeMap::new(), BTreeMap::new());
-        Ok(Box::new(RmaEndpoint { plugin, device, traffic_class, rank, mailboxes, regions, peers }))
+        let (mailboxes, mail, regions, peers, loopbacks) = Default::default();
+        let rank = Rank(0);
+        Ok(Box::new(RmaEndpoint {
+            plugin,
+            alone,
+            device,
+            traffic_class,
+            rank,
+            mailboxes,
+            mail,
+            regions,
+            peers,
+            loopbacks,
+        }))
     },
 };
 
@@ -61,7 +78,7 @@ fn load(settings: &Settings) -> Result<Rma> {
 
 #[derive(Clone, Copy)]
 struct Memory {
-    registration: Registration,
+    start: Place,
     address: u64,
     bytes: u64,
     is_on_gpu: bool,
@@ -70,8 +87,8 @@ struct Memory {
 /// What the end of a request means.
 enum Purpose {
     Completes(Ticket),
-    /// The request has written a peer's store to this rank's GPU.
-    Stores,
+    /// The request has sent a peer's store on to this rank's GPU.
+    LoopsBack,
     Signals,
 }
 
@@ -81,21 +98,26 @@ struct Peer {
     /// The stores to the peer that it has not confirmed, and the number of all that were sent.
     stores: VecDeque<Ticket>,
     sent: u64,
-    /// The numbers of the peer's stores that have been begun, made and confirmed.
+    /// The numbers of the peer's stores that have been begun, made in host memory, and confirmed.
     begun: u64,
-    made: u64,
+    in_host: u64,
     confirmed: u64,
 }
 
 struct RmaEndpoint {
     plugin: Rma,
+    /// A second instance, whose group has only this rank.
+    alone: Rma,
     device: Device,
     traffic_class: Option<u8>,
     rank: Rank,
-    /// They exist once the endpoint has joined the others.
-    mailboxes: Option<(Mailboxes, Registration)>,
+    mailboxes: Option<Mailboxes>,
+    /// The registration of the mailboxes, once the endpoint has joined the others.
+    mail: Option<Registration>,
     regions: BTreeMap<RegionId, Memory>,
     peers: BTreeMap<Rank, Peer>,
+    /// The number of open requests to this rank itself.
+    loopbacks: usize,
 }
 
 fn place(
@@ -105,7 +127,9 @@ fn place(
     bytes: u32,
 ) -> Outcome<Place> {
     let memory = regions.get(&id).filter(|it| offset.saturating_add(bytes.into()) <= it.bytes);
-    Ok((memory.ok_or("a transfer lies outside the registered memory")?.registration, offset))
+    let (registration, start) =
+        memory.ok_or("a transfer lies outside the registered memory")?.start;
+    Ok((registration, start + offset))
 }
 
 impl RmaEndpoint {
@@ -113,12 +137,23 @@ impl RmaEndpoint {
         Error::System(format!("in {}, {why}", self.plugin.file))
     }
 
+    fn on_gpu<'a>(&self, placement: Placement<'a>) -> Result<Option<Option<BorrowedFd<'a>>>> {
+        match placement {
+            Placement::Host => Ok(None),
+            Placement::Gpu { dma_buf, .. } if self.device.reaches_gpus => Ok(Some(dma_buf)),
+            Placement::Gpu { .. } => {
+                Err(Error::Absent(format!("{} does not reach GPU memory", self.plugin.file)))
+            }
+        }
+    }
+
     fn start(
         &mut self,
         Operation { peer: rank, key, offset, action, ticket }: Operation,
     ) -> Outcome<bool> {
         let peer = self.peers.get_mut(&rank).ok_or("there is no connection")?;
-        let (mailboxes, mail) = self.mailboxes.as_ref().ok_or("there is no connection")?;
+        let (mailboxes, mail) =
+            self.mailboxes.as_ref().zip(self.mail.as_ref()).ok_or("there is no connection")?;
         let theirs = RegionId(key.token as u32);
         // One request is kept for a confirmation, and one for a store to the GPU.
         if peer.requests.len() + 2 >= MOST_REQUESTS {
@@ -143,7 +178,7 @@ impl RmaEndpoint {
         };
         let start = self.regions.get(&region).map_or(0, |it| it.address);
         let local = place(&self.regions, region, address.wrapping_sub(start), bytes)?;
-        let remote = place(&self.regions, theirs, offset, bytes)?;
+        let remote = (place(&self.regions, theirs, offset, bytes)?.0, key.base + offset);
         let ends = if is_get { [remote, local] } else { [local, remote] };
         // SAFETY: both ranges have been checked, and all copies of a region have one length.
         let request = unsafe { self.plugin.copy(is_get, rank.0, ends, bytes.into()) };
@@ -154,7 +189,7 @@ impl RmaEndpoint {
     /// Ends the requests that are over, and makes and confirms the peer's stores. Returns whether
     /// anything happened.
     fn serve(&mut self, rank: Rank, peer: &mut Peer, completed: &mut Vec<Ticket>) -> Outcome<bool> {
-        let Some((mailboxes, mail)) = &self.mailboxes else { return Ok(false) };
+        let (Some(mailboxes), Some(mail)) = (&self.mailboxes, &self.mail) else { return Ok(false) };
         let (mailbox, before) =
             (Mailbox::of(rank), (peer.requests.len(), peer.stores.len(), peer.begun));
         for index in (0..peer.requests.len()).rev() {
@@ -162,7 +197,7 @@ impl RmaEndpoint {
             if unsafe { self.plugin.test(&peer.requests[index].0) }? {
                 match peer.requests.swap_remove(index).1 {
                     Purpose::Completes(ticket) => completed.push(ticket),
-                    Purpose::Stores => peer.made += 1,
+                    Purpose::LoopsBack => self.loopbacks -= 1,
                     Purpose::Signals => {}
                 }
             }
@@ -171,7 +206,9 @@ impl RmaEndpoint {
         completed.extend(peer.stores.drain(..peer.stores.len().saturating_sub(open)));
 
         let has_room = |peer: &Peer| peer.requests.len() < MOST_REQUESTS;
-        while peer.made == peer.begun
+        let made = |peer: &Peer| peer.in_host + mailboxes.load(mailbox.landed());
+        while made(peer) == peer.begun
+            && self.loopbacks < MOST_REQUESTS
             && peer.begun < mailboxes.load(mailbox.arrived())
             && has_room(peer)
         {
@@ -182,24 +219,26 @@ impl RmaEndpoint {
             peer.begun += 1;
             if memory.is_on_gpu {
                 // The host cannot write the GPU's memory while kernels run, but the NIC can.
-                // SAFETY: the word lies in the mailboxes, and the destination has been checked.
-                let request =
-                    unsafe { self.plugin.copy(false, self.rank.0, [(*mail, slot + 16), to], 8) };
-                peer.requests.push((request?, Purpose::Stores));
+                let (put, landed) = (([(*mail, slot + 16), to], 8), (*mail, mailbox.landed()));
+                // SAFETY: the destination has been checked, and the rest lies in the mailboxes.
+                let request = unsafe { self.plugin.put_and_signal(self.rank.0, put, (landed, 1)) };
+                peer.requests.push((request?, Purpose::LoopsBack));
+                self.loopbacks += 1;
             } else {
                 // SAFETY: the word is aligned, lies in host memory, and is only accessed
                 // atomically.
                 unsafe { AtomicU64::from_ptr((memory.address + offset) as _) }.store(word, Release);
-                peer.made += 1;
+                peer.in_host += 1;
             }
         }
-        if peer.confirmed < peer.made && has_room(peer) {
-            let signal = ((*mail, Mailbox::of(self.rank).taken()), peer.made - peer.confirmed);
+        let made = made(peer);
+        if peer.confirmed < made && has_room(peer) {
+            let signal = ((*mail, Mailbox::of(self.rank).taken()), made - peer.confirmed);
             // SAFETY: the put is empty, and the word lies in the mailboxes.
             let request =
                 unsafe { self.plugin.put_and_signal(rank.0, ([(*mail, 0); 2], 0), signal) };
             peer.requests.push((request?, Purpose::Signals));
-            peer.confirmed = peer.made;
+            peer.confirmed = made;
         }
         Ok(before != (peer.requests.len(), peer.stores.len(), peer.begun))
     }
@@ -211,7 +250,8 @@ impl Endpoint for RmaEndpoint {
         Properties { description, is_ordered: false, copied_bytes: 0, needs_stream: false }
     }
 
-    fn introduce(&mut self) -> Result<Vec<u8>> {
+    fn introduce(&mut self, ranks: u32) -> Result<Vec<u8>> {
+        self.mailboxes = Some(Mailboxes::new(ranks as usize)?);
         let handle = self.plugin.listen(&self.device).map_err(|why| self.error(why))?;
         Ok([&handle.0, self.plugin.name.as_bytes()].concat())
     }
@@ -222,43 +262,44 @@ impl Endpoint for RmaEndpoint {
             _ => Err(self.error("another rank has another plugin".into())),
         };
         let mut handles: Vec<_> = introductions.iter().map(handle).collect::<Result<_>>()?;
-        let mailboxes = Mailboxes::new(handles.len())?;
+        let mailboxes = self.mailboxes.as_ref().expect("the endpoint has introduced itself");
         // SAFETY: the handles are this plugin's, and the mailboxes are kept until it is dropped.
         let registered = unsafe {
             let connected = self.plugin.connect(&mut handles, rank.0, self.traffic_class);
             connected.and_then(|()| self.plugin.register(&self.device, mailboxes.range(), None))
         };
-        let registration = registered.map_err(|why| self.error(why))?;
-        (self.rank, self.mailboxes) = (rank, Some((mailboxes, registration)));
+        (self.rank, self.mail) = (rank, Some(registered.map_err(|why| self.error(why))?.0));
         Ok(())
     }
 
-    unsafe fn register(&mut self, Region { id, address, bytes, placement }: Region) -> Result<Key> {
-        let gpu = match placement {
-            _ if self.mailboxes.is_none() => {
-                return Err(self.error("there is no connection".into()));
-            }
-            Placement::Host => None,
-            Placement::Gpu { dma_buf, .. } if self.device.reaches_gpus => Some(dma_buf),
-            Placement::Gpu { .. } => {
-                return Err(Error::Absent(format!(
-                    "{} does not reach GPU memory",
-                    self.plugin.file
-                )));
-            }
+    unsafe fn try_register(
+        &mut self,
+        Region { address, bytes, placement, .. }: Region,
+    ) -> Result<()> {
+        let gpu = self.on_gpu(placement)?;
+        // SAFETY: the caller's promise, and the registration is ended at once.
+        let outcome = unsafe {
+            let registered = self.alone.register(&self.device, (address, bytes), gpu);
+            registered.map(|(registration, _)| self.alone.deregister(registration))
         };
+        outcome.map_err(|why| self.error(why))
+    }
+
+    unsafe fn register(&mut self, Region { id, address, bytes, placement }: Region) -> Result<Key> {
+        self.mail.ok_or_else(|| self.error("there is no connection".into()))?;
+        let gpu = self.on_gpu(placement)?;
         // SAFETY: the caller's promise.
         let registered = unsafe { self.plugin.register(&self.device, (address, bytes), gpu) };
-        let registration = registered.map_err(|why| self.error(why))?;
-        self.regions.insert(id, Memory { registration, address, bytes, is_on_gpu: gpu.is_some() });
-        Ok(Key { base: 0, token: id.0.into() })
+        let start = registered.map_err(|why| self.error(why))?;
+        self.regions.insert(id, Memory { start, address, bytes, is_on_gpu: gpu.is_some() });
+        Ok(Key { base: start.1, token: id.0.into() })
     }
 
     fn deregister(&mut self, region: RegionId) {
-        // SAFETY: a region is deregistered only when no transfer uses it.
-        self.regions
-            .remove(&region)
-            .inspect(|it| unsafe { self.plugin.deregister(it.registration) });
+        if let Some(memory) = self.regions.remove(&region) {
+            // SAFETY: a region is deregistered only when no transfer uses it.
+            unsafe { self.plugin.deregister(memory.start.0) };
+        }
     }
 
     fn invite(&mut self, peer: Rank) -> Result<Vec<u8>> {
@@ -276,7 +317,7 @@ impl Endpoint for RmaEndpoint {
     }
 
     fn progress(&mut self, completed: &mut Vec<Ticket>) -> Result<bool> {
-        if self.mailboxes.is_none() {
+        if self.mail.is_none() {
             return Ok(false);
         }
         self.plugin.progress().map_err(|why| self.error(why))?;
@@ -309,8 +350,8 @@ impl Endpoint for RmaEndpoint {
 impl Drop for RmaEndpoint {
     fn drop(&mut self) {
         self.deliver();
-        let regions = self.regions.values().map(|memory| memory.registration);
-        for registration in regions.chain(self.mailboxes.as_ref().map(|it| it.1)) {
+        let regions = self.regions.values().map(|memory| memory.start.0);
+        for registration in regions.chain(self.mail) {
             // SAFETY: no request is tested again.
             unsafe { self.plugin.deregister(registration) };
         }

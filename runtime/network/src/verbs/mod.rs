@@ -1,9 +1,9 @@
 //! The verbs network, for InfiniBand and RoCE. It loads libibverbs at run time.
 //!
 //! There is one reliable connection to each peer. The endpoint promises no order among writes,
-//! because adaptive routing can reorder them and firmware may enable it without being asked. Memory
-//! is registered without relaxed ordering, so a write that has completed cannot be overtaken on the
-//! peer's PCIe bus.
+//! because adaptive routing can reorder them and firmware may enable it without being asked. Puts
+//! use PCIe's relaxed ordering and stores do not, so a store cannot overtake a put that has
+//! completed.
 //!
 //! This code has run only on Soft-RoCE with host memory. It has never run on a real NIC, on
 //! InfiniBand, or with GPU memory.

@@ -20,7 +20,7 @@ use super::{commands, launch, nvml};
 use crate::device::host_memory;
 use crate::device::interface::Device;
 use crate::device::launch::{Command, Kernel, Launch};
-use crate::device::memory::{Memory, Sharing};
+use crate::device::memory::{Memory, Owner, Sharing};
 use crate::device::profile::{GpuProfile, Profile};
 use crate::error::{Result, usage};
 use crate::programs::{Kernels, Programs};
@@ -109,6 +109,18 @@ impl Gpu {
         let staging = self.allocate_in_host(Copier::STAGING_BYTES)?;
         let copier = with_relaxed_capture(|| Copier::new(&self.context.separate()?, staging));
         self.context.bind().and(copier)
+    }
+
+    /// Waits for all kernels in the GPU's context, including the program's own.
+    pub fn await_kernels(&self) -> Result<()> {
+        // SAFETY: the context is bound.
+        self.context.bind().and_then(|()| unsafe { cuda!(cuCtxSynchronize()) })
+    }
+
+    /// Returns an owner for `value`. Once that is dropped, `value` lives until the kernels end.
+    pub fn keep_for_kernels(&self, value: Owner) -> Owner {
+        // SAFETY: `keep` binds the context.
+        self.keep(move || unsafe { cuda!(cuCtxSynchronize()) }.map(|()| drop(value)))
     }
 
     pub fn call_streams(&self) -> &CallStreams {

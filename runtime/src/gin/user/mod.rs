@@ -1,14 +1,14 @@
 //! A proxy for the puts, gets and signals of a program's own kernels.
 //!
 //! The kernels have a queue for each context and each peer, whose format only [`Queues`] knows. A
-//! request for another domain goes to the network's proxy, and its signal to the peer's `mailbox`.
-//! Within the domain, the copy engines move the data, and the signal is a message between the
-//! hosts. Either way, only the receiver's own proxy adds to a signal, so the additions need not be
-//! atomic between devices.
+//! request for another domain goes to the network's proxy, and its signal to the peer's
+//! `signal_ring`. Within the domain, the copy engines move the data, and the signal is a message
+//! between the hosts. Either way, only the receiver's own proxy adds to a signal, so the additions
+//! need not be atomic between devices.
 
-mod mailbox;
 mod request;
 mod server;
+mod signal_ring;
 mod windows;
 
 use std::sync::mpsc::channel;
@@ -23,21 +23,28 @@ pub use windows::WindowList;
 
 use super::Gin;
 use super::threads::{ProxyThread, ThreadKey};
-use crate::device::{Memory, RankDevice, SharedStatus};
+use crate::device::{Memory, Owner, RankDevice, SharedStatus};
 use crate::error::Result;
 use crate::team::{Team, agree};
-use mailbox::Mailbox;
-use server::{Queue, Server};
+use server::{Queue, Server, discard};
+use signal_ring::SignalRing;
 
 /// How long [`UserProxy::drain`] waits for a request that does not complete.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves a program's kernels for as long as it lives.
 pub struct UserProxy {
-    _thread: ProxyThread,
-    state: Arc<Mutex<(Server, Vec<Queue>)>>,
-    /// Keeps the mailboxes registered with the network.
+    /// The thread outlives the proxy until the kernels have ended, and discards their requests.
+    _thread: Owner,
+    state: Arc<Mutex<State>>,
+    /// Keeps the signal rings registered with the network.
     _lease: Arc<()>,
+}
+
+enum State {
+    Serving(Box<Server>, Vec<Queue>),
+    Discarding(Box<dyn Queues>, Vec<Queue>),
+    Changing,
 }
 
 /// The parts of a communicator that a [`UserProxy`] works with.
@@ -60,19 +67,20 @@ impl UserProxy {
         let (group, topic, lease) = (team.group(), team.new_topic()?, Arc::new(()));
         let (sender, messages) = channel();
         group.on_message(topic, move |_, message| _ = message.map(|it| sender.send(it)));
-        let bytes = u64::from(contexts) * u64::from(group.ranks()) * Mailbox::BYTES;
+        let bytes = u64::from(contexts) * u64::from(group.ranks()) * SignalRing::BYTES;
         let own =
             group.pausing_timeouts(|| Ok((device.allocate_in_host(bytes)?, device.copier()?)));
         agree(group, "prepare a proxy", own.as_ref().map(drop).map_err(Clone::clone))?;
-        let (mailboxes, copier) = own?;
+        let (signal_rings, copier) = own?;
         if let Some((gin, region)) = gin {
-            gin.register_in_host(group, region, &mailboxes, Arc::downgrade(&lease))?;
+            gin.register_in_host(group, region, &signal_rings, Arc::downgrade(&lease))?;
         }
 
         let queue = |((context, peer), index): (_, u64)| {
-            let start = mailboxes.address + index * Mailbox::BYTES;
-            let mailbox = Mailbox::new(Memory::new(start, Mailbox::BYTES, mailboxes.owner.clone()));
-            Queue::new(QueueId { context, peer: Rank(peer) }, mailbox)
+            let start = signal_rings.address + index * SignalRing::BYTES;
+            let signal_ring =
+                SignalRing::new(Memory::new(start, SignalRing::BYTES, signal_rings.owner.clone()));
+            Queue::new(QueueId { context, peer: Rank(peer) }, signal_ring)
         };
         let queues = iproduct!(0..contexts, 0..group.ranks()).zip(0..).map(queue).collect();
         let server = Server {
@@ -86,11 +94,11 @@ impl UserProxy {
             messages,
             network: gin.map(|(gin, region)| (gin.outlet(), region)),
         };
-        let state = Arc::new(Mutex::new((server, queues)));
+        let state = Arc::new(Mutex::new(State::Serving(server.into(), queues)));
         let (key, polled) = (ThreadKey::for_users(device.ordinal()), state.clone());
         let thread = ProxyThread::new(key, move || poll(&polled));
         agree(group, "start a proxy", thread.as_ref().map(drop).map_err(Clone::clone))?;
-        Ok(Self { _thread: thread?, state, _lease: lease })
+        Ok(Self { _thread: device.keep_for_kernels(Arc::new(thread?)), state, _lease: lease })
     }
 
     /// Waits until the requests so far have completed. A kernel may end before its last signal has
@@ -103,13 +111,20 @@ impl UserProxy {
     }
 }
 
-fn poll(state: &Mutex<(Server, Vec<Queue>)>) -> bool {
-    let (server, queues) = &mut *state.lock().expect("nothing panics under it");
-    server.poll(queues)
+fn poll(state: &Mutex<State>) -> bool {
+    match &mut *state.lock().expect("nothing panics under it") {
+        State::Serving(server, queues) => server.poll(queues),
+        State::Discarding(kernels, queues) => discard(&mut **kernels, queues),
+        State::Changing => false,
+    }
 }
 
 impl Drop for UserProxy {
     fn drop(&mut self) {
         self.drain();
+        let mut state = self.state.lock().expect("nothing panics under it");
+        if let State::Serving(server, queues) = std::mem::replace(&mut *state, State::Changing) {
+            *state = State::Discarding(server.kernels, queues);
+        }
     }
 }

@@ -6,8 +6,8 @@ use std::sync::mpsc::Receiver;
 use hocket_bootstrap::Group;
 use hocket_plan::abi::{LocalRanks, Ring};
 
-use super::mailbox::Mailbox;
 use super::request::{Addition, QueueId, Queues, SignalWord, Transfer, UserRequest, WindowByte};
+use super::signal_ring::SignalRing;
 use super::windows::WindowList;
 use crate::device::{Copier, SharedStatus};
 use crate::error::{Error, Result, usage};
@@ -27,10 +27,10 @@ struct Started {
 /// The proxy's end of a queue.
 pub struct Queue {
     id: QueueId,
-    mailbox: Mailbox,
+    signal_ring: SignalRing,
     /// The ring for a peer in another domain, once there has been a request for that peer.
     ring: Option<HostRing>,
-    /// Whether the ring is reading how much room the peer's mailbox has.
+    /// Whether the ring is reading how much room the peer's signal ring has.
     is_asking: bool,
     /// A request that has been taken, but cannot start yet.
     waiting: Option<UserRequest>,
@@ -49,15 +49,25 @@ pub struct Server {
     /// The topic of the messages that carry signals within the domain, each with its context.
     pub topic: u64,
     pub messages: Receiver<(u32, Addition)>,
-    /// The network, with the number of the region that holds the mailboxes.
+    /// The network, with the number of the region that holds the signal rings.
     pub network: Option<(Outlet, u32)>,
 }
 
 impl Queue {
-    pub fn new(id: QueueId, mailbox: Mailbox) -> Self {
+    pub fn new(id: QueueId, signal_ring: SignalRing) -> Self {
         let (ring, is_asking, waiting, started, taken, retired) = Default::default();
-        Self { id, mailbox, ring, is_asking, waiting, started, taken, retired }
+        Self { id, signal_ring, ring, is_asking, waiting, started, taken, retired }
     }
+}
+
+/// Retires requests without carrying them out, because a kernel waits for room in its queue even
+/// after a failure. Returns whether there were any.
+pub fn discard(kernels: &mut dyn Queues, queues: &mut [Queue]) -> bool {
+    queues.iter_mut().fold(false, |any, queue| {
+        queue.taken += std::iter::from_fn(|| kernels.take(queue.id)).count();
+        let open = std::mem::replace(&mut queue.retired, queue.taken)..queue.taken;
+        any | (open.map(|_| kernels.retire(queue.id, None)).count() > 0)
+    })
 }
 
 impl Server {
@@ -65,7 +75,7 @@ impl Server {
     /// any request is under way.
     pub fn poll(&mut self, queues: &mut [Queue]) -> bool {
         if self.status.is_aborted() {
-            return queues.iter_mut().fold(false, |any, queue| any | self.discard(queue));
+            return discard(&mut *self.kernels, queues);
         }
         self.serve(queues).unwrap_or_else(|why| {
             let rank = self.group.rank();
@@ -75,24 +85,16 @@ impl Server {
         })
     }
 
-    /// Retires requests without carrying them out, because a kernel waits for room in its queue
-    /// even after a failure.
-    fn discard(&mut self, queue: &mut Queue) -> bool {
-        queue.taken += std::iter::from_fn(|| self.kernels.take(queue.id)).count();
-        let open = std::mem::replace(&mut queue.retired, queue.taken)..queue.taken;
-        open.map(|_| self.kernels.retire(queue.id, None)).count() > 0
-    }
-
     fn serve(&mut self, queues: &mut [Queue]) -> Result<bool> {
         let (mut is_busy, copied) = (false, self.copier.ended()?);
         while let Ok((context, signal)) = self.messages.try_recv() {
             is_busy = self.add(context, signal).map(|()| true)?;
         }
         for queue in queues {
-            while let Some(signal) = queue.mailbox.receive() {
+            while let Some(signal) = queue.signal_ring.receive() {
                 is_busy = self.add(queue.id.context, signal).map(|()| true)?;
             }
-            while queue.started.len() < Mailbox::VALUE_WORDS && self.start_next(queue)? {}
+            while queue.started.len() < SignalRing::VALUE_WORDS && self.start_next(queue)? {}
             is_busy |= queue.retired < queue.taken;
             self.retire(queue, copied)?;
         }
@@ -137,7 +139,7 @@ impl Server {
                 (self.windows.address(own, bytes, 0)?, theirs, bytes)
             }
             Transfer::Value { value, to, bytes } => {
-                (queue.mailbox.hold(queue.taken, value), to, bytes.min(8))
+                (queue.signal_ring.hold(queue.taken, value), to, bytes.min(8))
             }
         };
         match bytes <= LONGEST_TRANSFER {
@@ -173,15 +175,15 @@ impl Server {
         let ends = request.transfer.map(|it| self.ends(queue, it, 0)).transpose()?;
         let ring = queue.ring.as_ref().expect("it has been opened");
         let index = u64::from(context * self.group.ranks() + self.local_ranks.me.0);
-        let their_mailbox = |offset| (*region, index * Mailbox::BYTES + offset);
+        let their_signal_ring = |offset| (*region, index * SignalRing::BYTES + offset);
         outlet.wake(context);
         queue.is_asking &= !ring.is_flushed();
         if queue.is_asking || ring.open() + DESCRIPTORS > Ring::SLOTS {
             return Ok(None);
         }
-        if request.signal.is_some() && !queue.mailbox.has_room() {
-            let from = queue.mailbox.address() + Mailbox::ACKNOWLEDGED;
-            ring.get(&Put { peer, from, to: their_mailbox(Mailbox::RECEIVED), bytes: 8 });
+        if request.signal.is_some() && !queue.signal_ring.has_room() {
+            let from = queue.signal_ring.address() + SignalRing::ACKNOWLEDGED;
+            ring.get(&Put { peer, from, to: their_signal_ring(SignalRing::RECEIVED), bytes: 8 });
             queue.is_asking = true;
             return Ok(None);
         }
@@ -192,8 +194,8 @@ impl Server {
                 Transfer::Get { from, .. } => ring.get(&put(from)),
             }
         }
-        for (offset, word) in request.signal.into_iter().flat_map(|it| queue.mailbox.send(it)) {
-            ring.signal(peer, their_mailbox(offset), word);
+        for (offset, word) in request.signal.into_iter().flat_map(|it| queue.signal_ring.send(it)) {
+            ring.signal(peer, their_signal_ring(offset), word);
         }
         Ok(Some(ring.posted().into()))
     }

@@ -1,10 +1,10 @@
 //! Carries signals to a proxy in another domain.
 //!
 //! A network only stores words, and many ranks add to the same signal. So the sender stores the
-//! signal in a circular *mailbox* in the receiver's host memory, and the receiver's proxy adds it.
+//! signal in a *signal ring* in the receiver's host memory, and the receiver's proxy adds it.
 //! A word's top bit changes with each lap, which shows that the word is new.
 //!
-//! A sender that finds the mailbox full reads how far the receiver has come. The receiver never
+//! A sender that finds the signal ring full reads how far the receiver has come. The receiver never
 //! writes to the sender, which may have freed its memory as soon as its last signal had left.
 
 use std::sync::atomic::AtomicU64;
@@ -21,13 +21,13 @@ const IS_LONG: u64 = 1 << 62;
 const IS_IN_WINDOW: u64 = 1 << 61;
 
 /// The host memory that a rank has for one context and one peer.
-pub struct Mailbox {
+pub struct SignalRing {
     memory: Memory,
     /// The number of words that this rank has sent.
     sent: u64,
 }
 
-impl Mailbox {
+impl SignalRing {
     const WORDS: u64 = 256;
     /// The offset of the number of words that this rank has received.
     pub const RECEIVED: u64 = 8 * Self::WORDS;
@@ -65,7 +65,7 @@ impl Mailbox {
         self.sent + 3 <= self.word(Self::ACKNOWLEDGED).load(Acquire) + Self::WORDS
     }
 
-    /// Returns the words to store in the peer's mailbox, each after its offset there.
+    /// Returns the words to store in the peer's signal ring, each after its offset there.
     pub fn send(&mut self, signal: Addition) -> SmallVec<[(u64, u64); 3]> {
         let place = |word| {
             let (offset, lap) = position(self.sent);
@@ -98,8 +98,8 @@ impl Mailbox {
 /// The offset and the lap bit of the word with this number.
 fn position(number: u64) -> (u64, u64) {
     (
-        8 * (number % Mailbox::WORDS),
-        if (number / Mailbox::WORDS).is_multiple_of(2) { LAP } else { 0 },
+        8 * (number % SignalRing::WORDS),
+        if (number / SignalRing::WORDS).is_multiple_of(2) { LAP } else { 0 },
     )
 }
 
@@ -130,15 +130,15 @@ mod tests {
     #[test]
     fn signals_arrive_whole_and_in_order_whichever_of_their_words_comes_first() {
         let [mut sender, receiver] =
-            [(); 2].map(|()| Mailbox::new(host_memory::allocate(Mailbox::BYTES).unwrap()));
+            [(); 2].map(|()| SignalRing::new(host_memory::allocate(SignalRing::BYTES).unwrap()));
         let in_window = SignalWord::InWindow(WindowByte { window: u32::MAX, offset: 1 << 40 });
         let words = [SignalWord::Numbered(0), SignalWord::Numbered((1 << 24) - 1), in_window];
         let signals = itertools::iproduct!(0..40, words, [0, 1, 1 << 32, 1 << 63, u64::MAX]);
         let mut waits = 0;
         for signal in signals.map(|(_, word, value)| Addition { word, value }) {
             if !sender.has_room() {
-                let received = receiver.word(Mailbox::RECEIVED).load(Acquire);
-                sender.word(Mailbox::ACKNOWLEDGED).store(received, Release);
+                let received = receiver.word(SignalRing::RECEIVED).load(Acquire);
+                sender.word(SignalRing::ACKNOWLEDGED).store(received, Release);
                 waits += 1;
             }
             let mut stores = sender.send(signal);
