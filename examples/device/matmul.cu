@@ -255,6 +255,7 @@ int main(int count, char **arguments) {
         if (fork() == 0)
             return run(*static_cast<Shared *>(shared), rank, ranks, blocks, m, n, k), 0;
     int failures = 0;
-    for (int status; wait(&status) > 0;) failures += status != 0;
+    for (int status; wait(&status) > 0; failures += status != 0)
+        if (status != 0) fprintf(stderr, "a rank ended with status %#x\n", status);
     return failures > 0;
 }

@@ -82,8 +82,8 @@ impl RankDevice {
     }
 
     /// See [`Gpu::keep_for_kernels`].
-    pub fn keep_for_kernels(&self, value: Owner) -> Owner {
-        self.gpu().map_or(value.clone(), |gpu| gpu.keep_for_kernels(value))
+    pub fn keep_for_kernels(&self, value: Owner) {
+        self.gpu().inspect(|gpu| gpu.keep_for_kernels(value));
     }
 
     /// The rank's own stream. The CPU has none.

@@ -117,10 +117,10 @@ impl Gpu {
         self.context.bind().and_then(|()| unsafe { cuda!(cuCtxSynchronize()) })
     }
 
-    /// Returns an owner for `value`. Once that is dropped, `value` lives until the kernels end.
-    pub fn keep_for_kernels(&self, value: Owner) -> Owner {
+    /// Keeps `value` until memory is next freed, and the kernels have ended.
+    pub fn keep_for_kernels(&self, value: Owner) {
         // SAFETY: `keep` binds the context.
-        self.keep(move || unsafe { cuda!(cuCtxSynchronize()) }.map(|()| drop(value)))
+        self.keep(move || unsafe { cuda!(cuCtxSynchronize()) }.map(|()| drop(value)));
     }
 
     pub fn call_streams(&self) -> &CallStreams {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys;
 
-use super::driver::{Cleanup, Context, cuda, output};
+use super::driver::{Cleanup, Context, cuda, output, with_relaxed_capture};
 use crate::error::{Error, Result};
 
 /// A CUDA stream.
@@ -78,9 +78,16 @@ impl Stream {
         let raw = unsafe { output(|raw| cuda!(cuStreamCreate(raw, flags))) }? as usize;
         let keep = context.clone();
         let owner = Cleanup::new(move || {
+            keep.bind()?;
+            // The driver's own thread can crash if a pool is destroyed while a free is pending. The
+            // stream's other work has ended, and any error in it has been reported.
+            if resource.is_some() {
+                // SAFETY: the stream is still alive.
+                _ = with_relaxed_capture(|| unsafe { cuda!(cuStreamSynchronize(raw as _)) });
+            }
             let _outlives_the_stream = resource;
             // SAFETY: the last user is gone, and the context is still retained.
-            keep.bind().and_then(|()| unsafe { cuda!(cuStreamDestroy_v2(raw as _)) })
+            unsafe { cuda!(cuStreamDestroy_v2(raw as _)) }
         });
         Ok(Self {
             raw,

@@ -23,7 +23,7 @@ pub use windows::WindowList;
 
 use super::Gin;
 use super::threads::{ProxyThread, ThreadKey};
-use crate::device::{Memory, Owner, RankDevice, SharedStatus};
+use crate::device::{Memory, RankDevice, SharedStatus};
 use crate::error::Result;
 use crate::team::{Team, agree};
 use server::{Queue, Server, discard};
@@ -34,8 +34,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves a program's kernels for as long as it lives.
 pub struct UserProxy {
-    /// The thread outlives the proxy until the kernels have ended, and discards their requests.
-    _thread: Owner,
+    thread: Arc<ProxyThread>,
+    device: Arc<RankDevice>,
     state: Arc<Mutex<State>>,
     /// Keeps the signal rings registered with the network.
     _lease: Arc<()>,
@@ -50,7 +50,7 @@ enum State {
 /// The parts of a communicator that a [`UserProxy`] works with.
 pub struct Surroundings<'a> {
     pub team: &'a Team,
-    pub device: &'a RankDevice,
+    pub device: &'a Arc<RankDevice>,
     pub status: &'a SharedStatus,
     pub windows: WindowList,
     /// The network, with a number that none of its regions has.
@@ -98,7 +98,7 @@ impl UserProxy {
         let (key, polled) = (ThreadKey::for_users(device.ordinal()), state.clone());
         let thread = ProxyThread::new(key, move || poll(&polled));
         agree(group, "start a proxy", thread.as_ref().map(drop).map_err(Clone::clone))?;
-        Ok(Self { _thread: device.keep_for_kernels(Arc::new(thread?)), state, _lease: lease })
+        Ok(Self { thread: thread?.into(), device: device.clone(), state, _lease: lease })
     }
 
     /// Waits until the requests so far have completed. A kernel may end before its last signal has
@@ -124,7 +124,13 @@ impl Drop for UserProxy {
         self.drain();
         let mut state = self.state.lock().expect("nothing panics under it");
         if let State::Serving(server, queues) = std::mem::replace(&mut *state, State::Changing) {
+            // After an abort, kernels may still be posting requests.
+            if server.status.is_aborted() {
+                self.device.keep_for_kernels(self.thread.clone());
+            }
             *state = State::Discarding(server.kernels, queues);
+            // Dropping the rest of the server may wait for kernels, which need the thread.
+            drop(state);
         }
     }
 }
