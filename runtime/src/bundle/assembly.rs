@@ -77,7 +77,7 @@ impl Assembly<'_> {
             let has_switch = matches!(platform, Platform::Gpu(own) if own.has_multimem());
             let is_gpu = matches!(platform, Platform::Gpu(_));
             let is_needed = |spec: &KernelSpec| match spec.kind {
-                KernelKind::General | KernelKind::Probe => is_gpu,
+                KernelKind::General | KernelKind::Probe | KernelKind::Signals => is_gpu,
                 _ if spec.is_long && !is_gpu => false,
                 _ => has_switch || !spec.uses_multicast,
             };
