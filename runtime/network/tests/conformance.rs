@@ -219,6 +219,16 @@ fn an_old_net_plugin_is_initialised_once_and_refuses_large_regions_at_once() {
     }
 }
 
+#[test]
+fn verbs_gives_a_gpu_no_queues_on_soft_roce() {
+    let settings = Settings { has_gpu_queues: true, ..Settings::new(Ipv4Addr::LOCALHOST.into()) };
+    let mut devices = (VERBS.devices)(&settings).into_iter().flatten();
+    let device = devices.find(|it| it.starts_with("rxe"));
+    let device = device.unwrap_or_else(|| ignore("there is no Soft-RoCE"));
+    let refusal = (VERBS.open)(&device, &settings).map(drop).unwrap_err().to_string();
+    assert!(refusal.contains("mlx5"), "{refusal}");
+}
+
 macro_rules! on_each_network {
     ($($module:ident: $pair:expr),*; $tests:tt) => {
         $(on_each_network!(@one $module, $pair, $tests);)*

@@ -138,7 +138,7 @@ fn only_complete_and_valid_connect_info_is_accepted() {
     assert!((0..bytes.len()).all(|length| ConnectInfo::decode(&bytes[..length]).is_none()));
     for bad in [
         [&bytes[..], &[0]].concat(),
-        [b"verbs2", &bytes[6..]].concat(),
+        [b"verbs3", &bytes[6..]].concat(),
         ConnectInfo { queue_pair: NUMBER_LIMIT, ..connect_info }.encode(),
         ConnectInfo {
             port_info: PortInfo { message_bytes: 0, ..connect_info.port_info },
