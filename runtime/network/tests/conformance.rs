@@ -220,7 +220,7 @@ fn an_old_net_plugin_is_initialised_once_and_refuses_large_regions_at_once() {
 }
 
 #[test]
-fn verbs_gives_a_gpu_no_queues_on_soft_roce() {
+fn a_gpu_gets_no_queues_over_verbs_on_soft_roce() {
     let settings = Settings { has_gpu_queues: true, ..Settings::new(Ipv4Addr::LOCALHOST.into()) };
     let mut devices = (VERBS.devices)(&settings).into_iter().flatten();
     let device = devices.find(|it| it.starts_with("rxe"));
