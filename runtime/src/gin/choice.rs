@@ -73,6 +73,8 @@ struct Chooser<'a> {
     settings: Settings,
     hardware: &'a Hardware,
     host: Host<'a>,
+    /// Whether the ranks are on GPUs, and all have asked for GDAKI.
+    tries_gdaki: bool,
 }
 
 /// Opens the best network that works, with `bytes` bytes of new memory and with rings for so many
@@ -92,7 +94,9 @@ pub fn choose(
     let (group, forced) = (team.group(), config.transport.and_then(|it| Some((it, it.network()?))));
     let settings = config.network.settings(group.address());
     let config = &config.network;
-    let mut chooser = Chooser { team, device, config, settings, hardware, host };
+    let tries_gdaki =
+        hardware.gpus > 0 && !group.allgather("ask for GDAKI", &config.gdaki)?.contains(&false);
+    let mut chooser = Chooser { team, device, config, settings, hardware, host, tries_gdaki };
     let options = match forced {
         Some((transport, network)) => chooser.forced_options(transport, network)?,
         None => chooser.usual_options()?,
@@ -238,8 +242,7 @@ impl Chooser<'_> {
         });
         let is_direct = has_gpus && network.is_rdma && self.may_be_direct(nics.as_ref().ok())?;
         let first = is_direct.then(|| option(true, into_gpu));
-        let wishes = self.team.group().allgather("ask for GDAKI", &self.config.gdaki)?;
-        let gdaki = (has_gpus && !wishes.contains(&false)).then(|| {
+        let gdaki = self.tries_gdaki.then(|| {
             let refusal = || option(false, usage("it needs a NIC that reaches GPU memory"));
             NetworkOption { is_gdaki: true, ..first.clone().unwrap_or_else(refusal) }
         });

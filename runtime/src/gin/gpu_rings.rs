@@ -66,7 +66,7 @@ impl GpuRings {
             }
             let head = device.allocate_in_host(size_of::<ListedRegion>() as u64)?;
             contexts.push(Context {
-                queues: upload(device, cast_slice(&queues))?,
+                queues: device.upload(cast_slice(&queues))?,
                 workspace: device.allocate((size_of::<ListedRegion>() + 16 * ranks) as u64)?,
                 nodes: vec![(None, head)].into(),
                 _mappings: mappings.into_values().collect(),
@@ -81,7 +81,7 @@ impl GpuRings {
                 sink,
             }));
         }
-        let own = Self { posting, rings: upload(device, &bytes)?, contexts };
+        let own = Self { posting, rings: device.upload(&bytes)?, contexts };
         own.list(proxies, device, RegionId(Descriptor::WORKSPACE)).map(|()| own)
     }
 
@@ -126,12 +126,6 @@ impl Context {
 fn store(node: &Memory, offset: usize, word: u64) {
     // SAFETY: the node is in host memory, and kernels read its words atomically.
     unsafe { node.word(offset as u64) }.store(word, Release);
-}
-
-fn upload(device: &RankDevice, data: &[u8]) -> Result<Memory> {
-    let memory = device.allocate(data.len() as u64)?;
-    // SAFETY: the memory is new, and has that many bytes.
-    unsafe { device.write(memory.address, data) }.map(|()| memory)
 }
 
 /// The words of a region's node.

@@ -115,15 +115,7 @@ export!(
         resource: Out<Resource>,
     ) {
         let (bytes, count) = (barrier_bytes(team, barriers)?, barriers as u32);
-        let buffer =
-            &raw mut place(handle, "outHandle")?.write(ResourceHandle { start: 0, count }).start;
-        place(resource, "outReq")?.write(Resource {
-            bytes,
-            alignment: 4,
-            buffer,
-            ..Resource::NONE
-        });
-        Ok(())
+        require_buffer(handle, resource, count, bytes, 4)
     }
 
     fn ncclGinBarrierCreateRequirement(
@@ -151,15 +143,7 @@ export!(
             return invalid("nBlocks and nSlots cannot be negative");
         };
         let bytes = (blocks * (1 + 2 * u64::from(count))).saturating_mul(16);
-        let buffer =
-            &raw mut place(handle, "outHandle")?.write(ResourceHandle { start: 0, count }).start;
-        place(resource, "outReq")?.write(Resource {
-            bytes,
-            alignment: 16,
-            buffer,
-            ..Resource::NONE
-        });
-        Ok(())
+        require_buffer(handle, resource, count, bytes, 16)
     }
 );
 
@@ -211,3 +195,17 @@ export!(
         unsafe { with_teams(comm, |teams| teams.lsa.rank + (rank - team.rank) * team.stride) }
     }
 );
+
+/// Fills a requirement for a buffer, and the handle to which the buffer's place will be written.
+fn require_buffer(
+    handle: Out<ResourceHandle>,
+    resource: Out<Resource>,
+    count: u32,
+    bytes: u64,
+    alignment: u64,
+) -> Outcome {
+    let buffer =
+        &raw mut place(handle, "outHandle")?.write(ResourceHandle { start: 0, count }).start;
+    place(resource, "outReq")?.write(Resource { bytes, alignment, buffer, ..Resource::NONE });
+    Ok(())
+}
